@@ -53,7 +53,8 @@ def _bench(command: argparse.ArgumentParser) -> None:
         action="store_true",
         help="time each col2im algorithm on one shape, by default 512×512 with kernel 16 and padding 8",
     )
-    add("--only", type=_words, metavar="NAME,...", help="run these of the standard workloads")
+    add("--only", type=_words, metavar="NAME,...", help="run these of the workloads")
+    add("--sweep", type=int, metavar="SEED", help="run 100 large random problems instead, numbered from 0")
     add("--direction", choices=("im2col", "col2im"), help="run one direction only")
     add(
         "--peers",

@@ -24,9 +24,9 @@ from patchfold.core.protocols import Launch, Shortcut, Status
 TUNING = Tuning()
 # Waking a worker takes about 0.1 ms, in which one core moves this much.
 BYTES_PER_THREAD = 3 * 2**20
-# What a thread takes at once: long enough to keep its streams going, short enough to finish together.
-_CHUNK_BYTES = 2 * 2**20
-_CHAINED_CHUNK_BYTES = 16 * 2**20
+# The least that a thread takes at once: enough to keep its streams going.
+_CHUNK_BYTES = 2**20
+_CHAINED_CHUNK_BYTES = 8 * 2**20
 # Between returns to Python, where Ctrl-C is seen: a few milliseconds.
 _CALL_BYTES = 64 * 2**20
 # A loaded kernel and its source take about 100 kB.
@@ -87,34 +87,36 @@ class Part:
         rereads = problem.arithmetic is not None and problem.arithmetic.accumulate
         self.traffic = problem.image_bytes * (1 + rereads) + problem.cols_bytes
 
-    def _shares(self) -> tuple[int, int, int]:
-        """The threads, the items that each takes at once, and how often it does so in one call."""
+    def _workers(self) -> int:
+        most = min(self.traffic // BYTES_PER_THREAD, self.job.items)
+        return min(threads.get_num_threads(), most) if most > 1 else 1
+
+    def _share(self, left: int, workers: int) -> tuple[int, int]:
+        """How many of the items that are left a thread takes at once, and how often it does so in one call.
+
+        Shares start large, because two threads that first touch one huge page each clear a copy of it. They
+        shrink so that the threads finish together.
+        """
         items, traffic = self.job.items, self.traffic
-        workers = (
-            1
-            if traffic < 2 * BYTES_PER_THREAD
-            else min(threads.get_num_threads(), traffic // BYTES_PER_THREAD, items)
-        )
-        chunk = items * (_CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES) // traffic
-        chunk = max(1, min(chunk, items // (4 * workers) if workers > 1 else items))
-        return workers, chunk, max(1, min(items * _CALL_BYTES // (traffic * chunk), -(-items // chunk)))
+        most = max(1, items * _CALL_BYTES // traffic)
+        if workers == 1:
+            return min(most, items), 1
+        least = items * (_CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES) // traffic
+        least = max(1, min(least, items // (4 * workers)))
+        chunk = min(most, left // (2 * workers))
+        return (chunk, 1) if chunk > least else (least, max(1, min(most, left) // least))
 
     def run(self, views: Views) -> None:
-        items, (workers, chunk, rounds) = self.job.items, self._shares()
+        items, workers = self.job.items, self._workers()
         pairs = zip(views, self.offsets, strict=True)
         addresses = [0 if view is None else view.address + offset for view, offset in pairs]
         counter = ctypes.c_int64()
 
         def work() -> None:
             _memory, scratch = _scratch(self.job.scratch_bytes)
-            rest = (
-                scratch,
-                ctypes.addressof(self.late),
-                items,
-                ctypes.addressof(counter),
-            )
-            while counter.value < items:
-                self.kernel.call(*addresses, *rest, chunk, rounds)
+            rest = scratch, ctypes.addressof(self.late), items, ctypes.addressof(counter)
+            while (left := items - counter.value) > 0:
+                self.kernel.call(*addresses, *rest, *self._share(left, workers))
 
         def cancel() -> None:
             counter.value = items

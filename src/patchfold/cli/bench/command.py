@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import patchfold as pf
 from patchfold import backends
 from patchfold.cli import files
-from patchfold.cli.bench import classic, peers, report, workloads
+from patchfold.cli.bench import classic, peers, report, sweep, workloads
 from patchfold.cli.bench.host import HostRig
 from patchfold.cli.bench.measure import measure
 from patchfold.cli.bench.rig import Rig
@@ -37,8 +37,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _run_classic(options: argparse.Namespace) -> None:
-    for flag in ("only", "direction", "peers", "chart"):
-        if getattr(options, flag):
+    for flag in ("only", "sweep", "direction", "peers", "chart"):
+        if getattr(options, flag) is not None:
             raise pf.PatchfoldError(f"--{flag} does not go with --classic")
     # The default padding belongs to the default kernel.
     defaults = {**classic.DEFAULTS, "padding": None} if options.kernel else classic.DEFAULTS
@@ -73,7 +73,7 @@ def _run_workloads(options: argparse.Namespace) -> None:
     print(f"patchfold {pf.__version__} on {options.backend}: {setup['device']}")
     cases = {f"{w.name} {d}": (w, d) for d in DIRECTIONS if options.direction in (None, d) for w in chosen}
     results = [measure(rig, *cases[label], peer_names) for label in _with_progress(list(cases))]
-    report.print_table(results)
+    report.print_table(results, described=options.sweep is not None)
     if options.json:
         with files.replacing(options.json) as draft:
             report.write_json(draft, setup, results)
@@ -92,6 +92,8 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 
 def _workloads(options: argparse.Namespace) -> list[Workload]:
+    if options.shape and options.sweep is not None:
+        raise pf.PatchfoldError("--sweep draws its own shapes; leave out --shape")
     if options.shape:
         return [_own_workload(options)]
     for flag in _SHAPE_FLAGS:
@@ -99,7 +101,8 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
             raise pf.PatchfoldError(
                 f"--{flag.replace('_', '-')} describes a shape of your own; pass --shape too"
             )
-    known = {workload.name: workload for workload in workloads.standard()}
+    listed = workloads.standard() if options.sweep is None else sweep.problems(options.sweep)
+    known = {workload.name: workload for workload in listed}
     for name in options.only or ():
         if name not in known:
             raise pf.PatchfoldError(f"--only {name} is not a workload; use {one_of(known)}")

@@ -61,7 +61,10 @@ def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str])
     rivals, skipped = {}, {}
     for name in peer_names:
         try:
-            rivals[name] = _checked(peers.prepare(name, workload, direction, data, rig), expected)
+            peer = peers.prepare(name, workload, direction, data, rig)
+            rivals[name] = _checked(
+                peer, expected, rounded=direction == "col2im" and workload.reduce != "sum"
+            )
         except Exception as error:  # Whatever a peer cannot do, the report says so.
             skipped[name] = str(error).strip().partition("\n")[0] or type(error).__name__
     medians = interleaved([*timers, *rivals.values()], rig.rounds, patient=len(timers))
@@ -81,12 +84,13 @@ def interleaved(timers: list[Callable[[], float]], rounds: int, patient: int) ->
     return [statistics.median(taken) for taken in samples]
 
 
-def _checked(peer: peers.Peer, expected: Array) -> Callable[[], float]:
+def _checked(peer: peers.Peer, expected: Array, rounded: bool) -> Callable[[], float]:
     result: Any = peer.fetch(peer.call())
     every = expected.size // _SAMPLE | 1
     dtype = expected.dtype
     tolerance = 0 if is_integer(dtype) else min(0.1, _PEER_ULPS * float(float_limits(dtype).eps))
     theirs, ours = (np.abs(array.reshape(-1)[::every]).astype(np.float64) for array in (result, expected))
-    if result.shape != expected.shape or not np.allclose(theirs, ours, rtol=tolerance, atol=0):
+    units = int(rounded and is_integer(dtype))  # A peer divides in float32, and may round the other way.
+    if result.shape != expected.shape or not np.allclose(theirs, ours, rtol=tolerance, atol=units):
         raise Unsuited("its result differs")
     return functools.partial(peer.seconds, peer.call)

@@ -44,7 +44,7 @@ def show(table: Table) -> None:
     Console(width=1000, highlight=False).print(table)
 
 
-def print_table(results: list[Result]) -> None:
+def print_table(results: list[Result], described: bool) -> None:
     names, totals = compared(results), summary(results)
     table = Table("workload", "direction", box=None, pad_edge=False)
     for heading in ("limit", "out=", "of limit", "fresh", *(f"vs {name}" for name in names)):
@@ -57,7 +57,8 @@ def print_table(results: list[Result]) -> None:
             f"{result.of_limit:.2f}",
             duration(result.fresh),
         )
-        table.add_row(result.workload.name, result.direction, *times, *ratios)
+        label = f"{result.workload.name} {result.workload.use}" if described else result.workload.name
+        table.add_row(label, result.direction, *times, *ratios)
     for key in ("geometric_mean", "worst"):
         ratios = (f"{totals[name][key]:.2f}×" for name in names)
         table.add_row(

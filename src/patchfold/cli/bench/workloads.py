@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -13,6 +14,8 @@ from patchfold.core import dtypes
 from patchfold.core.dtypes import Array
 
 DIRECTIONS = ("im2col", "col2im")
+# The data repeats after this many numbers, which is quicker to draw. No stride is a multiple of this prime.
+_PERIOD = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,14 @@ class Workload:
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    pad_mode: str = "constant"
+    reduce: str = "sum"
+    weights: str | None = None
+    permuted: bool = False  # the input is a view, of an array in the other channel order or layout
 
     @property
     def options(self) -> dict[str, Any]:
-        names = ("kernel", "stride", "padding", "dilation", "layout", "channels_last")
+        names = ("kernel", "stride", "padding", "dilation", "layout", "channels_last", "pad_mode")
         return {name: getattr(self, name) for name in names}
 
     @property
@@ -45,6 +52,22 @@ class Workload:
     def spatial(self) -> tuple[int, ...]:
         return self.shape[1:-1] if self.channels_last else self.shape[2:]
 
+    @property
+    def cols_order(self) -> list[int]:
+        """The axes of the columns, numbered as in (N, C, *windows, *taps)."""
+        rank = len(self.kernel)
+        windows, taps = list(range(2, 2 + rank)), list(range(2 + rank, 2 + 2 * rank))
+        entry = [*taps, 1] if self.channels_last else [1, *taps]
+        return [0, *entry, *windows] if self.layout == "columns" else [0, *windows, *entry]
+
+    @property
+    def pads(self) -> tuple[tuple[int, int], ...]:
+        return self.index([(pad, pad) for pad in self.padding], (0, 0))
+
+    def index(self, spatial: list[Any], other: Any = slice(None)) -> tuple[Any, ...]:
+        """An entry for each axis of the image."""
+        return (other, *spatial, other) if self.channels_last else (other, other, *spatial)
+
     def shapes(self, direction: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of the input and of the result."""
         cols = self.plan.cols_shape
@@ -57,15 +80,27 @@ class Workload:
         )
         return read, written
 
+    def memory_order(self, direction: str) -> list[int]:
+        """The axes of the input, from the outermost in memory."""
+        batch, *rest = range(len(self.shapes(direction)[0]))
+        cut = len(rest) // 2 if self.layout != "patches" else len(self.kernel)
+        if direction == "im2col":
+            cut = -1 if self.channels_last else 1
+        return [batch, *rest[cut:], *rest[:cut]] if self.permuted else [batch, *rest]
+
     def data(self, direction: str) -> Array:
-        values = np.random.default_rng(0).random(self.shapes(direction)[0], np.float32)
+        values = np.random.default_rng(0).random(_PERIOD, np.float32)
         values *= 100 if dtypes.is_integer(dtypes.named(self.dtype)) else 1
-        return values.astype(self.dtype, copy=False)
+        shape, order = self.shapes(direction)[0], self.memory_order(direction)
+        stored = np.resize(values.astype(self.dtype), [shape[axis] for axis in order])
+        return stored.transpose(np.argsort(order))
 
     def run(self, direction: str, data: Any, **more: Any) -> Any:
         if direction == "im2col":
             return pf.im2col(data, **self.options, **more)
-        return pf.col2im(data, self.shape, **self.options, dtype=self.dtype, **more)
+        how = {"reduce": self.reduce, "weights": self.weights, "dtype": self.dtype}
+        with warnings.catch_warnings(action="ignore"):  # A mean may leave a border.
+            return pf.col2im(data, self.shape, **self.options, **how, **more)
 
 
 def standard() -> list[Workload]:
