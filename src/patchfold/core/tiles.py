@@ -25,6 +25,35 @@ def shrink(tiles: dict[Key, int], steps: Iterable[tuple[Key, int]], fits: Callab
         tiles[key] = -(-count // -(-count // largest))
 
 
+def shrink_cheaply(
+    tiles: dict[Key, int], excess: Callable[[], float], cost: Callable[[], float], fair: float
+) -> None:
+    """Cut until the tile's size over its budget, ``excess``, is at most 1.
+
+    Cutting the first dimensions will do if the cost is then ``fair``. Otherwise each step halves the dimension
+    that adds least to the cost for what it takes from the size.
+    """
+    counts = dict(tiles)
+    shrink(tiles, [(key, 1) for key in counts], lambda: excess() <= 1)
+    if tiles == counts or cost() <= fair:
+        return
+    plain, plain_cost = dict(tiles), cost()
+    tiles.update(counts)
+    while excess() > 1 and max(tiles.values()) > 1:
+        before = cost(), excess()
+
+        def price(key: Key, before: tuple[float, float] = before) -> float:
+            tile, tiles[key] = tiles[key], -(-tiles[key] // 2)
+            added, saved = cost() - before[0], 1 - excess() / before[1]
+            tiles[key] = tile
+            return round(added / saved, 6) if saved > 0 else math.inf
+
+        cheapest = min((key for key, tile in tiles.items() if tile > 1), key=price)
+        shrink(tiles, [(cheapest, -(-tiles[cheapest] // 2))], lambda: excess() <= 1)
+    if plain_cost <= cost():
+        tiles.update(plain)
+
+
 def tile_count(counts: dict[Key, int], tiles: dict[Key, int]) -> int:
     return math.prod(-(-counts[key] // tile) for key, tile in tiles.items())
 

@@ -145,6 +145,9 @@ class VectorBuilder(Builder):
         return Value(self, self.code.bitcast(value.handle, _type(kind, lanes)), kind, lanes)
 
     def rint(self, value: Value) -> Value:
+        if self.target.vector_bytes > 16:
+            name = f"llvm.roundeven.{f'v{value.lanes}' * (value.lanes > 1)}f{value.kind.bits}"
+            return Value(self, self._call(name, value.handle.type, value.handle), value.kind, value.lanes)
         # SSE2 has no such instruction. From this size on floats are whole, so adding it rounds.
         whole_from = 2.0 ** (23 if value.kind == F32 else 52)
         shift = self.select(value < 0, self.value(-whole_from, value), whole_from)
@@ -252,12 +255,20 @@ class VectorBuilder(Builder):
         store = self.code.store(value.handle, pointer, align=value.lanes * value.kind.bits // 8)
         store.set_metadata("nontemporal", self.module.add_metadata([ir.Constant(_type(I32), 1)]))
 
+    def store_where(self, address: Index, value: Value, mask: Value) -> None:
+        """Some lanes of a vector of bytes. Only AVX-512 has an instruction for it."""
+        pointer, alignment = self._pointer(address, value.handle.type), self.constant(1, I32).handle
+        name = f"llvm.masked.store.v{value.lanes}i8.p0"
+        self._call(name, ir.VoidType(), value.handle, pointer, alignment, mask.handle)
+
     def prefetch(self, address: Index) -> None:
-        pointer = self._pointer(address, ir.IntType(8))
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, *[_type(I32)] * 3])
-        intrinsic = self.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         for_reading, into_all_levels, data = (ir.Constant(_type(I32), flag) for flag in (0, 3, 1))
-        self.code.call(intrinsic, [pointer, for_reading, into_all_levels, data])
+        pointer = self._pointer(address, ir.IntType(8))
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_all_levels, data)
+
+    def _call(self, intrinsic: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.code.call(self.module.declare_intrinsic(intrinsic, fnty=signature), arguments)
 
     def fetch_add(self, address: Index, amount: Index) -> Value:
         pointer = self._pointer(address, _type(I64))
@@ -266,9 +277,6 @@ class VectorBuilder(Builder):
     def fence(self) -> None:
         """Make streamed stores visible to other threads."""
         if self.target.triple.startswith("x86"):
-            self.code.call(
-                self.module.declare_intrinsic("llvm.x86.sse.sfence", fnty=ir.FunctionType(ir.VoidType(), [])),
-                [],
-            )
+            self._call("llvm.x86.sse.sfence", ir.VoidType())
         else:
             self.code.fence("seq_cst")

@@ -9,7 +9,7 @@ from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 
 # Up to this step, loading whole vectors and dropping lanes beats loading lane by lane.
-_SHUFFLED_STEPS = 4
+SHUFFLED_STEPS = 4
 # Vectors of a known run that are written out rather than looped over.
 UNROLLED_VECTORS = 8
 
@@ -33,7 +33,7 @@ def _load_bits(b: VectorBuilder, address: Index, kind: Kind, lanes: int, step: I
             return b.load(address, kind, lanes)
         if every == -1:
             return b.shuffle([b.load(address + (lanes - 1) * step, kind, lanes)], range(lanes)[::-1])
-        if 1 < every <= _SHUFFLED_STEPS and lanes % 2 == 0:
+        if 1 < every <= SHUFFLED_STEPS and lanes % 2 == 0:
             # The second half is loaded early, so that it ends on the last element instead of past it.
             half, early = lanes // 2 * every, every - 1
             halves = [b.load(address + start * size, kind, half) for start in (0, half - early)]

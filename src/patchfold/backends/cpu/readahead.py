@@ -1,11 +1,4 @@
-"""Prefetching for a kernel that reads one long range in order.
-
-A single sequential stream leaves a core's memory bandwidth a third unused: its prefetcher keeps only so many
-lines of each stream in flight. So while one block is read, the next is prefetched as four streams.
-
-    read        [ block n                 ]
-    prefetched                             [ ->   | ->   | ->   | ->   ]
-"""
+"""Prefetching: for a kernel that reads one long range in order, and for one that reads short pieces."""
 
 from patchfold.backends.codegen.values import Index
 from patchfold.backends.cpu.builder import VectorBuilder
@@ -19,6 +12,15 @@ PIECE_BYTES = 1024
 
 
 class ReadAhead:
+    """While one block is read, the next is prefetched as four streams.
+
+        read        [ block n                 ]
+        prefetched                             [ ->   | ->   | ->   | ->   ]
+
+    A single stream leaves a core's memory bandwidth a third unused: its prefetcher keeps only so many lines
+    of each in flight.
+    """
+
     def __init__(self, b: VectorBuilder) -> None:
         self.b, self.cursor = b, b.variable(b.value(0))
 
@@ -32,3 +34,34 @@ class ReadAhead:
             for stream in range(_STREAMS):
                 b.prefetch(first + (BLOCK_BYTES + stream * BLOCK_BYTES // _STREAMS))
             self.cursor.set(at + step)
+
+
+class NextTile:
+    """Whatever is read, what lies ``lead`` bytes on is prefetched: the same place in the next tile, as a rule.
+
+    That follows pieces of any length, which the hardware cannot. With no lead, nothing is prefetched.
+    """
+
+    def __init__(self, b: VectorBuilder, lead: "Index | None") -> None:
+        self.b, self.lead = b, lead
+
+    def touch(self, address: Index) -> None:
+        if self.lead is not None:
+            self.b.prefetch(address + self.lead)
+
+    def vector(self, address: Index, lanes: int, step: Index) -> None:
+        """The lines of a vector, but for the first, which the vector before it ended in."""
+        every = max(1, LINE // max(1, abs(step))) if isinstance(step, int) else 1
+        for lane in range(lanes - 1, -1, -every) if lanes > 1 else ():
+            self.touch(address + lane * step)
+
+    def rows(self, address: Index, count: Index, pitch: Index, length: Index) -> None:
+        b = self.b
+        if self.lead is None:
+            return
+        if isinstance(pitch, int) and 0 < pitch <= 2 * LINE:
+            count, length = 1, count * pitch
+        for row in b.loop(0, count):
+            start = address + row * pitch + self.lead
+            for line in b.loop(b.number(b.value(start)) & -LINE, start + length, LINE):
+                b.prefetch(line)

@@ -6,14 +6,15 @@ need whole aligned lines, while runs have any length and alignment:
     runs     ..aaaaaaaaaaaaabbbbbbbbbbbbbccccccccccccc...
     lines    |       |       |       |       |       |
 
-A line at either end of a contiguous piece may be shared with another thread, and is stored plainly.
+A line at either end of a contiguous piece may be shared with another thread, and is stored plainly. That
+store would hold up all behind it until its line arrived, so it is prefetched and made a few pieces later.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from patchfold.backends.codegen.values import U8, U32, Index, Kind, Value
+from patchfold.backends.codegen.values import I64, U8, U32, Index, Kind, Value
 from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.target import LINE
@@ -23,9 +24,13 @@ from patchfold.core.dtypes import DType
 BURST_BYTES = 1024
 # Flushing in small amounts lets the write-combining buffers drain while the next runs are assembled.
 _FLUSH_BYTES = 512
-# The start of scratch is the writer's: room for a burst that starts just short of a flush, and overshoots. It
-# lies within one page, because a store across two stalls streaming stores for as long as five lines take.
-BUFFER_BYTES = _FLUSH_BYTES + BURST_BYTES + 2 * LINE
+# Room for a burst that starts just short of a flush, and overshoots.
+_BURST_ROOM = _FLUSH_BYTES + BURST_BYTES + 2 * LINE
+# Shared lines that wait, each beside its address and range.
+_WAITING, _SLOT = 8, 2 * LINE
+# The start of scratch is the writer's. It lies within one page, because a store across two stalls streaming
+# stores for as long as five lines take.
+BUFFER_BYTES = _BURST_ROOM + _WAITING * _SLOT
 # How far outside a run the streaming writers may ask for its elements, in elements or bytes.
 OVERSHOOT = LINE
 
@@ -35,16 +40,40 @@ Produce: TypeAlias = Callable[[Index, int], Value]
 
 class _Streamer:
     def __init__(self, b: VectorBuilder, buffer: Index) -> None:
-        self.b, self.buffer = b, buffer
+        self.b, self.buffer, self.slots = b, buffer, buffer + _BURST_ROOM
+        self.oldest = b.variable(b.value(0))
+        for slot in b.loop(0, _WAITING * _SLOT, _SLOT):
+            b.store(self.slots + slot + LINE, b.constant(0, I64, 4))
 
-    def _store_plainly(self, line: Index, start: Index, stop: Index) -> None:
-        """Copy a range of bytes from the buffer."""
+    def _store_part(self, line: Index, content: Value, start: Index, stop: Index) -> None:
+        """Some bytes of a line."""
+        b, slot = self.b, self.slots + self.oldest.get()
+        with b.when(b.value(start) < stop):
+            b.prefetch(line)
+            self._settle(slot)
+            b.store(slot, content)
+            for at, number in enumerate((line, start, stop)):
+                b.store(slot + (LINE + 8 * at), b.number(b.value(number)))
+            self.oldest.set((self.oldest.get() + _SLOT) & (_WAITING * _SLOT - 1))
+
+    def _settle(self, slot: Index) -> None:
         b = self.b
+        line, start, stop = (b.load(slot + (LINE + 8 * at), I64) for at in range(3))
 
         def copy(at: Index, width: int, _: Value | None) -> None:
-            b.store(line + start + at, b.load(self.buffer + start + at, U8, width))
+            b.store(line + start + at, b.load(slot + start + at, U8, width))
 
-        memory.cover(b, stop - start, 8, copy)
+        if b.target.vector_bytes < LINE:
+            memory.cover(b, stop - start, 16, copy)
+            return
+        with b.when(start < stop, likely=True):
+            numbers = b.lane_numbers(U8, LINE)
+            b.store_where(line, b.load(slot, U8, LINE), (numbers >= start.to(U8)) & (numbers < stop.to(U8)))
+
+    def close(self) -> None:
+        for slot in self.b.loop(0, _WAITING * _SLOT, _SLOT):
+            self._settle(self.slots + slot)
+        self.b.fence()
 
 
 class LineWriter(_Streamer):
@@ -92,14 +121,13 @@ class LineWriter(_Streamer):
 
     def close(self) -> None:
         self._drain()
-        self.b.fence()
+        super().close()
 
     def _drain(self) -> None:
         self._store_carried(self.end.get() & -LINE, self.end.get() & (LINE - 1))
 
     def _store_carried(self, line: Index, stop: Index) -> None:
-        self.b.store(self.buffer, self.carried.get())
-        self._store_plainly(line, self.skip.get(), stop)
+        self._store_part(line, self.carried.get(), self.skip.get(), stop)
 
 
 class BurstWriter(_Streamer):
@@ -124,18 +152,19 @@ class BurstWriter(_Streamer):
 
     def close(self) -> None:
         self._flush(self.fill.get() > 0, 0)
-        self.b.fence()
+        super().close()
 
     def _flush(self, jumps: Value, address: Index) -> None:
         b, line, fill, skip = self.b, self.line.get(), self.fill.get(), self.skip.get()
         whole, first = fill & -LINE, (skip + (LINE - 1)) & -LINE
         with b.when(skip > 0, likely=False):
-            self._store_plainly(line, skip, b.minimum(fill, LINE))
+            self._store_part(line, b.load(self.buffer, U32, LINE // 4), skip, b.minimum(fill, LINE))
         for offset in b.loop(first, whole, LINE):
             b.stream(line + offset, b.load(self.buffer + offset, U32, LINE // 4))
-        with b.when(jumps, likely=False):
-            self._store_plainly(line, b.maximum(whole, first), fill)
-        b.store(self.buffer, b.load(self.buffer + whole, U32, LINE // 4))
+        rest = b.load(self.buffer + whole, U32, LINE // 4)
+        with b.when(jumps & (whole >= first), likely=False):
+            self._store_part(line + whole, rest, 0, fill - whole)
+        b.store(self.buffer, rest)
         self.line.set(b.select(jumps, address & -LINE, line + whole))
         self.fill.set(b.select(jumps, address, fill) & (LINE - 1))
         self.skip.set(b.select(jumps, self.fill.get(), 0))

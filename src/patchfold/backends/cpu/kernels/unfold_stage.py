@@ -10,8 +10,10 @@ from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Piece, Tiling
 from patchfold.backends.cpu.pad_value import PadValue
-from patchfold.backends.cpu.readahead import PIECE_BYTES, ReadAhead
+from patchfold.backends.cpu.readahead import PIECE_BYTES, NextTile, ReadAhead
+from patchfold.backends.cpu.transposing import Block, Side, transpose
 from patchfold.backends.cpu.writer import BUFFER_BYTES, OVERSHOOT
+from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 
 STAGE_OFFSET = BUFFER_BYTES + OVERSHOOT
@@ -53,6 +55,14 @@ class StagedAxis(NamedTuple):
     cell_pitch: Index
 
 
+class Transposing(NamedTuple):
+    """A row is a matrix of cells and of what lies across them, dense one way in the image only."""
+
+    across: Loop | None  # a plane, or None for the phases
+    block: Block
+    step: int  # in the image, between the fields of a record
+
+
 class Stage(NamedTuple):
     axes: tuple[StagedAxis, ...]  # the axis of the rows last
     depth: Loop | None
@@ -60,6 +70,7 @@ class Stage(NamedTuple):
     size: Index
     pad_mode: str | None  # None: no tap falls on padding
     pad_value: PadValue
+    transposing: Transposing | None
     reads_ahead: bool
 
 
@@ -67,6 +78,7 @@ class Stager:
     def __init__(
         self, b: VectorBuilder, frame: Frame, levels: tuple[Level, ...], stage: Stage, dtype: DType
     ) -> None:
+        self.following = NextTile(b, None)
         self.b, self.frame, self.plan, self.dtype = b, frame, stage, dtype
         self.levels = {level.loop: level for level in levels}
         self.tile = frame.scratch + STAGE_OFFSET
@@ -79,8 +91,8 @@ class Stager:
         # Where the last tile began on each axis; none begins at the lowest int.
         self.last_origins = [b.variable(b.value(-(2**63))) for _ in stage.axes]
 
-    def stage(self, pieces: dict[Loop, Piece]) -> Index:
-        plan = self.plan
+    def stage(self, pieces: dict[Loop, Piece], following: NextTile) -> Index:
+        plan, self.following = self.plan, following
         origins = [
             pieces[Loop("window", axis.dim)].start * axis.stride
             + pieces[Loop("tap", axis.dim)].start * axis.dilation
@@ -91,8 +103,9 @@ class Stager:
             self._fill_padding(origins)
         planes = [loop for loop in self.levels if loop.role == "plane"]
         first = self.frame.image + total(pieces[loop].start * self.levels[loop].image for loop in planes)
-        depth = 1 if plan.depth is None else pieces[plan.depth].size
-        outer = [(self.levels[loop], pieces[loop].size) for loop in planes if loop != plan.depth]
+        inner = plan.depth if plan.transposing is None else plan.transposing.across
+        depth = 1 if inner is None else pieces[inner].size
+        outer = [(self.levels[loop], pieces[loop].size) for loop in planes if loop != inner]
         for plane, staged_plane in self._planes(outer, first, self.tile):
             if self.ahead is not None and self.tiny:
                 self.ahead.reach(plane)
@@ -145,22 +158,64 @@ class Stager:
 
     def _stage_row(self, origin: Index, depth: Index, row: Index, tile: Index) -> None:
         b, plan, axis = self.b, self.plan, self.plan.axes[-1]
-        for phase in b.loop(0, axis.phases, unroll=2):
-            position, staged = origin + phase * axis.phase_step, tile + phase * axis.phase_pitch
-            first = b.minimum(b.ceil_div(-position, axis.cell_step), axis.cells)
-            stop = b.minimum(b.ceil_div(axis.size - position, axis.cell_step), axis.cells)
-            inside = row + (position + first * axis.cell_step) * axis.image
-            self._stage_cells(stop - first, depth, inside, staged + first * axis.cell_pitch)
-            if plan.pad_mode not in (None, "constant"):
-                for rounds in b.loop(0, axis.cells - (stop - first)):
-                    cell = b.select(rounds < first, rounds, rounds + (stop - first))
-                    element = axes.source(b, position + cell * axis.cell_step, axis.size, str(plan.pad_mode))
-                    self._stage_cells(1, depth, row + element * axis.image, staged + cell * axis.cell_pitch)
+        together = None
+        if plan.transposing is not None and plan.transposing.across is None:
+            # The cells that lie inside the image in every phase.
+            first, _ = self._inside(origin)
+            _, stop = self._inside(origin + (axis.phases - 1) * axis.phase_step)
+            together = first, b.maximum(first, stop)
+            source = row + (origin + first * axis.cell_step) * axis.image
+            target = tile + first * axis.cell_pitch
+            self._split(together[1] - first, axis.phases, source, target, axis.phase_pitch)
+        with b.when(together is None or b.value(together[1] - together[0]) < axis.cells):
+            for phase in b.loop(0, axis.phases, unroll=2):
+                position, staged = origin + phase * axis.phase_step, tile + phase * axis.phase_pitch
+                first, stop = self._inside(position)
+                if together is None:
+                    inside = row + (position + first * axis.cell_step) * axis.image
+                    self._stage_cells(stop - first, depth, inside, staged + first * axis.cell_pitch)
+                if plan.pad_mode not in (None, "constant"):
+                    self._stage_rest((0, axis.cells), together or (first, stop), position, depth, row, staged)
+                elif together is not None:
+                    self._stage_rest((first, stop), together, position, depth, row, staged)
+
+    def _inside(self, position: Index) -> tuple[Index, Index]:
+        """The cells of a phase that lie in the image."""
+        b, axis = self.b, self.plan.axes[-1]
+        first, stop = (b.ceil_div(edge - position, axis.cell_step) for edge in (0, axis.size))
+        return b.minimum(first, axis.cells), b.minimum(stop, axis.cells)
+
+    def _stage_rest(
+        self,
+        wanted: tuple[Index, Index],
+        done: tuple[Index, Index],
+        position: Index,
+        depth: Index,
+        row: Index,
+        staged: Index,
+    ) -> None:
+        """One by one, the wanted cells of a phase that are not yet done."""
+        b, axis, pad_mode = self.b, self.plan.axes[-1], self.plan.pad_mode
+        for rounds in b.loop(wanted[0], wanted[1] - (done[1] - done[0])):
+            cell = b.select(rounds < done[0], rounds, rounds + (done[1] - done[0]))
+            element: Index = position + cell * axis.cell_step
+            if pad_mode not in (None, "constant"):
+                element = axes.source(b, element, axis.size, str(pad_mode))
+            self._stage_cells(1, depth, row + element * axis.image, staged + cell * axis.cell_pitch)
 
     def _stage_cells(self, cells: Index, depth: Index, source: Index, staged: Index) -> None:
         plan, axis = self.plan, self.plan.axes[-1]
         cell_stride = axis.cell_step * axis.image
-        if plan.depth is None:
+        if plan.transposing is not None and plan.transposing.across is not None:
+            across = self.levels[plan.transposing.across]
+            if isinstance(cells, int) and cells == 1:
+                for at in self.b.loop(0, depth):
+                    self._copy(1, source + at * across.image, 0, staged + at * across.source)
+            elif across.loop == plan.depth:
+                self._merge(cells, depth, source, across.image, staged)
+            else:
+                self._split(cells, depth, source, staged, across.source)
+        elif plan.depth is None:
             self._copy(cells, source, cell_stride, staged)
         elif plan.dense_rows:
             self._copy(cells * depth, source, self.dtype.itemsize, staged)
@@ -169,15 +224,42 @@ class Stager:
                 depth_stride = self.levels[plan.depth].image
                 self._copy(depth, source + cell * cell_stride, depth_stride, staged + cell * axis.cell_pitch)
 
+    def _split(self, cells: Index, fields: Index, source: Index, staged: Index, pitch: Index) -> None:
+        """From cells that each hold a run of planes or phases in the image, to a run of cells for each."""
+        b, axis, transposing = self.b, self.plan.axes[-1], self.plan.transposing
+        assert transposing is not None
+        _, block, step = transposing
+        records = Side(source, axis.cell_step * axis.image, self.dtype)
+
+        def prefetch(first: Index) -> None:
+            length = fields * (step * self.dtype.itemsize)
+            self.following.rows(source + first * records.pitch, block.records, records.pitch, length)
+
+        target = Side(staged, pitch, dtypes.native(self.dtype))
+        transpose(b, block, (cells, fields), records, target, True, step, prefetch)
+
+    def _merge(self, cells: Index, depth: Index, source: Index, pitch: Index, staged: Index) -> None:
+        """From a run of cells for each plane in the image, to cells that each hold a run of planes."""
+        assert self.plan.transposing is not None
+        block, itemsize = self.plan.transposing.block, self.dtype.itemsize
+
+        def prefetch(first: Index) -> None:
+            self.following.rows(source + first * itemsize, depth, pitch, 1)
+
+        records = Side(staged, self.plan.axes[-1].cell_pitch, dtypes.native(self.dtype))
+        transpose(self.b, block, (cells, depth), records, Side(source, pitch, self.dtype), False, 1, prefetch)
+
     def _copy(self, count: Index, source: Index, step: Index, staged: Index) -> None:
         b, itemsize = self.b, self.dtype.itemsize
         lanes = self.lanes if isinstance(step, int) else min(self.lanes, 4)
         paced = self.ahead is not None and isinstance(step, int) and not self.tiny
         most = max(lanes, PIECE_BYTES // max(step, 1)) if isinstance(step, int) else 0
+        self.following.touch(source)
         for first, length in memory.pieces(b, count, most) if paced else [(0, count)]:
 
             def copy(start: Index, width: int, _: Value | None, first: Index = first) -> None:
                 at = first + start
+                self.following.vector(source + at * step, width, step)
                 b.store(staged + at * itemsize, memory.load(b, source + at * step, self.dtype, width, step))
 
             if self.ahead is not None and not self.tiny:

@@ -19,7 +19,8 @@ from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Piece, locate
 from patchfold.backends.cpu.kernels.unfold_stage import Level, Stage, Stager
-from patchfold.backends.cpu.writer import BurstWriter, LineWriter, Produce
+from patchfold.backends.cpu.readahead import NextTile
+from patchfold.backends.cpu.writer import OVERSHOOT, BurstWriter, LineWriter, Produce
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 
@@ -36,27 +37,35 @@ class UnfoldTiles(NamedTuple):
     burst: int  # if runs are too short to stream one by one, how many of the last levels go together
     group: int  # and how many rounds of the level around those
     stage: Stage | None
+    prefetches: bool  # the next tile
+    readable: "tuple[Index, Index] | None"  # if lines are streamed from the image in place, its byte range
 
     def emit(self, b: VectorBuilder, frame: Frame) -> None:
         copier = _Copier(b, frame, self)
         stager = None if self.stage is None else Stager(b, frame, self.levels, self.stage, self.image)
         for item in frame.claimed(b):
-            pieces = locate(b, item, [level.tiling for level in self.levels])
-            starts = [(piece.start, level) for piece, level in zip(pieces, self.levels, strict=True)]
+            pieces, first = self._locate(b, item)
+            following = NextTile(b, self._locate(b, item + 1)[1] - first if self.prefetches else None)
             if stager is None:
-                source: Index = frame.image + total(start * level.image for start, level in starts)
+                source, copier.following = frame.image + first, following
             else:
-                source = stager.stage(
-                    {level.loop: piece for level, piece in zip(self.levels, pieces, strict=True)}
-                )
-            copier.copy(pieces, source, frame.cols + total(start * level.cols for start, level in starts))
+                loops = (level.loop for level in self.levels)
+                source = stager.stage(dict(zip(loops, pieces, strict=True)), following)
+            offsets = (piece.start * level.cols for piece, level in zip(pieces, self.levels, strict=True))
+            copier.copy(pieces, source, frame.cols + total(offsets))
         copier.close()
+
+    def _locate(self, b: VectorBuilder, item: Index) -> tuple[list[Piece], Index]:
+        """A tile, and its offset in the image if there were no padding."""
+        pieces = locate(b, item, [level.tiling for level in self.levels])
+        offsets = (piece.start * level.image for piece, level in zip(pieces, self.levels, strict=True))
+        return pieces, total(offsets)
 
 
 class _Copier:
     def __init__(self, b: VectorBuilder, frame: Frame, schedule: UnfoldTiles) -> None:
         self.b, self.schedule, self.levels = b, schedule, schedule.levels
-        self.itemsize = schedule.cols.itemsize
+        self.itemsize, self.image, self.following = schedule.cols.itemsize, frame.image, NextTile(b, None)
         self.lanes = b.lanes_of(self.itemsize)
         self.source_type = schedule.image if schedule.stage is None else dtypes.native(schedule.image)
         self.writer: BurstWriter | LineWriter | None = None
@@ -82,10 +91,25 @@ class _Copier:
         for row, place in self._loops(counts, outer, source, target, copies):
             row, place, step = self._oriented(length, row, place)
             produce = functools.partial(self._load, row, step)
-            if self.writer is not None:
+            store = functools.partial(self._store, produce, place)
+            self.following.touch(row)
+            if self.writer is None:
+                memory.cover(self.b, length, self.lanes, store)
+            elif self.schedule.readable is None:
                 self.writer.write(place, length, produce)
             else:
-                memory.cover(self.b, length, self.lanes, functools.partial(self._store, produce, place))
+                with self.b.either(self._may_overshoot(row, length), likely=True) as (inside, at_an_end):
+                    with inside:
+                        self.writer.write(place, length, produce)
+                    with at_an_end:
+                        memory.cover(self.b, length, 1, store)
+
+    def _may_overshoot(self, row: Index, length: Index) -> Value:
+        """Whether the bytes on both sides of a run are the image's too."""
+        assert self.schedule.readable is not None
+        lowest, end = self.schedule.readable
+        first = self.b.value(row - self.image)
+        return (first >= lowest + OVERSHOOT) & (first + length * self.itemsize <= end - OVERSHOOT)
 
     def _copy_bursts(self, writer: BurstWriter, counts: list[Index], source: Index, target: Index) -> None:
         first, group = len(counts) - self.schedule.burst, self.schedule.group
@@ -105,16 +129,21 @@ class _Copier:
                         self._copy_short_runs(counts, rows + offset, burst - lowest + at * size)
 
     def _copy_short_runs(self, counts: list[Index], source: Index, target: Index) -> None:
-        """The levels of one burst. Each run is rounded up to whole vectors."""
+        """The levels of one burst. A run in scratch is rounded up to whole vectors."""
         inner = range(len(counts) - self.schedule.burst, len(counts) - self.schedule.run)
         length = _product(counts[inner.stop :])
         width = min(self.lanes, ceil_power_of_two(length)) if isinstance(length, int) else self.lanes
         for row, slot in self._loops(counts, inner, source, target, self._copies(length)):
             row, slot, step = self._oriented(length, row, slot)
+            store = functools.partial(self._store, functools.partial(self._load, row, step), slot)
+            if self.schedule.stage is None:
+                memory.cover(self.b, length, self.lanes, store)
+                continue
             for start in self.b.loop(0, length, width, unroll=memory.UNROLLED_VECTORS):
-                self._store(functools.partial(self._load, row, step), slot, start, width)
+                store(start, width)
 
     def _load(self, row: Index, step: Index, start: Index, width: int) -> Value:
+        self.following.vector(row + start * step, width, step)
         return memory.load(self.b, row + start * step, self.source_type, width, step)
 
     def _store(

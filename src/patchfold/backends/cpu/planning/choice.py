@@ -23,7 +23,9 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
         return [
             (
                 problem,
-                unfold.plan(problem, tuning) if dense and not tuning.elementwise else general.unfold(problem),
+                unfold.plan(problem, target, tuning)
+                if dense and not tuning.elementwise
+                else general.unfold(problem),
             )
         ]
     if problem.algorithm == "scatter":

@@ -22,8 +22,8 @@ class Tuning(NamedTuple):
     tile_traffic: int = 4 * 2**20
     # From this much traffic on, a result would not still be in the last-level cache when it is next read.
     streaming: int = 16 * 2**20
-    # A streamed piece starts and ends in a shared line, which costs as much as streaming about 2 kB.
-    streamed_piece: int = 4 * 2**10
+    # A streamed piece starts and ends in a shared line; a shorter one would have few lines of its own.
+    streamed_piece: int = 256
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.

@@ -8,15 +8,24 @@ from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import floor_power_of_two
 from patchfold.backends.cpu.frame import Job
-from patchfold.backends.cpu.kernels.unfold_stage import STAGE_OFFSET, Level, Stage, StagedAxis
+from patchfold.backends.cpu.kernels.unfold_stage import STAGE_OFFSET, Level, Stage, StagedAxis, Transposing
 from patchfold.backends.cpu.kernels.unfold_tiles import UnfoldTiles
+from patchfold.backends.cpu.memory import SHUFFLED_STEPS
 from patchfold.backends.cpu.nest import nest_of
 from patchfold.backends.cpu.pad_value import PadValue
-from patchfold.backends.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, off_page
-from patchfold.backends.cpu.target import LINE
+from patchfold.backends.cpu.planning import costs
+from patchfold.backends.cpu.planning.tuning import (
+    Baking,
+    Tuning,
+    contiguous_bytes,
+    off_page,
+)
+from patchfold.backends.cpu.target import LINE, Target
+from patchfold.backends.cpu.transposing import Block
 from patchfold.backends.cpu.writer import BURST_BYTES
 from patchfold.core.problem import Problem
-from patchfold.core.tiles import shrink, tile_count
+from patchfold.core.tiles import shrink, shrink_cheaply, tile_count
+from patchfold.core.view import byte_span
 
 # Shorter runs are faster from scratch, where a whole vector may be read whatever their length.
 _DIRECT_RUN_BYTES = 32
@@ -24,10 +33,8 @@ _DIRECT_RUN_BYTES = 32
 _LINED_RUN_BYTES = 128
 # The writer's check before each burst should serve about this much.
 _GROUP_BYTES = 640
-# Rows shorter than this spend more on their loops and their overlap than on copying.
-_ROW_BYTES = 1024
-# Rows of the image read in shorter pieces than this end before the prefetcher has sped up.
-_READ_BYTES = 16 * 2**10
+# Staging a large image pays if each element is then copied more often than this.
+_STAGED_COPIES = 4
 
 
 class _Phasing(NamedTuple):
@@ -51,12 +58,13 @@ class _Source(NamedTuple):
     carry: int = 0
 
 
-def plan(problem: Problem, tuning: Tuning) -> Job:
-    return _Planner(problem, tuning).job()
+def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
+    return _Planner(problem, target, tuning).job()
 
 
 class _Planner:
-    def __init__(self, problem: Problem, tuning: Tuning) -> None:
+    def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
+        self.target = target
         self.problem, self.nest = nest_of(problem)
         self.tuning, self.baking, self.itemsize = tuning, Baking.of(self.problem), problem.cols.dtype.itemsize
         self.counts = {loop: loops.count_of(self.problem, loop) for loop in self.nest.order}
@@ -67,9 +75,11 @@ class _Planner:
 
     def job(self) -> Job:
         large = self.tuning.is_large(self.problem)
-        direct = not large and self._reads_in_place()
-        if not direct:
-            shrink(self.tiles, self._cuts(), lambda: self._staged_bytes() <= self.tuning.tile)
+        direct = self._reads_in_place(large)
+        if large or not direct:
+            shrink_cheaply(
+                self.tiles, lambda: self._staged_bytes() / self.tuning.tile, self._cost, costs.FAIR
+            )
         # Even a call that is only just worth its threads should have tiles for all of them.
         traffic = min(
             self.tuning.tile_traffic, max(self.problem.cols_bytes // 32, self.tuning.tile_traffic // 8)
@@ -88,8 +98,18 @@ class _Planner:
         extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
         group = floor_power_of_two(max(1, _GROUP_BYTES // pieces[burst - 1])) if extends else 1
         levels = tuple(self._level(loop, sources.get(loop)) for loop in self.nest.order)
+        lowest, end = byte_span(*self.problem.dimensions("image"), self.itemsize)
         schedule = UnfoldTiles(
-            self.problem.image.dtype, self.problem.cols.dtype, levels, run, streaming, burst, group, stage
+            image=self.problem.image.dtype,
+            cols=self.problem.cols.dtype,
+            levels=levels,
+            run=run,
+            streaming=streaming,
+            burst=burst,
+            group=group,
+            stage=stage,
+            prefetches=large and not (stage and stage.reads_ahead),
+            readable=(Late(lowest), Late(end)) if direct and streaming and not burst else None,
         )
         scratch = STAGE_OFFSET + (0 if stage is None else cast("int", stage.size)) + 2 * LINE
         return Job(schedule, tile_count(self.counts, self.tiles), scratch)
@@ -97,12 +117,17 @@ class _Planner:
     def _cols(self, loop: Loop) -> int:
         return loops.cols_stride(self.problem, loop)
 
-    def _reads_in_place(self) -> bool:
+    def _reads_in_place(self, large: bool) -> bool:
         innermost = self.nest.order[-1]
         length = self.counts[innermost] * (self.counts[self.nest.major] if self._merges(direct=True) else 1)
-        dense = abs(loops.image_stride(self.problem, innermost)) == self.itemsize
+        step = loops.image_stride(self.problem, innermost)
+        if large:  # Reading in place lets the reads and the writes overlap.
+            few = self.problem.cols_elements <= _STAGED_COPIES * self.problem.image_elements
+            return not self.padded and few and step == self.itemsize == self._cols(innermost)
+        dense = abs(step) == self.itemsize
         # Staging prepares elements for several taps to read; with one tap it would only be a second copy.
         once = all(span.axis.kernel == 1 for span in self.problem.spans) and self.nest.depth is None
+        once = once and abs(step) <= SHUFFLED_STEPS * self.itemsize
         return not self.padded and (once or (dense and length * self.itemsize >= _DIRECT_RUN_BYTES))
 
     def _merges(self, direct: bool) -> bool:
@@ -116,22 +141,34 @@ class _Planner:
             for stride in sides
         )
 
-    def _cuts(self) -> list[tuple[Loop, int]]:
-        """Outermost first, but windows before taps: cutting taps stages the same elements again."""
-        order = sorted(self.nest.order, key=lambda loop: loop.role == "tap" or loop == self.nest.depth)
-        return [(loop, self._floor(loop)) for loop in order] + [(loop, 1) for loop in order]
+    def _cost(self) -> float:
+        """The time that the present tiles take, over that of moving both arrays once."""
+        problem, tiles, phasings = self.problem, self.tiles, list(map(self._phasing, self.axis_order))
+        read = [(tile, problem.planes[x.dim].image) for x, tile in tiles.items() if x.role == "plane"]
+        for each in phasings:
+            step = problem.spans[each.major.dim].image
+            read += [(each.phases, each.phase_step * step), (each.cells, each.cell_step * step)]
+        written = [(tile, self._cols(x)) for x, tile in tiles.items()]
+        rows = math.prod(count for count, _ in read) / phasings[-1].cells
+        rows += math.prod(tiles.values()) / tiles[self.nest.major]
+        runs = rows / (1 if self.nest.depth is None else tiles[self.nest.depth])
+        each_tile = (
+            costs.access(read, self.itemsize) + costs.access(written, self.itemsize) + costs.RUN * runs
+        )
+        share = math.prod(tile / self.counts[x] for x, tile in tiles.items())
+        return each_tile / share / (problem.image_bytes + problem.cols_bytes)
 
-    def _floor(self, loop: Loop) -> int:
-        """The tile below which a loop would use only part of each cache line, or make short rows."""
-        if loop.role == "plane" and loop != self.nest.depth:
-            return max(1, LINE // max(abs(self.problem.planes[loop.dim].image), self.itemsize))
-        if loop in (self.nest.major, self.nest.depth):
-            return _ROW_BYTES // self.itemsize
-        if loop.dim == self.nest.major.dim and loop.role == "window":
-            return max(1, _READ_BYTES // max(1, abs(loops.image_stride(self.problem, loop))))
-        if loop.role == "tap":
-            return max(1, 2 * self.tuning.streamed_piece // max(1, abs(self._cols(loop))))
-        return 1
+    def _read(self) -> list[tuple[int, int, int]]:
+        """The count, tile and stride of each dimension of the image, from the innermost in scratch."""
+        planes = [(x, self.problem.planes[x.dim]) for x in self.nest.order if x.role == "plane"]
+        inward = [(plane.size, self.tiles[x], plane.image) for x, plane in planes if x == self.nest.depth]
+        for dim in reversed(self.axis_order):
+            span, phasing = self.problem.spans[dim], self._phasing(dim)
+            spanned = (phasing.phases - 1) * phasing.phase_step + (phasing.cells - 1) * phasing.cell_step + 1
+            inward.append((span.axis.size, min(spanned, span.axis.size), span.image))
+        return inward + [
+            (plane.size, self.tiles[x], plane.image) for x, plane in planes[::-1] if x != self.nest.depth
+        ]
 
     def _phasing(self, dim: int) -> _Phasing:
         axis = self.problem.spans[dim].axis
@@ -140,7 +177,9 @@ class _Planner:
             major, other, steps = other, major, steps[::-1]
         period, shift = (step // math.gcd(*steps) for step in steps)
         rounds, cells = self.tiles[other], self.tiles[major]
-        if shift < cells:
+        # Along a row it is quicker to stage short gaps too than to step over them.
+        gap = LINE // self.itemsize if dim == self.nest.major.dim and self.nest.depth is None else 0
+        if shift < cells + min(gap, cells):
             shared = cells + (rounds - 1) // period * shift
             return _Phasing(major, other, *steps, min(rounds, period), shared, period, shift)
         if shift == cells and period == 1:  # Windows that abut are one long row.
@@ -175,6 +214,7 @@ class _Planner:
         for loop in reversed(self.nest.order):
             if loop.role == "plane" and loop != depth:
                 sources[loop], pitch = _Source(Late(off_page(pitch))), off_page(pitch) * self.tiles[loop]
+        transposing = self._transposing()
         return sources, Stage(
             axes=tuple(staged),
             depth=depth,
@@ -182,7 +222,8 @@ class _Planner:
             size=Late(pitch),
             pad_mode=problem.pad_mode if self.padded else None,
             pad_value=PadValue.of(problem),
-            reads_ahead=large and self._reads_in_order(),
+            transposing=transposing,
+            reads_ahead=large and transposing is None and self._reads_in_order(),
         )
 
     def _staged_axis(self, phasing: _Phasing, phase_pitch: int, cell_pitch: int) -> StagedAxis:
@@ -211,16 +252,30 @@ class _Planner:
 
     def _reads_in_order(self) -> bool:
         """Whether staging walks up through the image, and what lies just ahead is staged soon."""
-        planes = [(x, self.problem.planes[x.dim]) for x in self.nest.order if x.role == "plane"]
-        inward = [(plane.size, self.tiles[x], plane.image) for x, plane in planes if x == self.nest.depth]
-        for dim in reversed(self.axis_order):
-            span, phasing = self.problem.spans[dim], self._phasing(dim)
-            spanned = (phasing.phases - 1) * phasing.phase_step + (phasing.cells - 1) * phasing.cell_step + 1
-            inward.append((span.axis.size, min(spanned, span.axis.size), span.image))
-        inward += [
-            (plane.size, self.tiles[x], plane.image) for x, plane in planes[::-1] if x != self.nest.depth
-        ]
-        return max(contiguous_bytes(inward, self.itemsize), default=0) >= self.tuning.read_ahead
+        whole = all(self.tiles[x] == self.counts[x] for x in self.nest.order if x.role == "tap")
+        return (
+            whole and max(contiguous_bytes(self._read(), self.itemsize), default=0) >= self.tuning.read_ahead
+        )
+
+    def _transposing(self) -> Transposing | None:
+        """If the image is dense across the cells of a row, or along cells that hold a depth."""
+        problem, depth, row = self.problem, self.nest.depth, self._phasing(self.nest.major.dim)
+        cell, phase = (loops.image_stride(problem, loop) for loop in (row.major, row.other))
+        strides = {x: loops.image_stride(problem, x) for x in self.nest.order if x.role == "plane"}
+        dense = [loop for loop, stride in strides.items() if stride == self.itemsize and self.tiles[loop] > 1]
+        if depth is not None:
+            across, fields, step = depth, self.tiles[depth], int(cell == self.itemsize and depth not in dense)
+        elif abs(cell) <= SHUFFLED_STEPS * self.itemsize and not dense:
+            return None
+        elif dense:
+            across, fields, step = dense[0], self.tiles[dense[0]], 1
+        else:
+            across, fields, step = None, row.phases, 0 if phase % self.itemsize else phase // self.itemsize
+        # Padding leaves fewer cells to transpose than a row has.
+        axis = problem.spans[row.major.dim].axis
+        inside = (axis.size - (row.phases - 1) * row.phase_step * (across is None)) // row.cell_step
+        block = Block.of(min(row.cells, inside), fields, self.itemsize, self.target.vector_bytes)
+        return Transposing(across, block, step) if block and 0 < step <= SHUFFLED_STEPS else None
 
     def _level(self, loop: Loop, source: _Source | None) -> Level:
         baking, innermost = self.baking, loop in (self.nest.order[-1], self.nest.major)

@@ -1,0 +1,148 @@
+"""Transposing a matrix, a block at a time in registers.
+
+    a0 a1 a2 a3      split      a0 b0 c0 d0 e0 ..
+    b0 b1 b2 b3     ------->    a1 b1 c1 d1 e1 ..
+    c0 c1 c2 c3     <-------    a2 b2 c2 d2 e2 ..
+    ..               merge      a3 b3 c3 d3 e3 ..
+    records                     fields
+
+A block is a vector of each of a few fields. Shuffles stay within 128 bits, where every processor has fast
+ones; the narrow loads or stores on the side of the records do the rest.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from patchfold.backends.codegen.values import Index, Kind, Value, floor_power_of_two
+from patchfold.backends.cpu import memory
+from patchfold.backends.cpu.builder import VectorBuilder
+from patchfold.core.dtypes import DType
+
+_SHUFFLED_BYTES = 16
+# Each record of a block has a load or a store of its own in the code.
+_MOST_RECORDS = 32
+
+
+class Block(NamedTuple):
+    """Both are powers of two."""
+
+    records: int
+    fields: int
+
+    @staticmethod
+    def of(records: int, fields: int, itemsize: int, vector_bytes: int) -> "Block | None":
+        """The largest within so many of each; None if that is no better than single elements."""
+        records = floor_power_of_two(max(1, min(records, vector_bytes // itemsize, _MOST_RECORDS)))
+        fields = floor_power_of_two(max(1, min(fields, records, _SHUFFLED_BYTES // itemsize)))
+        return Block(records, fields) if fields > 1 else None
+
+
+class Side(NamedTuple):
+    address: Index
+    pitch: Index  # between records, or between fields
+    dtype: DType
+
+
+def transpose(
+    b: VectorBuilder,
+    block: Block,
+    counts: tuple[Index, Index],
+    records: Side,
+    fields: Side,
+    splits: bool,
+    step: int = 1,
+    before_records: Callable[[Index], None] = lambda first: None,
+) -> None:
+    """``counts`` are the records and the fields. Within a record that is split, fields are ``step`` apart."""
+    itemsize = records.dtype.itemsize
+
+    def blocks(size: Block) -> None:
+        for record in _starts(b, counts[0], size.records):
+            if size == block:
+                before_records(record)
+            for field in _starts(b, counts[1], size.fields):
+                narrow = records.address + record * records.pitch + field * (step * itemsize)
+                wide = fields.address + field * fields.pitch + record * itemsize
+                if splits:
+                    _split(b, size, records._replace(address=narrow), step, fields._replace(address=wide))
+                else:
+                    _merge(b, size, fields._replace(address=wide), records._replace(address=narrow))
+
+    fits = (b.value(counts[0]) >= block.records) & (b.value(counts[1]) >= block.fields)
+    with b.either(fits, likely=True) as (large, small):
+        with large:
+            blocks(block)
+        with small:
+            blocks(Block(1, 1))
+
+
+def _starts(b: VectorBuilder, count: Index, width: int) -> Iterator[Index]:
+    """The last overlaps its neighbour."""
+    for start in b.loop(0, count, width):
+        yield start if width == 1 else b.minimum(start, count - width)
+
+
+def _split(b: VectorBuilder, block: Block, records: Side, step: int, fields: Side) -> None:
+    addresses = [records.address + at * records.pitch for at in range(block.records)]
+    for at, vector in enumerate(load_fields(b, addresses, records.dtype, block.fields, step)):
+        b.store(fields.address + at * fields.pitch, vector)
+
+
+def load_fields(
+    b: VectorBuilder, records: Sequence[Index], dtype: DType, count: int, step: int = 1
+) -> list[Value]:
+    """The bits of the first fields of the records at these addresses, a vector of each."""
+    kind, block = memory.bits_kind(dtype), Block(len(records), count)
+    # A short record is inserted straight from memory if it is loaded as one number.
+    whole = Kind("uint", kind.bits * count)
+    as_numbers = step == 1 and dtype.isnative and whole.bits <= 64
+    vectors = []
+    for held in _places(block, dtype):
+        if as_numbers:
+            vectors.append(b.pack([b.load(records[at], whole) for at in held]).bits_as(kind))
+        else:
+            loaded = [memory.load(b, records[at], dtype, count, step * dtype.itemsize) for at in held]
+            vectors.append(b.shuffle(loaded, range(block.records)))
+    group = _group(block, dtype)
+    return _zipped(b, vectors, group, group)
+
+
+def _merge(b: VectorBuilder, block: Block, fields: Side, records: Side) -> None:
+    dtype = fields.dtype
+    vectors = [
+        memory.load(b, fields.address + at * fields.pitch, dtype, block.records, dtype.itemsize)
+        for at in range(block.fields)
+    ]
+    vectors = _zipped(b, vectors, _group(block, dtype), block.fields)
+    for vector, held in zip(vectors, _places(block, dtype), strict=True):
+        for place, at in enumerate(held):
+            record = b.shuffle([vector], range(place * block.fields, (place + 1) * block.fields))
+            b.store(records.address + at * records.pitch, record)
+
+
+def _group(block: Block, dtype: DType) -> int:
+    """The lanes within which shuffles stay."""
+    return max(1, min(block.records, _SHUFFLED_BYTES // dtype.itemsize))
+
+
+def _places(block: Block, dtype: DType) -> list[list[int]]:
+    """The records that each vector holds."""
+    group = _group(block, dtype)
+    each = group // block.fields
+    return [
+        [first + vector * each + at for first in range(0, block.records, group) for at in range(each)]
+        for vector in range(block.fields)
+    ]
+
+
+def _zipped(b: VectorBuilder, vectors: list[Value], group: int, rows: int) -> list[Value]:
+    """Transposes the matrix of so many rows that each group of lanes holds, by halving and interleaving."""
+    lanes, half = vectors[0].lanes, len(vectors) // 2
+    low = [at - at % group + at % group // 2 + at % 2 * lanes for at in range(lanes)]
+    for _ in range(rows.bit_length() - 1):
+        vectors = [
+            b.shuffle(pair, [pick + shift for pick in low])
+            for pair in zip(vectors[:half], vectors[half:], strict=True)
+            for shift in (0, group // 2)
+        ]
+    return vectors
