@@ -68,6 +68,18 @@ def _axis(rng, rank):
     return size, taps, stride, dilation, (before, max(after, dilation * (taps - 1) + 1 - size - before))
 
 
+def layout_options(rng, pad_modes=PAD_MODES):
+    options = {
+        "layout": rng.choice(["columns", "rows", "patches"]),
+        "channels_last": rng.random() < 0.4,
+        "channels": rng.random() < 0.9,
+        "pad_mode": rng.choice([pad_modes[0]] * 4 + list(pad_modes)),
+        "flip": rng.random() < 0.2,
+    }
+    options["append_ones"] = options["layout"] != "patches" and rng.random() < 0.15
+    return options
+
+
 @st.composite
 def geometries(draw, most_entries=60_000, pad_modes=PAD_MODES):
     # Drawing each number from Hypothesis would crowd the examples around the trivial ones.
@@ -78,13 +90,8 @@ def geometries(draw, most_entries=60_000, pad_modes=PAD_MODES):
         "stride": stride,
         "dilation": dilation,
         "padding": rng.choice([pads, pads, "same", "cover"]),
-        "layout": rng.choice(["columns", "rows", "patches"]),
-        "channels_last": rng.random() < 0.4,
-        "channels": rng.random() < 0.9,
-        "pad_mode": rng.choice([pad_modes[0]] * 4 + list(pad_modes)),
-        "flip": rng.random() < 0.2,
+        **layout_options(rng, pad_modes),
     }
-    options["append_ones"] = options["layout"] != "patches" and rng.random() < 0.15
     batch = rng.choice([(), (1,), (2,), (3,), (5,), (2, 2), (0,) if rng.random() < 0.2 else ()])
     channel = (rng.choice([1, 2, 3, 4, 8, 17]),) * options["channels"]
     shape = (*batch, *spatial, *channel) if options["channels_last"] else (*batch, *channel, *spatial)
