@@ -238,3 +238,26 @@ def test_wola_reproduces_istft(device, length, hop):
     torch.testing.assert_close(
         *(torch.autograd.grad(each.sin().sum(), spectrum) for each in (audio, expected))
     )
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x: pf.im2col(x, 3), [(1, 2, 5, 5)]),
+        (lambda cols, bias: pf.col2im(cols, (1, 2, 5, 5), 3, reduce="mean", bias=bias), [(1, 18, 9), (2,)]),
+        (pf.conv, [(1, 2, 5, 5), (3, 2, 3, 3)]),
+        (pf.conv_transpose, [(1, 2, 5, 5), (2, 3, 3, 3)]),
+    ],
+)
+def test_a_gradient_of_zeros_that_has_no_memory(device, function, shapes):
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    gradients = torch.autograd.grad(function(*inputs).sgn().sum(), inputs)
+    assert all(map(torch.equal, gradients, map(torch.zeros_like, inputs)))
+
+
+def test_a_weights_gradient_may_be_changed_in_place(device):
+    x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 5, 5), (3, 2, 3, 3)])
+    (gradient,) = torch.autograd.grad(pf.conv(x, weight).sum(), weight, create_graph=True)
+    (once,) = torch.autograd.grad(gradient.sum(), x, retain_graph=True)
+    (twice,) = torch.autograd.grad(gradient.mul_(2).sum(), x)
+    assert torch.equal(twice, 2 * once)

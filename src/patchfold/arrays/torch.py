@@ -33,6 +33,9 @@ class TorchAdapter(Adapter):
         try:
             return _view(array, None)
         except RuntimeError as error:
+            if _is_bare_zeros(array):
+                zeros = torch.zeros(array.shape, dtype=array.dtype, device=array.device)
+                return _view(zeros, None)._replace(writable=False)
             raise DTypeError(
                 f"{name} is not a dense tensor with memory of its own ({error}); pass an ordinary tensor"
             ) from error
@@ -101,6 +104,8 @@ def _public_stream(ordinal: int) -> int:
 
 # PyTorch's own compiler uses the private function, which saves 3 µs of a call's 12.
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+# Autograd passes zeros without memory, as the gradient of `sgn` for one, and has no public test for them.
+_is_bare_zeros: Callable[[Any], bool] = getattr(torch.Tensor, "_is_zerotensor", lambda tensor: False)
 
 
 def _view(tensor: Any, stream: int | None) -> View:

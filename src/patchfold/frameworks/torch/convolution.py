@@ -182,8 +182,12 @@ class _ConvWeight(_Bilinear):
     name, tensors = "conv_weight", "Tensor x, Tensor y"
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
-        with torch.autocast(tensors[0].device.type, enabled=False):
-            return _correlate(request, *tensors).to(tensors[0].dtype).reshape(self._shape(request, *tensors))
+        """The result is no view, or autograd would forbid changing it in place."""
+        x, y = tensors
+        total = x.new_zeros(self._shape(request, x, y), dtype=torch.promote_types(x.dtype, torch.float32))
+        with torch.autocast(x.device.type, enabled=False):
+            _correlate(request, x, y, total.flatten(1).unflatten(0, (request.groups, -1)))
+        return total.to(x.dtype)
 
     def fake(self, request: Convolving, tensors: Tensors) -> Any:
         return tensors[0].new_empty(self._shape(request, *tensors))
@@ -231,19 +235,18 @@ def _roomy(request: Convolving, weight: Any) -> Convolving:
     return request.replace(workspace=max(request.workspace, least))
 
 
-def _correlate(request: Convolving, x: Any, y: Any) -> Any:
-    """The sum over images of y · columnsᵀ, as (groups, filters/groups, entries), a piece at a time."""
+def _correlate(request: Convolving, x: Any, y: Any, total: Any) -> None:
+    """Adds each image's y · columnsᵀ to ``total``, (groups, filters/groups, entries), a piece at a time."""
     spec, groups = request.spec, request.groups
     images = math.prod(spec.split(x.shape)[0])
     x, y = (each.reshape(images, *each.shape[-spec.rank - 1 :]) for each in (x, y))
     x, y = (each.movedim(-1, 1) if spec.channels_last else each for each in (x, y))
     whole = resolve(tuple(x.shape), *spec._replace(layout="columns", channels_last=False))
     x, y = x.unflatten(1, (groups, -1)), y.unflatten(1, (groups, -1))
-    entries = x.shape[2] * math.prod(spec.kernel)
-    total = x.new_zeros((groups, y.shape[2], entries), dtype=torch.promote_types(x.dtype, torch.float32))
+    entries = total.shape[2]
     counts: dict[str | int, int] = {"batch": images, "group": groups, **dict(enumerate(whole.windows))}
     if not images:
-        return total
+        return
     tiles, budget = dict(counts), (request.workspace or default_workspace(x.is_cpu)) // x.itemsize
     shrink(tiles, [(key, 1) for key in counts], lambda: entries * math.prod(tiles.values()) <= budget)
     space = x.new_empty(entries * math.prod(tiles.values()))
@@ -255,4 +258,3 @@ def _correlate(request: Convolving, x: Any, y: Any) -> Any:
         cols = space[: math.prod(piece.cols_shape)].view(piece.cols_shape)
         calls.unfold(piece, calls.argument(image, "x"), 0, cols, request.backend).run()
         total[group] += (outputs @ cols.mT).sum(0, dtype=total.dtype)
-    return total
