@@ -59,6 +59,14 @@ def test_opcheck_of_the_two_operations(device, pad_mode, layout):
     calls.opcheck({"im2col", "col2im"})
 
 
+@pytest.mark.parametrize(("value", "dtype"), [(-(10**30), torch.float32), (2**64 - 1, torch.uint64)])
+def test_the_operator_takes_any_pad_value_that_a_plain_call_does(value, dtype):
+    x = torch.zeros(1, dtype=dtype)
+    with Calls():
+        cols = pf.im2col(x, 1, padding=1, pad_value=value)
+    assert cols.tolist() == pf.im2col(x, 1, padding=1, pad_value=value).tolist()
+
+
 def test_opcheck_of_writing_to_out(device):
     x, cols = torch.randn(2, 3, 5, 5, device=device), torch.zeros(2, 12, 16, device=device)
     with Calls() as calls:

@@ -29,7 +29,10 @@ class _Unfold(Operator[Unfolding]):
     name, tensors, fields = "im2col", "Tensor x", f"{SPEC_SCHEMA}, str? backend, Scalar pad_value"
 
     def arguments(self, request: Unfolding) -> tuple[Any, ...]:
-        return *spec_arguments(request.spec), request.backend, request.pad_value
+        value = request.pad_value
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:  # beyond a Scalar's ints
+            value = float(value)
+        return *spec_arguments(request.spec), request.backend, value
 
     def request(self, arguments: Sequence[Any]) -> Unfolding:
         return Unfolding(spec_of(*arguments[:SPEC_ARGUMENTS]), *arguments[SPEC_ARGUMENTS:])
