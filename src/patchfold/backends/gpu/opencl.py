@@ -146,25 +146,33 @@ class _Queue(Queue):
 
     def launch(self, kernel: Any, job: Job, pointers: Sequence[Pointer | None], numbers: Array) -> None:
         cl, (function, lock) = _api(), kernel
-        block = min(
-            job.block,
-            function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device),
-        )
+        device = self.queue.device
+        group = function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        block = min(job.block, group, device.max_work_item_sizes[0])
         arguments = [
             part
             for pointer in pointers
             if pointer
             for part in (pointer.buffer, struct.pack("q", pointer.offset))
         ]
-        earlier = [event for array in self.arrays for event in array.events]
+        earlier = self._earlier()
         with lock:  # A kernel object holds its arguments.
             for position, argument in enumerate([*arguments, numbers]):
                 function.set_arg(position, argument)
             threads = -(-job.threads // block) * block
             event = cl.enqueue_nd_range_kernel(self.queue, function, (threads,), (block,), wait_for=earlier)
+        if any(array.queue != self.queue for array in self.arrays):
+            self.queue.flush()
         for array in self.arrays:
             array.add_event(event)
         self.events.append(event)
+
+    def _earlier(self) -> list[Any]:
+        """The arrays' events. A queue may wait for another's only once that one has been flushed."""
+        events = [event for array in self.arrays for event in array.events]
+        for queue in {event.command_queue for event in events} - {None, self.queue}:
+            queue.flush()
+        return events
 
     def seconds(self, launches: Callable[[], None]) -> float:
         self.events.clear()
