@@ -130,18 +130,41 @@ def test_a_forked_child_is_told_why_it_cannot():
         pool.apply_async(unfold_on_gles).get(60)
 
 
+def printed_by(program, **variables):
+    environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+
 def test_every_schedule_on_strict_gles_3_1(runtime):
     if "Mesa" not in runtime.name:
         pytest.skip("only Mesa can be held to an older version")
     program = "from support.gpu_schedules import *; print(pf.backend_status()['gles'].detail)\n"
     program += "for name in CALLS.keys() - {'fold-exact'}: CALLS[name].check('gles', 5, 9)"
-    environment = {**os.environ, "MESA_GLES_VERSION_OVERRIDE": "3.1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    assert (
-        "ES 3.1"
-        in subprocess.run(
-            [sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, text=True, check=True
-        ).stdout
-    )
+    assert "ES 3.1" in printed_by(program, MESA_GLES_VERSION_OVERRIDE="3.1")
+
+
+def test_too_old_a_driver_is_noticed_without_the_checks_of_pyopengl(runtime):
+    if "Mesa" not in runtime.name:
+        pytest.skip("only Mesa can be held to an older version")
+    program = "from patchfold.backends.gpu import gles; print(gles.status().detail)"
+    detail = printed_by(program, MESA_GLES_VERSION_OVERRIDE="3.0", PYOPENGL_ERROR_CHECKING="0")
+    assert "no EGL device offers OpenGL ES 3.1" in detail
+
+
+FAILING_ONCE = """
+from unittest import mock
+import pytest, patchfold as pf
+from patchfold.backends.gpu import egl
+
+with mock.patch.object(egl.api("GLES3"), "glBufferData"), pytest.raises(pf.BackendError, match="ES failed"):
+    pf.im2col([1, 2, 3], 2, backend="gles")
+print(pf.im2col([1, 2, 3], 2, backend="gles").tolist())
+"""
+
+
+@pytest.mark.parametrize("checking", ["0", "1"])
+def test_a_buffer_without_storage_fails_only_its_own_call(checking):
+    assert printed_by(FAILING_ONCE, PYOPENGL_ERROR_CHECKING=checking) == "[[1, 2], [2, 3]]\n"
 
 
 @pytest.mark.parametrize("backend", ["gles", "opencl"])

@@ -52,6 +52,7 @@ class Context:
         version = _attributes(egl.EGL_CONTEXT_MAJOR_VERSION, 3, egl.EGL_CONTEXT_MINOR_VERSION, 1)
         with _bound_api():
             self.handle = egl.eglCreateContext(display, config, egl.EGL_NO_CONTEXT, version)
+        _check(self.handle, "eglCreateContext")
         with self.current():
             renderer, release = (
                 ctypes.string_at(gl.glGetString(key)).decode() for key in (gl.GL_RENDERER, gl.GL_VERSION)
@@ -68,11 +69,18 @@ class Context:
         with self._lock, _bound_api():
             surfaces = [egl.eglGetCurrentSurface(use) for use in (egl.EGL_DRAW, egl.EGL_READ)]
             previous = egl.eglGetCurrentDisplay() or self.display, *surfaces, egl.eglGetCurrentContext()
-            egl.eglMakeCurrent(self.display, egl.EGL_NO_SURFACE, egl.EGL_NO_SURFACE, self.handle)
+            bound = egl.eglMakeCurrent(self.display, egl.EGL_NO_SURFACE, egl.EGL_NO_SURFACE, self.handle)
+            _check(bound, "eglMakeCurrent")
             try:
                 yield api("GLES3")
             finally:
                 egl.eglMakeCurrent(*previous)
+
+
+def _check(returned: Any, function: str) -> None:
+    """Programs often turn PyOpenGL's own checks off, for speed."""
+    if not returned:
+        raise api("error").Error(f"{function} failed with {api('EGL').eglGetError():#x}")
 
 
 @contextlib.contextmanager

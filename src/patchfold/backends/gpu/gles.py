@@ -157,6 +157,9 @@ class _Queue(Queue):
         gl.glMemoryBarrier(gl.GL_BUFFER_UPDATE_BARRIER_BIT)
         gl.glBindBuffer(self.target, pointer.buffer)
         mapped = gl.glMapBufferRange(self.target, pointer.offset, target.size, gl.GL_MAP_READ_BIT)
+        # Of any step so far, if the program has turned PyOpenGL's checks off.
+        if code := gl.glGetError():
+            raise egl.api("error").GLError(code)
         ctypes.memmove(target.ctypes.data, mapped, target.size)
         if not gl.glUnmapBuffer(self.target):
             raise BackendError("the driver lost the result while it was being read; call again")
