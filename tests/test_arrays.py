@@ -11,6 +11,8 @@ from support.kinds import OnlyDLPack, Target
 from support.memory import assert_same_bits
 
 import patchfold as pf
+from patchfold.arrays import capsule
+from patchfold.core.view import host_view
 
 X = random_values((2, 3, 20, 21), "float32")
 COLS = pf.im2col(X, 3, backend="reference")
@@ -143,6 +145,17 @@ def test_a_producer_from_before_dlpack_1():
             self.__dlpack__ = lambda stream=None: X.__dlpack__()
 
     assert_same_bits(pf.im2col(Old(), 3), COLS)
+
+
+@pytest.mark.parametrize("copy", [None, False, True])
+def test_an_exported_result_is_copied_only_on_request(copy):
+    result = capsule.Exported(host_view(COLS))
+    taken = np.from_dlpack(result, device="cpu", copy=copy)
+    assert_same_bits(taken, COLS)
+    assert np.shares_memory(taken, COLS) == (not copy)
+    assert capsule._contents(result.__dlpack__(max_version=(1, 0), copy=copy)).flags == (2 if copy else 0)
+    with pytest.raises(BufferError, match="not on"):
+        result.__dlpack__(dl_device=(capsule.CUDA, 0), copy=copy)
 
 
 def test_device_arrays_are_not_moved_behind_the_callers_back():

@@ -1,13 +1,26 @@
 """DLPack capsules: reading another library's, and making one for memory of our own."""
 
 import ctypes
+import math
+import types
 from typing import Any
 
 import numpy as np
 
+from patchfold.core import cuda
 from patchfold.core.dtypes import DType, named
 from patchfold.core.errors import BackendError, DTypeError
-from patchfold.core.view import HOST, MAX_ALIGNMENT, Device, Form, View, array_at, contiguous_strides
+from patchfold.core.view import (
+    HOST,
+    MAX_ALIGNMENT,
+    Device,
+    Form,
+    View,
+    array_at,
+    contiguous_strides,
+    host_array,
+    host_view,
+)
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPY = 1, 2
@@ -51,23 +64,24 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _contents(capsule: Any) -> tuple[_Tensor, int]:
-    """A capsule's tensor and flags, in place."""
+def _contents(capsule: Any) -> Any:
+    """A capsule's ``tensor`` and ``flags``, in place. Before version 1 it has no flags."""
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor":
-        return _Tensor.from_address(pointer), 0
+        return types.SimpleNamespace(tensor=_Tensor.from_address(pointer), flags=0)
     versioned = _Versioned.from_address(pointer)
     if name != b"dltensor_versioned" or versioned.major != 1:
         raise BackendError(
             f"the DLPack capsule {name!r} is used up, or of a version after 1; pass another array"
         )
-    return versioned.tensor, versioned.flags
+    return versioned
 
 
 def read(capsule: Any, name: str, stream: int | None) -> View:
     """A view that owns the capsule. It is never marked as used, so its own destructor frees the tensor."""
-    tensor, flags = _contents(capsule)
+    managed = _contents(capsule)
+    tensor = managed.tensor
     try:
         dtype = named(_TYPE_CODES[tensor.code].format(tensor.bits))
     except (IndexError, TypeError):
@@ -85,7 +99,7 @@ def read(capsule: Any, name: str, stream: int | None) -> View:
     address = tensor.data + tensor.byte_offset
     device = HOST if tensor.device_type in (CPU, CUDA_HOST) else Device("cuda", tensor.device_id)
     form = Form(shape, strides, dtype, device, address % MAX_ALIGNMENT)
-    return View(form, address, capsule, not flags & (_READ_ONLY | _IS_COPY), stream)
+    return View(form, address, capsule, not managed.flags & (_READ_ONLY | _IS_COPY), stream)
 
 
 class Exported:
@@ -97,20 +111,48 @@ class Exported:
         self.dtype: DType = view.form.dtype
 
     def __dlpack_device__(self) -> tuple[int, Any]:
-        device = self._view.form.device
-        return CPU if device == HOST else CUDA, device.key
+        return _place(self._view.form.device)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        """NumPy builds the capsule, with its deleter, around the bare address; then it is relabelled."""
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("this result can only be shared in place; copy it after from_dlpack")
-        form, bits = self._view.form, 8 * self.dtype.itemsize
-        words = np.dtype(np.complex128 if bits == 128 else f"u{bits // 8}")
-        stand_in = array_at(self._view.address, form.shape, form.strides, words, self._view)
-        capsule = stand_in.__dlpack__(max_version=max_version)
-        tensor, _ = _contents(capsule)
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        tensor.code = [pattern.format(bits) for pattern in _TYPE_CODES].index(self.dtype.name)
-        return capsule
+        own = self._view.form.device
+        wanted = own if dl_device is None else {_place(HOST): HOST, _place(own): own}.get(tuple(dl_device))
+        if wanted is None:
+            raise BufferError(f"this result can be shared on {own} or on the host, not on {dl_device}")
+        if wanted != own and copy is False:
+            raise BufferError(f"this result is on {own} and reaches the host only as a copy; drop copy=False")
+        copied = bool(copy) or wanted != own
+        return _capsule(_copy(self._view, wanted) if copied else self._view, max_version, copied)
+
+
+def _place(device: Device) -> tuple[int, Any]:
+    return CPU if device == HOST else CUDA, device.key
+
+
+def _copy(view: View, target: Device) -> View:
+    """Of a contiguous view, on its own device or on the host."""
+    form = view.form
+    if form.device == HOST:
+        return host_view(host_array(view).copy())
+    cuda.wait_for(form.device)  # An earlier consumer may be writing to it.
+    if target == HOST:
+        values = np.empty(form.shape, form.dtype)
+        cuda.download(form.device, view.address, values, cuda.DEFAULT_STREAM)
+        return host_view(values)
+    memory = cuda.duplicate(form.device, view.address, math.prod(form.shape) * form.dtype.itemsize)
+    return view._replace(address=memory.address, owner=memory)
+
+
+def _capsule(view: View, max_version: Any, copied: bool) -> Any:
+    """NumPy builds it, with its deleter, around the bare address; then it is relabelled."""
+    form, bits = view.form, 8 * view.form.dtype.itemsize
+    words = np.dtype(np.complex128 if bits == 128 else f"u{bits // 8}")
+    stand_in = array_at(view.address, form.shape, form.strides, words, view)
+    capsule = stand_in.__dlpack__(max_version=max_version)
+    managed = _contents(capsule)
+    tensor = managed.tensor
+    tensor.device_type, tensor.device_id = _place(form.device)
+    tensor.code = [pattern.format(bits) for pattern in _TYPE_CODES].index(form.dtype.name)
+    managed.flags = _IS_COPY * copied
+    return capsule

@@ -25,8 +25,6 @@ from patchfold.core.view import (
     host_view,
 )
 
-_DEFAULT_STREAM = 1  # in DLPack and in the CUDA driver alike
-
 
 class DLPackAdapter(Adapter):
     def view(self, array: Any, name: str) -> View:
@@ -34,7 +32,7 @@ class DLPackAdapter(Adapter):
             device_type, _ = array.__dlpack_device__()
             if device_type not in (capsule.CPU, capsule.CUDA_HOST, capsule.CUDA, capsule.CUDA_MANAGED):
                 raise BufferError(f"no backend reaches its device type, {device_type!r}")
-            stream = _DEFAULT_STREAM if device_type in (capsule.CUDA, capsule.CUDA_MANAGED) else None
+            stream = cuda.DEFAULT_STREAM if device_type in (capsule.CUDA, capsule.CUDA_MANAGED) else None
             try:
                 shared = array.__dlpack__(stream=stream, max_version=(1, 1))
             except TypeError:  # a producer from before DLPack 1.0

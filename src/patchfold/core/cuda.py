@@ -11,6 +11,8 @@ from patchfold.core.errors import AllocationError, BackendError, format_bytes
 from patchfold.core.view import Device
 
 INSTALL = "install patchfold with its [cuda] extra"
+# In DLPack and in the driver alike. PyTorch and CuPy call the same stream 0.
+DEFAULT_STREAM = 1
 
 
 @functools.cache
@@ -88,6 +90,14 @@ def download(device: Device, address: int, target: Array, stream: int) -> None:
     with on(device) as api:
         check(api.cuMemcpyDtoHAsync(target.ctypes.data, address, target.nbytes, stream))
         check(api.cuStreamSynchronize(stream))
+
+
+def duplicate(device: Device, address: int, size: int) -> Memory:
+    memory = Memory(device, size)
+    with on(device) as api:
+        check(api.cuMemcpyDtoDAsync(memory.address, address, size, DEFAULT_STREAM))
+        check(api.cuStreamSynchronize(DEFAULT_STREAM))
+    return memory
 
 
 def wait_for(device: Device) -> None:
