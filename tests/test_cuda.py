@@ -1,15 +1,20 @@
-"""What only a real CUDA device can show: streams, graphs and launches."""
+"""What is particular to CUDA: streams, graphs and launches. Nearly all of it needs a device."""
 
 import concurrent.futures
+import contextlib
+import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 from support.cases import random_values
-from support.kinds import Target
+from support.kinds import OnlyDLPack, Target
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold.backends.gpu import cuda, launch
+from patchfold.backends.gpu import cuda, dialects, launch
+from patchfold.core.problem import Views
+from patchfold.core.view import Device, Form, View
 
 X = random_values((4, 3, 30, 31), "float32")
 COLS = pf.im2col(X, 3, backend="reference")
@@ -61,6 +66,74 @@ def test_a_captured_graph_outlives_the_kernel_caches(torch, replan):
     x.copy_(torch.from_numpy(X))
     graph.replay()
     assert_same_bits(image.cpu().numpy(), pf.col2im(COLS, X.shape, 3, bias=bias))
+
+
+def test_a_kernel_may_be_unloaded_during_a_capture(torch):
+    x, graph = torch.from_numpy(X).cuda(), torch.cuda.CUDAGraph()
+    runtime = cuda._runtime(Device("cuda", 0))
+    kernel = runtime.compile(f'extern "C" __global__ void {dialects.ENTRY}() {{}}')
+    reference = weakref.ref(kernel)
+    with torch.cuda.graph(graph):
+        cols = pf.im2col(x, 3)
+        del kernel
+        assert reference() is None
+    graph.replay()
+    assert_same_bits(cols.cpu().numpy(), COLS)
+
+
+def test_a_pinned_table_may_change_once_the_call_returns(torch):
+    cols, bias = torch.from_numpy(COLS).cuda(), torch.ones(3).pin_memory()
+    expected = pf.col2im(cols, X.shape, 3, bias=bias).cpu()
+    torch.cuda._sleep(10**8)
+    image = pf.col2im(cols, X.shape, 3, bias=bias)
+    bias.zero_()
+    assert torch.equal(image.cpu(), expected)
+
+
+def test_a_call_is_ordered_with_the_stream_of_another_librarys_array(torch):
+    Target("cuda", "cupy").required()
+    import cupy
+
+    x, out = cupy.asarray(X), torch.zeros(COLS.shape, device="cuda")
+    pf.im2col(x, 3, out=out).zero_()  # Loading a kernel would wait for the device.
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        out.zero_()
+        assert_same_bits(pf.im2col(x, 3, out=out).cpu().numpy(), COLS)
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "capturing", "steps"),
+    [
+        (7, 9, 0, ["record 9", "wait 7", "launch", "record 7", "wait 9"]),
+        (7, 0, 0, ["record 1", "wait 7", "launch", "record 7", "wait 1"]),
+        (7, 7, 0, ["launch"]),
+        (0, 1, 0, ["launch"]),
+        (7, 9, 1, ["launch"]),
+    ],
+)
+def test_events_are_used_only_between_different_streams(own, other, capturing, steps):
+    api, seen = mock.MagicMock(), []
+    api.cuStreamIsCapturing.return_value, api.cuEventCreate.return_value = (0, capturing), (0, "event")
+    api.cuEventRecord = lambda event, stream: seen.append(f"record {stream}") or (0,)
+    api.cuStreamWaitEvent = lambda stream, event, flags: seen.append(f"wait {stream}") or (0,)
+    form = Form((1,), (4,), X.dtype, Device("cuda", 0))
+    views = Views(*(View(form, 0, None, stream=stream) for stream in (own, other)))
+    with mock.patch("patchfold.core.cuda.on", return_value=contextlib.nullcontext(api)):
+        with cuda._Runtime.queue(mock.Mock(device=form.device), views, "image"):
+            seen.append("launch")
+    assert seen == steps
+
+
+def test_a_dlpack_result_is_copied_on_request(torch):
+    result = pf.im2col(OnlyDLPack(torch.from_numpy(X).cuda()), 3)
+    copy = torch.from_dlpack(result.__dlpack__(copy=True))
+    assert_same_bits(copy.cpu().numpy(), COLS)
+    copy.zero_()
+    assert_same_bits(np.from_dlpack(result, device="cpu"), COLS)
+    with pytest.raises(BufferError, match="only as a copy"):
+        np.from_dlpack(result, device="cpu", copy=False)
 
 
 def test_a_batch_is_one_launch(torch):

@@ -17,7 +17,7 @@ from patchfold.core.dtypes import Array
 from patchfold.core.errors import BackendError
 from patchfold.core.problem import Problem, Views
 from patchfold.core.protocols import Shortcut, Status
-from patchfold.core.view import HOST, Device
+from patchfold.core.view import HOST, Device, View
 
 # A CUDA graph refers to its kernels and to the host memory that it copies from, for as long as it likes.
 _captured: dict[int, Any] = {}
@@ -86,7 +86,11 @@ class _Kernel:
 
 def _unload(device: Device, module: Any) -> None:
     with contextlib.suppress(BackendError), cuda.on(device) as api:  # A forked child has no context.
+        # This may run in the middle of a graph's capture, which forbids it in any other mode.
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = check(api.cuThreadExchangeStreamCaptureMode(relaxed))
         api.cuModuleUnload(module)
+        api.cuThreadExchangeStreamCaptureMode(previous)
 
 
 class _Runtime(Runtime):
@@ -113,9 +117,14 @@ class _Runtime(Runtime):
     @contextlib.contextmanager
     def queue(self, views: Views, source: str) -> Iterator[Queue]:
         with cuda.on(self.device) as api:
-            queue = _Queue(api, self.device, getattr(views, source).stream or 0)
+            queue = _Queue(api, self.device, getattr(views, source))
+            others = () if queue.capturing else _other_streams(views, queue.stream)
             try:
+                for other in others:
+                    _order(api, other, queue.stream)
                 yield queue
+                for other in others:
+                    _order(api, queue.stream, other)
             finally:
                 for address in queue.allocated:
                     api.cuMemFreeAsync(address, queue.stream)
@@ -124,18 +133,36 @@ class _Runtime(Runtime):
 _runtime = functools.cache(_Runtime)
 
 
+def _other_streams(views: Views, own: int) -> set[int]:
+    """Each library has a current stream of its own."""
+    streams = {view.stream or cuda.DEFAULT_STREAM for view in views if view and view.stream is not None}
+    return streams - {own or cuda.DEFAULT_STREAM}
+
+
+def _order(api: Any, first: int, second: int) -> None:
+    """Later work on the second stream waits for what is on the first now. The host does not."""
+    event = check(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+    try:
+        check(api.cuEventRecord(event, first))
+        check(api.cuStreamWaitEvent(second, event, 0))
+    finally:
+        api.cuEventDestroy(event)
+
+
 class _Queue(Queue):
-    def __init__(self, api: Any, device: Device, stream: int) -> None:
-        self.api, self.device, self.stream = api, device, stream
+    def __init__(self, api: Any, device: Device, source: View) -> None:
+        self.api, self.device, self.stream = api, device, source.stream or 0
         self.allocated: list[int] = []
-        self.capturing = bool(stream and check(api.cuStreamIsCapturing(stream)))
+        self.capturing = bool(self.stream and check(api.cuStreamIsCapturing(self.stream)))
+        self.outlasts_call = source.form.device != HOST
 
     def allocate(self, size: int, content: Array | None) -> Pointer:
         address = cuda.allocated(self.api.cuMemAllocAsync(max(size, 1), self.stream), size, self.device)
         self.allocated.append(address)
         if content is not None and size:
-            if self.capturing:
+            if self.outlasts_call:  # Pinned memory would be read later, when the caller may have changed it.
                 content = content.copy()
+            if self.capturing:
                 _captured[id(content)] = content
             check(self.api.cuMemcpyHtoDAsync(address, content.ctypes.data, size, self.stream))
         return Pointer(None, address)
