@@ -28,10 +28,14 @@ class NumpyAdapter(Adapter):
         return host_view(np.empty(shape, dtype))
 
 
-def _converted(array: Any, name: str) -> np.ndarray[Any, Any]:
+def check_unmasked(array: Any, name: str) -> None:
     masked = sys.modules.get("numpy.ma")
     if masked is not None and masked.is_masked(array):
         raise DTypeError(f"{name} has masked elements, and the mask would be lost; pass {name}.filled(value)")
+
+
+def _converted(array: Any, name: str) -> np.ndarray[Any, Any]:
+    check_unmasked(array, name)
     try:
         converted = np.asarray(array)
     except (TypeError, ValueError) as error:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from patchfold.arrays.numpy import check_unmasked
 from patchfold.core import options
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.ops import im2col
@@ -17,8 +18,7 @@ def as_array(value: Any, name: str) -> Any:
     """``value`` itself if it is another library's array that can be reshaped, else a plain NumPy array."""
     if hasattr(value, "reshape") and not isinstance(value, np.ndarray):
         return value
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise DTypeError(f"{name} has masked elements, and the mask would be lost; pass {name}.filled(value)")
+    check_unmasked(value, name)
     only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
     try:
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)

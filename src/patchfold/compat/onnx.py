@@ -5,6 +5,7 @@ from typing import Any
 
 from patchfold.compat.common import as_array, exactly, ints
 from patchfold.core.errors import GeometryError
+from patchfold.core.geometry import Axis
 from patchfold.core.options import MAX_RANK, Ints, Pairs
 from patchfold.ops import col2im
 
@@ -41,7 +42,8 @@ def onnx_col2im(
     stride = (1,) * rank if strides is None else exactly(rank, strides, "strides", per_axis)
     dilation = (1,) * rank if dilations is None else exactly(rank, dilations, "dilations", per_axis)
     padding = _pairs(pads, rank)
-    windows = tuple(_windows(*axis) for axis in zip(spatial, block, stride, dilation, padding, strict=True))
+    axes = zip(spatial, block, stride, dilation, padding, strict=True)
+    windows = tuple(_windows(Axis(size, taps, step, gap, *sides)) for size, taps, step, gap, sides in axes)
     shape = (*_batch_and_channels(tuple(cols.shape), block, windows), *spatial)
     return col2im(cols, shape, block, stride=stride, padding=padding, dilation=dilation, dtype=cols.dtype)
 
@@ -53,14 +55,14 @@ def _pairs(pads: Ints | None, rank: int) -> Pairs:
     return tuple(zip(sides[:rank], sides[rank:], strict=True))
 
 
-def _windows(size: int, block: int, stride: int, dilation: int, padding: tuple[int, int]) -> int:
-    extent, padded = dilation * (block - 1) + 1, size + sum(padding)
-    if extent > padded:
+def _windows(axis: Axis) -> int:
+    if axis.windows < 1:
         raise GeometryError(
-            f"block_shape and dilations make a block span {extent} elements of an axis where image_shape "
-            f"and pads give {padded}; use a smaller block or more padding"
+            f"block_shape and dilations make a block span {axis.extent} elements of an axis where "
+            f"image_shape and pads give {axis.size + axis.before + axis.after}; use a smaller block or more "
+            "padding"
         )
-    return (padded - extent) // stride + 1
+    return axis.windows
 
 
 def _batch_and_channels(

@@ -5,6 +5,7 @@ from typing import Any
 
 from patchfold.compat.common import ParameterError, as_array, empty_like, exactly, whole_floats_as_ints
 from patchfold.core.errors import GeometryError
+from patchfold.core.geometry import Axis
 from patchfold.core.options import Ints
 from patchfold.ops import im2col
 
@@ -31,16 +32,14 @@ def extract_patches(
             f"images has shape {tuple(images.shape)}, and must have the 4 axes (batch, rows, columns, "
             "depth); add those it lacks with length 1"
         )
-    kernel, stride, dilation = (
-        _spatial(sizes, "sizes"),
-        _spatial(strides, "strides"),
-        _spatial(rates, "rates"),
-    )
+    kernel, stride = _spatial(sizes, "sizes"), _spatial(strides, "strides")
+    dilation = _spatial(rates, "rates")
     if not isinstance(padding, str) or padding not in ("VALID", "SAME"):
         raise ParameterError(f"padding={padding!r} is not known; use 'VALID' or 'SAME'")
     mode = padding.lower()
     batch, *spatial, depth = images.shape
-    windows = [_windows(*axis, mode) for axis in zip(spatial, kernel, stride, dilation, strict=True)]
+    axes = [Axis(*numbers, 0, 0) for numbers in zip(spatial, kernel, stride, dilation, strict=True)]
+    windows = [_windows(axis, mode) for axis in axes]
     shape = (batch, *windows, math.prod(kernel) * depth)
     if 0 in shape:
         return empty_like(images, shape)
@@ -60,14 +59,13 @@ def _spatial(value: Ints, name: str) -> tuple[int, int]:
     return rows, columns
 
 
-def _windows(size: int, kernel: int, stride: int, dilation: int, mode: str) -> int:
-    """The patches along one axis. Unlike im2col, TensorFlow allows there to be none."""
+def _windows(axis: Axis, mode: str) -> int:
+    """The patches along an unpadded axis. Unlike im2col, TensorFlow allows there to be none."""
     if mode == "same":
-        return -(-size // stride)
-    extent = dilation * (kernel - 1) + 1
-    if extent - size >= 2 * stride:
+        return -(-axis.size // axis.stride)
+    if axis.extent - axis.size >= 2 * axis.stride:
         raise GeometryError(
-            f"sizes and rates make a patch span {extent} elements of an axis of images that has {size}; "
-            "use a smaller patch, or padding='SAME'"
+            f"sizes and rates make a patch span {axis.extent} elements of an axis of images that has "
+            f"{axis.size}; use a smaller patch, or padding='SAME'"
         )
-    return max(0, (size - extent) // stride + 1)
+    return max(0, axis.windows)
