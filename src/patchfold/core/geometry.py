@@ -82,15 +82,13 @@ class Geometry:
     append_ones: bool
     padding_name: str | None
 
-    @property
+    @functools.cached_property
     def batch(self) -> tuple[int, ...]:
-        return self.shape[: len(self.shape) - len(self.axes) - self.has_channels]
+        return self.spec.split(self.shape)[0]
 
-    @property
+    @functools.cached_property
     def channels(self) -> int:
-        if not self.has_channels:
-            return 1
-        return self.shape[-1 if self.channels_last else len(self.batch)]
+        return int(self.spec.split(self.shape)[1])
 
     @functools.cached_property
     def kernel(self) -> tuple[int, ...]:

@@ -61,9 +61,9 @@ def _candidates(plain: Geometry, given: tuple[int, ...]) -> list[tuple[int, ...]
     else:
         entries = given[-2:-1] if plain.layout == "columns" else given[-1:]
         splits = [(given[:-2], (count - plain.append_ones) // math.prod(plain.kernel)) for count in entries]
-    shapes = [(*given[: -len(plain.cols_shape)], *plain.shape)]
+    shapes = []
     for batch, channels in splits:
         if channels >= 0:
             shapes += [(*batch, channels, *plain.shape), (*batch, *plain.shape, channels)]
     # With a channel axis allowed, the batch-only reading is the last resort.
-    return shapes[1:] + shapes[:1]
+    return [*shapes, (*given[: -len(plain.cols_shape)], *plain.shape)]

@@ -37,6 +37,10 @@ class Spec(NamedTuple):
         """Their positions in an image of ``ndim`` axes."""
         return range(ndim - self.rank - self.channels_last, ndim - self.channels_last)
 
+    def entry_axis(self, ndim: int) -> int:
+        """The axis of flat columns along which a window's entries lie."""
+        return ndim - 2 if self.layout == "columns" else ndim - 1
+
     def split(self, shape: Sequence[Any]) -> tuple[tuple[Any, ...], Any, tuple[Any, ...]]:
         """An image's batch axes, channel count and spatial axes; or whatever else it has one of per axis."""
         batch = tuple(shape[: len(shape) - self.rank - self.channels])

@@ -21,7 +21,7 @@ def unfold_tangent(
     """The pad value and the appended ones are constants."""
     spec = request.spec
     cols = lib.unfold(Unfolding(spec._replace(append_ones=False), request.backend), tangent)
-    return append_zero(cols, _entry_dim(spec, cols)) if spec.append_ones else cols
+    return append_zero(cols, spec.entry_axis(cols.ndim)) if spec.append_ones else cols
 
 
 def unfold_transpose(lib: Library, request: Unfolding, shape: Shape, gradient: Any) -> Any:
@@ -45,7 +45,7 @@ def fold_transpose(lib: Library, request: Folding, dtype: DType, weights: Any, g
     else:
         cols = lib.unfold(Unfolding(spec, request.backend), gradient)
         cols = lib.cast(cols * _per_entry(lib, spec, spec.split(request.shape)[1], table), dtype)
-    return lib.append(cols, _entry_dim(spec, cols), 0) if request.spec.append_ones else cols
+    return lib.append(cols, spec.entry_axis(cols.ndim), 0) if request.spec.append_ones else cols
 
 
 def bias_transpose(lib: Library, request: Folding, shape: Shape, dtype: DType, gradient: Any) -> Any:
@@ -53,10 +53,6 @@ def bias_transpose(lib: Library, request: Folding, shape: Shape, dtype: DType, g
     kept = (ndim - 1 if spec.channels_last else ndim - spec.rank - 1) if spec.channels and shape else None
     gradient = gradient.real if dtype.kind != "c" and request.dtype.kind == "c" else gradient
     return lib.cast(gradient.sum(tuple(dim for dim in range(ndim) if dim != kept)).reshape(shape), dtype)
-
-
-def _entry_dim(spec: Spec, cols: Any) -> int:
-    return len(cols.shape) - 1 - (spec.layout == "columns")
 
 
 def _one_plane(spec: Spec) -> Spec:

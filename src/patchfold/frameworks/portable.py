@@ -12,6 +12,7 @@ import numpy as np
 from patchfold.core import arithmetic, dtypes
 from patchfold.core.dtypes import DType
 from patchfold.core.geometry import Axis, place
+from patchfold.core.padding import source_of
 from patchfold.core.spec import Spec
 from patchfold.frameworks import requests
 from patchfold.frameworks.library import Library
@@ -35,7 +36,7 @@ def unfold(lib: Library, request: Unfolding, x: Any) -> Any:
     grid = [*range(first), *range(first, end, 2), *range(first + 1, end, 2)]
     cols = lib.permute(pairs, [grid[dim] for dim in _stored_order(spec, len(batch))])
     cols = cols.reshape(spec._replace(append_ones=False).cols_shape(shape, [axis.windows for axis in axes]))
-    return lib.append(cols, cols.ndim - 1 - (spec.layout == "columns"), 1) if spec.append_ones else cols
+    return lib.append(cols, spec.entry_axis(cols.ndim), 1) if spec.append_ones else cols
 
 
 def scattered(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, reduce: str) -> Any:
@@ -89,29 +90,17 @@ def fold(
 
 def _sources(lib: Library, axis: Axis, pad_mode: str, flip: bool, like: Any) -> Any:
     """The element that each (tap, window) reads, flattened; ``axis.size`` for constant padding."""
-    taps, size = lib.arange(axis.kernel, like), axis.size
+    taps, windows = lib.arange(axis.kernel, like), lib.arange(axis.windows, like)
     taps = axis.kernel - 1 - taps if flip else taps
-    at = (taps[:, None] * axis.dilation + lib.arange(axis.windows, like) * axis.stride - axis.before).reshape(
-        -1
-    )
-    if pad_mode == "constant":
-        return lib.xp.where((at >= 0) & (at < size), at, size)
-    if pad_mode == "edge":
-        return lib.xp.where(at < size, lib.xp.where(at < 0, 0, at), size - 1)
-    if pad_mode == "wrap":
-        return at % lib.xp.full_like(at, size)  # ONNX takes no symbolic scalar here.
-    period = 2 * size if pad_mode == "symmetric" else max(2 * size - 2, 1)
-    phase = at % lib.xp.full_like(at, period)
-    return lib.xp.where(phase < size, phase, period - int(pad_mode == "symmetric") - phase)
+    positions = taps[:, None] * axis.dilation + windows * axis.stride - axis.before
+    return source_of(positions.reshape(-1), axis.size, pad_mode, outside=axis.size, xp=lib.xp)
 
 
 def _stored_order(spec: Spec, batch: int) -> list[int]:
     """The dimensions of the grid, in the order that they have in the columns."""
     taps = list(range(batch + 1, batch + 1 + spec.rank))
-    windows, entries = (
-        [dim + spec.rank for dim in taps],
-        [*taps, batch] if spec.channels_last else [batch, *taps],
-    )
+    windows = [dim + spec.rank for dim in taps]
+    entries = [*taps, batch] if spec.channels_last else [batch, *taps]
     return [*range(batch), *(entries + windows if spec.layout == "columns" else windows + entries)]
 
 
@@ -120,10 +109,8 @@ def _grid(lib: Library, request: Folding, axes: Sequence[Axis], cols: Any) -> An
     if spec.append_ones:
         cols = cols[..., :-1, :] if spec.layout == "columns" else cols[..., :-1]
     batch, channels, _ = spec.split(request.shape)
-    counts, order = (
-        (*batch, channels, *spec.kernel, *(axis.windows for axis in axes)),
-        _stored_order(spec, len(batch)),
-    )
+    counts = (*batch, channels, *spec.kernel, *(axis.windows for axis in axes))
+    order = _stored_order(spec, len(batch))
     return lib.permute(cols.reshape([counts[dim] for dim in order]), np.argsort(order).tolist())
 
 
