@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 from patchfold import calls, frameworks
+from patchfold.convolution import shapes
 from patchfold.convolution.layer import Layer, part
 from patchfold.convolution.packing import filter_rows
 from patchfold.convolution.program import Program, run
@@ -53,8 +54,7 @@ def convolve(program: Program, arguments: list[calls.Argument], *options: Any) -
     stride, padding, dilation, groups, pad_mode, channels_last, workspace, backend = options
     layer = Layer(program, arguments, groups, channels_last, backend, transposed=False)
     image = layer.x if layer.by_rows else layer.channels_first(layer.x)
-    layout = "rows" if layer.by_rows else "columns"
-    spelled = stride, padding, dilation, layout, layer.channels_last, True, pad_mode, False, False
+    spelled = shapes.spelling(layer.by_rows, layer.channels_last, stride, padding, dilation, pad_mode)
     geometry = resolve(layer.given.view.form.shape, layer.kernel, *spelled)  # Errors name the caller's shape.
     geometry = dataclasses.replace(geometry, shape=tuple(image.shape), channels_last=layer.by_rows)
     entries = layer.channels // layer.groups * math.prod(layer.kernel)

@@ -73,7 +73,7 @@ def _unfolding(
     kernel = shape[2:]
     if channels_last:
         shape, strides = ((first, *rest, second) for first, second, *rest in (shape, strides))
-    geometry = resolve(shape, kernel, 1, 0, 1, "rows", channels_last, True, "constant", False, False)
+    geometry = resolve(shape, kernel, *shapes.spelling(by_rows=True, channels_last=channels_last))
     return calls.unfold(
         geometry, weight._replace(view=restrided(weight.view, shape, strides)), 0, out, backend
     )

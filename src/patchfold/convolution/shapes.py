@@ -39,6 +39,19 @@ def of_layer(image: Shape, weight: Shape, groups: int, channels_last: bool, tran
     return LayerShape(image[: -rank - 1], channels, spatial, filters, weight[2:])
 
 
+def spelling(
+    by_rows: bool,
+    channels_last: bool,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    pad_mode: Any = "constant",
+) -> tuple[Any, ...]:
+    """The arguments of `spec.parse` that follow the kernel, for the columns of a layer."""
+    layout = "rows" if by_rows else "columns"
+    return stride, padding, dilation, layout, channels_last, True, pad_mode, False, False
+
+
 def check_alike(name: str, place: tuple[Any, DType], first_name: str, wanted: tuple[Any, DType]) -> None:
     """An argument must have the device and the type of the first."""
     if place[0] != wanted[0]:
@@ -85,9 +98,10 @@ def transposed_axes(
             raise GeometryError(
                 f"output_padding={output_padding!r} must be below the stride or the dilation of each axis"
             )
-        reach = (windows - 1) * step + gap * (taps - 1) + 1
+        extent = gap * (taps - 1) + 1
+        reach = (windows - 1) * step + extent
         if isinstance(pads, str):
-            cut = gap * (taps - 1) + 1 - step if pads == "same" else 0
+            cut = extent - step if pads == "same" else 0
             before, after = max(cut, 0) // 2, cut - max(cut, 0) // 2
         else:
             before, after = pads[dim]

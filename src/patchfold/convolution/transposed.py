@@ -72,17 +72,7 @@ class _Pieces:
         self.image, self.out = (
             array if layer.by_rows else layer.channels_first(array) for array in (layer.x, result)
         )
-        spelled = (
-            1,
-            0,
-            1,
-            "rows" if layer.by_rows else "columns",
-            layer.by_rows,
-            True,
-            "constant",
-            False,
-            False,
-        )
+        spelled = shapes.spelling(layer.by_rows, channels_last=layer.by_rows)
         self.template: Geometry = resolve(tuple(self.out.shape), (1,) * len(axes), *spelled)
 
     def run(self, budget: int) -> None:

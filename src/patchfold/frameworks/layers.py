@@ -32,9 +32,9 @@ def convolving(image: Shape, weight: Shape, spelled: tuple[Any, ...], transposed
     groups = options.parse_int(groups, "groups", groups, 1)
     channels_last = options.parse_flag(channels_last, "channels_last")
     kernel = shapes.of_layer(image, weight, groups, channels_last, transposed).kernel
-    layout = "rows" if channels_last else "columns"
+    windowing = shapes.spelling(channels_last, channels_last, stride, padding, dilation, pad_mode)
     return Convolving(
-        parse(image, kernel, stride, padding, dilation, layout, channels_last, True, pad_mode, False, False),
+        parse(image, kernel, *windowing),
         groups,
         None if workspace is None else options.parse_int(workspace, "workspace", workspace, 1, 2**63),
         backends.parse(backend),
