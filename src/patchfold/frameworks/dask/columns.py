@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import dask
@@ -30,6 +30,16 @@ class Division(NamedTuple):
 
 def picked(axes: Sequence[Groups], numbers: Shape) -> list[range]:
     return [groups[number] for groups, number in zip(axes, numbers, strict=True)]
+
+
+def divided(edges: Iterable[Iterable[int]], counts: Shape) -> list[Groups]:
+    """As many axes as there are counts, each cut at its edges."""
+    return [between(marks, count) for marks, count in zip(edges, counts, strict=False)]
+
+
+def largest(axes: Iterable[Groups]) -> int:
+    """The size of the largest block."""
+    return math.prod(max(lengths(groups)) for groups in axes)
 
 
 def flattenable(geometry: Geometry, preferred: list[Groups], usual: int, window_bytes: int) -> list[Groups]:

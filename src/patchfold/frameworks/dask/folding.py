@@ -34,13 +34,11 @@ def _division(geometry: Geometry, cols: Any, together: bool) -> Division:
     """Of the image, after that of the columns."""
     spec, taps, first = geometry.spec, math.prod(geometry.kernel), len(geometry.batch)
     edges = [borders(chunks) for chunks in cols.chunks]
-    batch = [between(marks, count) for marks, count in zip(edges, geometry.batch, strict=False)]
+    batch = columns.divided(edges, geometry.batch)
     if spec.layout == "patches":
         marks = edges[-1 if spec.channels_last else first + spec.rank] if spec.channels else []
         channels = between(() if together else marks, geometry.channels)
-        windows = [
-            between(marks, count) for marks, count in zip(edges[first:], geometry.windows, strict=False)
-        ]
+        windows = columns.divided(edges[first:], geometry.windows)
     else:
         entries, flat = edges[-2:] if spec.layout == "columns" else edges[:-3:-1]
         channels = between(
@@ -52,10 +50,7 @@ def _division(geometry: Geometry, cols: Any, together: bool) -> Division:
             between((edge // math.prod(counts[dim + 1 :]) for edge in flat), count)
             for dim, count in enumerate(counts)
         ]
-        planes, usual = (
-            math.prod(max(map(len, each)) for each in (*batch, channels)),
-            max(lengths(between(flat, flat[-1]))),
-        )
+        planes, usual = columns.largest([*batch, channels]), columns.largest([between(flat, flat[-1])])
         windows = columns.flattenable(geometry, preferred, usual, planes * taps * cols.itemsize)
     elements = [
         between((group.start * axis.stride - axis.before for group in groups[1:]), axis.size)

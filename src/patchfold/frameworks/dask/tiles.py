@@ -14,7 +14,7 @@ from dask.array.utils import meta_from_array
 from patchfold import calls
 from patchfold.core.view import sliced
 from patchfold.frameworks.dask import graph, halos
-from patchfold.frameworks.dask.columns import Division, picked
+from patchfold.frameworks.dask.columns import Division, divided, picked
 from patchfold.frameworks.dask.graph import between, borders, lengths
 from patchfold.tiling import blending, cutting, pieces, results
 from patchfold.tiling.grid import Grid
@@ -27,7 +27,7 @@ def map_patches(job: Job, x: Any) -> Any:
     if 0 in outcome.grid.shape:
         return graph.empty(x, outcome.grid.shape, outcome.dtype)
     batch, _, spatial = grid.spec.split([borders(chunks) for chunks in x.chunks])
-    images = [between(marks, count) for marks, count in zip(batch, grid.batch, strict=True)]
+    images = divided(batch, grid.batch)
     owned = [
         between(map(line.starting_from, marks[1:-1]), line.tiles)
         for line, marks in zip(grid.lines, spatial, strict=True)
@@ -67,10 +67,8 @@ def _probe(job: Job, x: Any) -> Outcome:
 
 def _applying(grid: Grid, result: Grid, division: Division) -> Iterator[graph.Block]:
     for batch, _, spatial in division.blocks():
-        images, pairs = (
-            picked(division.batch, batch),
-            list(zip(grid.lines, picked(division.spatial, spatial), strict=True)),
-        )
+        images = picked(division.batch, batch)
+        pairs = list(zip(grid.lines, picked(division.spatial, spatial), strict=True))
         readings = [halos.reading(line.cells(tiles), line.size, grid.spec.pad_mode) for line, tiles in pairs]
         lines = tuple(
             line.part(each.elements, tiles) for (line, tiles), each in zip(pairs, readings, strict=True)
@@ -100,10 +98,8 @@ def _apply(job: Job, outcome: Outcome, detail: Any, block: Any) -> Any:
 def _blending(grid: Grid, division: Division) -> Iterator[graph.Block]:
     whole = [[range(count)] for count in grid.spec.kernel]
     for batch, _, spatial in division.blocks():
-        images, pairs = (
-            picked(division.batch, batch),
-            list(zip(grid.lines, picked(division.spatial, spatial), strict=True)),
-        )
+        images = picked(division.batch, batch)
+        pairs = list(zip(grid.lines, picked(division.spatial, spatial), strict=True))
         touching = [line.touching(elements) for line, elements in pairs]
         lines = tuple(
             line.part(elements, tiles) for (line, elements), tiles in zip(pairs, touching, strict=True)

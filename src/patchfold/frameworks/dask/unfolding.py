@@ -33,10 +33,9 @@ def _division(geometry: Geometry, x: Any) -> Division:
         between((-(-(edge + axis.before) // axis.stride) for edge in marks[1:-1]), axis.windows)
         for axis, marks in zip(geometry.axes, spatial, strict=True)
     ]
-    batches = [between(marks, count) for marks, count in zip(batch, geometry.batch, strict=True)]
+    batches = columns.divided(batch, geometry.batch)
     if flat:
-        planes = math.prod(max(map(len, each)) for each in (*batches, groups))
-        usual = math.prod(max(map(len, each)) for each in windows)
+        planes, usual = columns.largest([*batches, groups]), columns.largest(windows)
         windows = columns.flattenable(geometry, windows, usual, planes * math.prod(spec.kernel) * x.itemsize)
     return Division(batches, groups, windows)
 
