@@ -38,6 +38,11 @@ class Arithmetic(NamedTuple):
     def selects(self) -> bool:
         return self.reduce in ("max", "min")
 
+    @property
+    def moves(self) -> bool:
+        """No element has more than one entry, and the accumulator holds its bits."""
+        return self.accumulator.itemsize < 4
+
 
 def result_type(cols: DType, reduce: str, dtype: DType | None, out: DType | None) -> DType:
     dtypes.check_arithmetic(cols, "cols")

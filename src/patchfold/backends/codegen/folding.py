@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from patchfold.backends.codegen import formats
-from patchfold.backends.codegen.values import I64, U64, Builder, Value
+from patchfold.backends.codegen.values import I64, U64, Builder, Kind, Value
 from patchfold.core import dtypes
 from patchfold.core.arithmetic import Arithmetic
 from patchfold.core.dtypes import DType
@@ -43,6 +43,8 @@ class Folder:
     def __init__(self, b: Builder, types: FoldTypes) -> None:
         self.b, self.types, self.arithmetic = b, types, types.arithmetic
         self.kind = formats.number_kind(self.arithmetic.accumulator)
+        if self.arithmetic.moves:
+            self.kind = Kind("uint", 8 * self.arithmetic.accumulator.itemsize)
 
     @property
     def identity(self) -> float:
@@ -60,6 +62,8 @@ class Folder:
         return formats.decode(self.b, bits, self.types.weights).to(self.kind)
 
     def contribution(self, bits: Value, weight: Value | None) -> Value:
+        if self.arithmetic.moves:
+            return bits
         value = formats.decode(self.b, bits, self.types.cols).to(self.kind)
         return value if weight is None else value * weight
 
@@ -87,6 +91,9 @@ class Folder:
     ) -> Value:
         """The bits to store: divide, add the bias and the old element (as bits), saturate, round once."""
         b, types = self.b, self.types
+        if self.arithmetic.moves:  # A sum starts from +0, so it is never -0.
+            negative_zero = total.equals(1 << (self.kind.bits - 1))
+            return total if dtypes.is_integer(types.image) else b.select(negative_zero, 0, total)
         if self.arithmetic.scales and bias is not None and types.bias is not None:
             total, bias = total * formats.decode(b, bias, types.bias).to(self.kind), None
         addends = [

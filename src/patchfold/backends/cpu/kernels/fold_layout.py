@@ -7,6 +7,7 @@ from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import Builder, Condition, Index
 from patchfold.backends.cpu.frame import Piece, Tiling
+from patchfold.backends.cpu.transposing import Block
 
 
 class TiledPlane(NamedTuple):
@@ -37,7 +38,7 @@ class Scratch(NamedTuple):
     divisors: Index  # for one plane, laid out as its totals
     plane_bytes: Index
     phase_pitch: Index
-    rows: Index  # a row of totals and one of divisors, with their phases merged
+    rows: Index  # a row of totals and one of divisors, in the image's order
     row_bytes: Index
     masks: Index
 
@@ -64,6 +65,14 @@ class Pace(NamedTuple):
     lead: Index = 0
 
 
+class Relay(NamedTuple):
+    """A row of totals is transposed into the image's order before it is finished."""
+
+    across: Loop | None  # the plane that changes places with the row; None if only phases are merged
+    block: Block
+    pitch: Index  # in the row buffer: of the plane if it comes out outermost, and else of the row
+
+
 class FoldLayout(NamedTuple):
     types: FoldTypes
     planes: tuple[TiledPlane, ...]
@@ -79,11 +88,14 @@ class FoldLayout(NamedTuple):
     carry: Carry | None
     fused: Fusion | None  # taps along a row are summed in registers
     transposes: bool  # patches are added across the depth
-    finishes_along_depth: bool
-    dense_rows: bool  # a row's elements and their depth are one run in the image
+    alone: bool  # no element has more than one entry
+    relay: Relay | None
+    finishes_along: Loop | None  # a plane along which the image is denser than along a row
+    dense_rows: bool  # a row's elements and that plane are one run in the image
     streaming: bool
     pace: Pace | None
-    prefetch: int  # without a pace, how many bytes ahead each stream is prefetched
+    prefetch: "Index | None"  # without a pace, how far from each load to prefetch
+    prefetches_tile: bool  # or else whether to prefetch the same place in the next tile
     scratch: Scratch
 
     def tiling(self, loop: Loop) -> Tiling:

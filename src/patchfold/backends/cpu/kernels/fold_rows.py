@@ -1,11 +1,13 @@
-"""Finishing a tile of totals: merge each row's phases, apply the epilogue, and write the row to the image.
+"""Finishing a tile of totals: bring each row into the image's order, apply the epilogue, and write it.
 
 phase 0   a c e      merge                  finish
 phase 1   b d f      ----->   a b c d e f   ----->   image row
+
+If the totals and the image are dense along different dimensions, the row is transposed with that plane.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from patchfold.backends.codegen.folding import Folder
 from patchfold.backends.codegen.loops import Loop
@@ -14,6 +16,7 @@ from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame
 from patchfold.backends.cpu.kernels.fold_layout import FoldLayout, Tile
+from patchfold.backends.cpu.transposing import Side, transpose
 from patchfold.backends.cpu.writer import LineWriter
 
 
@@ -25,6 +28,9 @@ class _Row(NamedTuple):
 
     def advanced(self, rounds: Index, steps: "_Row") -> "_Row":
         return _Row(*(address + rounds * step for address, step in zip(self, steps, strict=True)))
+
+
+_Dimension: TypeAlias = tuple[Index, _Row]  # a count, and the steps of one round
 
 
 class RowFinisher:
@@ -46,32 +52,42 @@ class RowFinisher:
             frame.scratch + layout.scratch.totals,
             frame.scratch + layout.scratch.divisors,
         )
-        dimensions: dict[Loop, tuple[Index, _Row]] = {}
+        dimensions: dict[Loop, _Dimension] = {}
         for dim, (plane, piece) in enumerate(zip(layout.planes, tile.planes, strict=True)):
             loop = Loop("plane", dim)
             row = row.advanced(piece.start, _Row(plane.image, plane.bias, 0, 0))
-            dimensions[loop] = (
-                piece.size,
-                _Row(plane.image, plane.bias, plane.pitch, plane.pitch if loop == layout.depth else 0),
-            )
+            divisors = plane.pitch if loop == layout.depth else 0
+            dimensions[loop] = piece.size, _Row(plane.image, plane.bias, plane.pitch, divisors)
         for dim, (axis, piece, cells) in enumerate(zip(layout.axes, tile.elements, tile.cells, strict=True)):
             row = row.advanced(piece.start, _Row(axis.image, 0, 0, 0))
             if dim != layout.row_axis or layout.phases == 1:
                 row = row.advanced(cells.first - cells.origin, _Row(0, 0, axis.pitch, axis.pitch))
             dimensions[Loop("element", dim)] = piece.size, _Row(axis.image, 0, axis.pitch, axis.pitch)
         along_row = dimensions.pop(Loop("element", layout.row_axis))
-        count, steps = (
-            dimensions.pop(layout.depth) if layout.depth and layout.finishes_along_depth else along_row
-        )
-        outer = list(dimensions.values())
-        if layout.finishes_along_depth:
-            count, outer = (
-                (count * along_row[0], outer) if layout.dense_rows else (count, [*outer, along_row])
-            )
-        for each in self._rows(outer, row):
-            self._finish_run(count, each if layout.phases == 1 else self._merged(tile, each), steps)
+        plane_loop = layout.finishes_along or (layout.relay and layout.relay.across)
+        across = [dimensions.pop(plane_loop)] if plane_loop else []
+        *around, (count, steps) = self._inner(along_row, across)
+        for outer in self._rows(list(dimensions.values()), row):
+            for each in self._rows(around, self._relaid(tile, outer, across)):
+                self._finish_run(count, each, steps)
 
-    def _rows(self, dimensions: list[tuple[Index, _Row]], row: _Row) -> Iterator[_Row]:
+    def _inner(self, row: _Dimension, across: list[_Dimension]) -> list[_Dimension]:
+        """The row and the plane across it, if any, as they are finished: the run comes last."""
+        layout, relay = self.layout, self.layout.relay
+        if not across:
+            return [row]
+        (plane,) = across
+        if relay is not None:
+            pitches = (relay.pitch, self.itemsize) if layout.finishes_along else (self.itemsize, relay.pitch)
+            row, plane = (
+                (count, steps._replace(totals=pitch, divisors=pitch))
+                for (count, steps), pitch in zip((row, plane), pitches, strict=True)
+            )
+        if layout.dense_rows:
+            return [(row[0] * plane[0], plane[1])]
+        return [row, plane] if layout.finishes_along else [plane, row]
+
+    def _rows(self, dimensions: list[_Dimension], row: _Row) -> Iterator[_Row]:
         if not dimensions:
             yield row
             return
@@ -79,16 +95,44 @@ class RowFinisher:
         for index in self.b.loop(0, count):
             yield from self._rows(rest, row.advanced(index, steps))
 
-    def _merged(self, tile: Tile, row: _Row) -> _Row:
-        """The row with its phases interleaved, in the row buffers."""
-        scratch, cells = self.layout.scratch, tile.cells[self.layout.row_axis]
+    def _relaid(self, tile: Tile, row: _Row, across: list[_Dimension]) -> _Row:
+        """The row in the row buffers, unless it is in the image's order already."""
+        layout, scratch, cells = self.layout, self.layout.scratch, tile.cells[self.layout.row_axis]
+        if layout.relay is None and layout.phases == 1:
+            return row
+        first = cells.origin if layout.phases > 1 else cells.first
         totals = self.frame.scratch + scratch.rows
-        divisors = totals + scratch.row_bytes
-        self._interleave(cells.stop - cells.origin, row.totals, totals)
-        if self.layout.types.needs_divisor:
-            self._interleave(cells.stop - cells.origin, row.divisors, divisors)
-        skipped = (cells.first - cells.origin) * self.itemsize
+        divisors, (planes, steps) = totals + scratch.row_bytes, across[0] if across else (1, _Row(0, 0, 0, 0))
+        self._relay(cells.stop - first, planes, row.totals, steps.totals, totals)
+        if layout.types.needs_divisor:
+            self._relay(cells.stop - first, planes, row.divisors, steps.divisors, divisors)
+        pitch = layout.relay.pitch if layout.relay and layout.finishes_along else self.itemsize
+        skipped = (cells.first - first) * pitch
         return row._replace(totals=totals + skipped, divisors=divisors + skipped)
+
+    def _relay(self, count: Index, planes: Index, source: Index, plane_pitch: Index, target: Index) -> None:
+        b, layout, relay = self.b, self.layout, self.layout.relay
+        words, phases, phase_pitch = (
+            layout.types.arithmetic.accumulator,
+            layout.phases,
+            layout.scratch.phase_pitch,
+        )
+        if relay is None:
+            self._interleave(count, source, target)
+            return
+        # Scratch has room for a whole block, however short the row.
+        cells = b.maximum((count + phases - 1) // phases, relay.block.records)
+        if relay.across is None:
+            records, fields = Side(target, phases * self.itemsize, words), Side(source, phase_pitch, words)
+            transpose(b, relay.block, (cells, phases), records, fields, splits=False)
+        elif relay.across == layout.depth:
+            records = Side(source, layout.axes[layout.row_axis].pitch, words)
+            transpose(b, relay.block, (count, planes), records, Side(target, relay.pitch, words), splits=True)
+        else:
+            for phase in b.loop(0, phases):
+                records = Side(target + phase * relay.pitch, phases * relay.pitch, words)
+                fields = Side(source + phase * phase_pitch, plane_pitch, words)
+                transpose(b, relay.block, (cells, planes), records, fields, splits=False)
 
     def _interleave(self, count: Index, source: Index, target: Index) -> None:
         b, phases, lanes = self.b, self.layout.phases, self.lanes

@@ -18,7 +18,7 @@ from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Piece
 from patchfold.backends.cpu.kernels.fold_layout import FoldLayout, Tile
-from patchfold.backends.cpu.readahead import PIECE_BYTES, ReadAhead
+from patchfold.backends.cpu.readahead import PIECE_BYTES, NextTile, ReadAhead
 from patchfold.backends.cpu.target import LINE
 
 # Rounds of a short inner loop that are written out together.
@@ -40,6 +40,7 @@ class RunAdder:
         self.itemsize = folder.kind.bits // 8
         self.lanes = b.lanes_of(self.itemsize)
         self.ahead = None if layout.pace is None else ReadAhead(b)
+        self.following = NextTile(b, layout.prefetch)
         self._paced_outside = layout.pace is not None and layout.pace.loop in layout.loops[: -layout.run]
 
     def begin(self, tile: Tile) -> None:
@@ -163,13 +164,15 @@ class RunAdder:
         words = self.layout.types.arithmetic.accumulator
 
         def peek(start: Index, width: int) -> Value:
+            if self.layout.alone:
+                return b.constant(self._identity(shares), kind, width)
             return memory.load(b, cursor.totals + start * totals_step, words, width, totals_step).bits_as(
                 kind
             )
 
         def values(start: Index, width: int) -> Value:
             entries, weights = cursor.cols + start * cols_step, cursor.weight + start * weight_step
-            if not shares and width >= self.lanes:
+            if not shares and (width >= self.lanes or self.layout.prefetches_tile):
                 self._prefetch(entries, width)
             return self._values(entries, cols_step, weights, weight_step, width, shares)
 
@@ -181,10 +184,14 @@ class RunAdder:
             assert old is not None
             put(start, self._combine(old, values(start, width), shares))
 
-        if not (isinstance(count, int) and count > 0 and memory.is_dense(totals_step, self.itemsize)):
+        known = isinstance(count, int) and count > 0
+        if not (known or shares):
+            self.following.touch(cursor.cols + (count - 1) * cols_step)
+        if self.layout.alone or not (known and memory.is_dense(totals_step, self.itemsize)):
             memory.cover(b, count, self.layout.run_lanes, add, peek)
             return
         # A known remainder is padded with the identity: overlapping stores would stall the next run's loads.
+        assert isinstance(count, int)
         whole, left = count - count % self.lanes, count % self.lanes
         for vector in self._in_groups(whole // self.lanes):
             add(vector * self.lanes, self.lanes, peek(vector * self.lanes, self.lanes))
@@ -206,9 +213,8 @@ class RunAdder:
         return folder.contribution(memory.load(b, entries, types.cols, width, step), weight)
 
     def _prefetch(self, entries: Index, width: int) -> None:
-        if self.layout.prefetch:
-            for at in range(0, width * self.layout.types.cols.itemsize, LINE):
-                self.b.prefetch(entries + (self.layout.prefetch + at))
+        for at in range(0, width * self.layout.types.cols.itemsize, LINE):
+            self.following.touch(entries + at)
 
     def _identity(self, shares: bool) -> float:
         return 0 if shares else self.folder.identity

@@ -10,7 +10,7 @@ tiling or the threads. A stride along the rows splits them into phases, which ma
 """
 
 from patchfold.backends.codegen.folding import Folder
-from patchfold.backends.codegen.values import U32, Condition, Index, Value
+from patchfold.backends.codegen.values import U32, Condition, Index, Value, total
 from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, locate
@@ -19,6 +19,7 @@ from patchfold.backends.cpu.kernels.fold_patches import PatchAdder
 from patchfold.backends.cpu.kernels.fold_rows import RowFinisher
 from patchfold.backends.cpu.kernels.fold_runs import RunAdder
 from patchfold.backends.cpu.kernels.fold_taps import TapAdder
+from patchfold.backends.cpu.readahead import NextTile
 from patchfold.backends.cpu.target import LINE
 
 
@@ -34,8 +35,9 @@ class FoldTiles(FoldLayout):
         last_places = [b.variable(b.value(-(2**63))) for _ in self.axes]
         last_item = b.variable(b.value(-2))
         for item in frame.claimed(b):
-            pieces = locate(b, item, [self.tiling(loop) for loop in self.tile_order])
-            tile = Tile.of(b, self, dict(zip(self.tile_order, pieces, strict=True)))
+            tile = self._tile(b, item)
+            if self.prefetches_tile:
+                adder.following = NextTile(b, self._offset(self._tile(b, item + 1)) - self._offset(tile))
             adder.begin(tile)
             if self.types.needs_divisor:
                 moved: Condition = False
@@ -58,6 +60,18 @@ class FoldTiles(FoldLayout):
             adder.add(tile, totals, shares=False)
             finisher.finish(tile)
         finisher.close()
+
+    def _tile(self, b: VectorBuilder, item: Index) -> Tile:
+        pieces = locate(b, item, [self.tiling(loop) for loop in self.tile_order])
+        return Tile.of(b, self, dict(zip(self.tile_order, pieces, strict=True)))
+
+    def _offset(self, tile: Tile) -> Index:
+        """Roughly where a tile's entries start in the columns."""
+        offsets = [piece.start * plane.cols for piece, plane in zip(tile.planes, self.planes, strict=True)]
+        for piece, axis in zip(tile.elements, self.axes, strict=True):
+            window, rest = piece.start // axis.shape.stride, piece.start % axis.shape.stride
+            offsets.append(window * axis.window + rest // axis.shape.dilation * axis.tap)
+        return total(offsets)
 
     def _take_over(
         self, b: VectorBuilder, carry: Carry, totals: Index, follows: Value, identity: Value

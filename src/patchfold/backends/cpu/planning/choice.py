@@ -7,6 +7,7 @@ from patchfold.backends.cpu.planning import blocks, fold, general, planes, unfol
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.geometry import Axis
+from patchfold.core.narrowing import as_bits, narrowed
 from patchfold.core.problem import Problem
 from patchfold.core.simplify import simplify
 
@@ -30,6 +31,8 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
         ]
     if problem.algorithm == "scatter":
         return [(problem, general.scatter(problem))]
+    if problem.algorithm == "auto" and not tuning.elementwise:
+        problem = as_bits(narrowed(problem, divides_exactly=True))
     if problem.algorithm != "auto" or tuning.elementwise or FoldTypes.of(problem).two_words:
         return [(problem, general.fold(problem))]
     direct = blocks.plan(problem, tuning)

@@ -1,6 +1,7 @@
 """Planning a tiled col2im: its strategy and tiles, and how it reads and writes memory."""
 
 import itertools
+import math
 
 from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.late import Late
@@ -8,6 +9,7 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.frame import Job
 from patchfold.backends.cpu.kernels.fold_layout import Fusion, Pace, TiledAxis, TiledPlane
 from patchfold.backends.cpu.kernels.fold_tiles import FoldTiles
+from patchfold.backends.cpu.planning import costs
 from patchfold.backends.cpu.planning.fold_strategy import Strategy
 from patchfold.backends.cpu.planning.fold_tiling import Tiles
 from patchfold.backends.cpu.planning.tuning import Tuning, contiguous_bytes
@@ -19,6 +21,10 @@ from patchfold.core.view import byte_span
 
 # Several streams at once are best prefetched only a little ahead.
 _PREFETCH_BYTES = 512
+# Short pieces are prefetched so many bytes of work ahead, which covers the wait for memory.
+_PREFETCHED_PIECES = 4096
+# The columns of a tile are prefetched whole if they take no more of the L2 cache than so many tiles.
+_PREFETCHED_TILES = 2
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
@@ -26,9 +32,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
     problem, tiles = strategy.problem, Tiles(strategy, tuning)
     order, run = strategy.order(tiles.is_whole(strategy.depth))
     (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
-    pace = (
-        (_pace_in_order(tiles, order) or _pace_by_planes(tiles, order)) if tuning.is_large(problem) else None
-    )
+    pace, prefetch, prefetches_tile = _reading(tiles, order)
     lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
     schedule = FoldTiles(
         types=strategy.types,
@@ -45,14 +49,39 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
         carry=tiles.carry(),
         fused=Fusion(Late(lowest), Late(end)) if strategy.fused else None,
         transposes=strategy.transposes,
-        finishes_along_depth=strategy.finishes_along_depth,
+        alone=strategy.alone,
+        relay=tiles.relay(),
+        finishes_along=strategy.finishes_along,
         dense_rows=_dense_rows(tiles),
         streaming=tuning.is_large(problem) and _can_stream(tiles),
         pace=pace,
-        prefetch=_PREFETCH_BYTES if pace is None else 0,
+        prefetch=prefetch,
+        prefetches_tile=prefetches_tile,
         scratch=scratch,
     )
     return Job(schedule, tile_count(tiles.counts, tiles.sizes), scratch_bytes, schedule.carry is not None)
+
+
+def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> tuple[Pace | None, int | None, bool]:
+    """How the columns are fetched ahead: at a pace, at a distance, or a tile at a time."""
+    strategy, tuning, entries = tiles.strategy, tiles.tuning, tiles.entries()
+    if not tuning.is_large(tiles.problem):
+        return None, _PREFETCH_BYTES, False
+    if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
+        return pace, None, False
+    piece, _ = costs.cut_up(((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize)
+    if piece >= tuning.stream:
+        return None, _PREFETCH_BYTES, False
+    if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
+        return None, None, True
+    # Some rounds on, in the innermost loop that steps from one piece to another.
+    stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece and x.role != "window"]
+    if not stepping or piece >= _PREFETCHED_PIECES:
+        return None, _PREFETCH_BYTES, False
+    loop = stepping[-1]
+    downward = loop.role == "tap" and order.index(loop) < order.index(Loop("window", loop.dim))
+    rounds = max(math.ceil(_PREFETCHED_PIECES / piece), strategy.row_shape.kernel * strategy.fused)
+    return None, Late(rounds * strategy.cols(loop) * (-1 if downward else 1)), False
 
 
 def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
@@ -93,18 +122,18 @@ def _pace_by_planes(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
 
 
 def _dense_rows(tiles: Tiles) -> bool:
-    strategy, depth = tiles.strategy, tiles.strategy.depth
-    if depth is None or not strategy.finishes_along_depth or not tiles.is_whole(depth):
+    along = tiles.strategy.finishes_along
+    if along is None or not tiles.is_whole(along):
         return False
-    plane = tiles.problem.planes[depth.dim]
-    return not plane.bias and strategy.row_span.image == plane.size * plane.image
+    plane = tiles.problem.planes[along.dim]
+    return not plane.bias and tiles.strategy.row_span.image == plane.size * plane.image
 
 
 def _can_stream(tiles: Tiles) -> bool:
-    strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.depth
+    strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.finishes_along
     itemsize = problem.image.dtype.itemsize
-    # A line overshoots its run, which neither a table of biases nor a strided walk of the totals allows.
-    if depth is not None and (problem.planes[depth.dim].bias or not strategy.finishes_along_depth):
+    # A line overshoots its run, which a table of biases does not allow.
+    if depth is not None and problem.planes[depth.dim].bias:
         return False
     outer = [
         loop for loop in loops.loops_of(problem, "plane", "element") if loop not in (depth, strategy.row)
@@ -117,7 +146,8 @@ def _can_stream(tiles: Tiles) -> bool:
         not strategy.types.arithmetic.accumulate
         and strategy.image(inward[0]) == itemsize
         and problem.alignment("image") >= itemsize
-        and pieces[_dense_rows(tiles)] >= LINE
+        and pieces[_dense_rows(tiles)]
+        >= (LINE if strategy.depth in (None, depth) else tiles.tuning.stream // 16)
         and pieces[-1] >= tiles.tuning.streamed_piece
     )
 

@@ -11,11 +11,12 @@ from patchfold.backends.cpu.kernels.fold_taps import most_shift
 from patchfold.backends.cpu.nest import nest_of
 from patchfold.backends.cpu.planning.tuning import Baking, Tuning
 from patchfold.backends.cpu.target import LINE, Target
+from patchfold.core.narrowing import most_contributions
 from patchfold.core.problem import Problem
 from patchfold.core.view import contiguous_strides
 
-# Merging more phases than this takes more shuffles than striding through the totals takes loads.
-_MOST_PHASES = 16
+# Each phase takes a vector of scratch or more.
+_MOST_PHASES = 2048
 # Each fused phase has its own code, and so has each transposed tap.
 _MOST_FUSED_PHASES, _MOST_TRANSPOSED_TAPS = 4, 64
 # Bounds the table of masks, and with it the entries that are loaded only to be masked.
@@ -30,7 +31,7 @@ _SHORT_RUN = 8
 
 class Strategy:
     def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
-        self.problem, self.nest = nest_of(problem)
+        (self.problem, self.nest), self.target = nest_of(problem), target
         self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
@@ -43,8 +44,12 @@ class Strategy:
         self.row_span = self.problem.spans[major.dim]
         self.row_shape = self.baking.window(self.row_span)
         step = self.row_shape.dilation if major.role == "tap" else self.row_shape.stride
-        self.phases = step if self.depth is None and step <= _MOST_PHASES else 1
+        self.phases = (
+            step if self.depth is None and step <= min(_MOST_PHASES, self.row_span.axis.reach) else 1
+        )
         self.fused = self._fuses()
+        self.alone = most_contributions(self.problem) == 1
+        self.finishes_along = self._denser_than_rows()
         narrow = major.role == "tap" and self.row_shape.extent <= _HALO_EXTENT
         self.with_halo = tuple(range(len(self.problem.spans))) if self.transposes else (major.dim,) * narrow
 
@@ -65,6 +70,7 @@ class Strategy:
         return (
             tuple(map(self.cols, patch)) == contiguous_strides(counts, self.types.cols.itemsize)
             and counts[0] % TAP_GROUP == 0
+            and most_contributions(self.problem) > 1
             and counts[-1] < _SHORT_RUN
             and TAP_GROUP <= math.prod(counts[1:]) <= _MOST_TRANSPOSED_TAPS
             and smallest_tile <= tuning.tile
@@ -83,11 +89,14 @@ class Strategy:
             and all(min(span.axis.kernel, span.axis.windows) == 1 for span in later)
         )
 
-    @property
-    def finishes_along_depth(self) -> bool:
-        depth = self.depth
-        return depth is not None and (
-            abs(self.image(depth)) <= abs(self.row_span.image) or self.count(self.row) == 1
+    def _denser_than_rows(self) -> Loop | None:
+        """The plane along which the image is best written, if not along its rows."""
+        planes = loops.loops_of(self.problem, "plane") if self.depth is None else [self.depth]
+        plane = min(planes, key=lambda loop: abs(self.image(loop)), default=None)
+        if plane is None or (plane != self.depth and self.image(plane) != self.types.image.itemsize):
+            return None
+        return (
+            plane if abs(self.image(plane)) <= abs(self.row_span.image) or self.count(self.row) == 1 else None
         )
 
     def order(self, whole_depth: bool) -> tuple[tuple[Loop, ...], int]:

@@ -5,18 +5,22 @@ import math
 from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.cpu.kernels.fold_layout import Carry, Scratch
+from patchfold.backends.cpu.kernels.fold_layout import Carry, Relay, Scratch
 from patchfold.backends.cpu.kernels.fold_taps import most_shift
+from patchfold.backends.cpu.planning import costs
 from patchfold.backends.cpu.planning.fold_strategy import Strategy
 from patchfold.backends.cpu.planning.tuning import Tuning, off_page, round_up
 from patchfold.backends.cpu.target import LINE
+from patchfold.backends.cpu.transposing import Block
 from patchfold.backends.cpu.writer import BUFFER_BYTES, OVERSHOOT
-from patchfold.core.tiles import shrink
+from patchfold.core.tiles import shrink_cheaply
 
 # Taller windows have long enough rows of taps to be clipped, and would not fit a tile.
 _CARRIED_EXTENT = 16
-# Shorter rows spend more on their loops than on adding.
-_ROW_BYTES = 2048
+# Up to this many phases are merged by shuffling whole vectors.
+_SHUFFLED_PHASES = 4
+# A tile that outgrows the L1 cache must save this much otherwise.
+_UNSWEPT_GAIN = 1.15
 
 
 class Tiles:
@@ -33,36 +37,89 @@ class Tiles:
         return loop is None or self.sizes[loop] == self.counts[loop]
 
     def _cut(self) -> None:
-        strategy, tuning, sizes = self.strategy, self.tuning, self.sizes
-        budget = tuning.swept_tile if strategy.nest.major.role == "window" else tuning.tile
-        # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
-        apart = [x for x in self.order if x.role == "plane" and abs(strategy.cols(x)) >= tuning.read_ahead]
-
-        def comfortable() -> bool:
-            traffic = self.problem.cols_bytes * math.prod(sizes.values()) // self.problem.image_elements
-            return self.pitches()[1] <= budget and traffic <= tuning.tile_traffic
-
-        shrink(sizes, [(loop, self._floor(loop)) for loop in (*apart, *self.order)], comfortable)
-        shrink(sizes, [(loop, 1) for loop in self.order], lambda: self.pitches()[1] <= tuning.tile)
-        if strategy.fused:  # Every tile must start in the same phase.
-            sizes[strategy.row] = min(
-                self.counts[strategy.row], round_up(sizes[strategy.row], strategy.phases)
-            )
+        strategy, tuning = self.strategy, self.tuning
+        fair = costs.fair(tuning.is_large(self.problem))
+        swept = strategy.nest.major.role == "window" and not strategy.alone
+        cost = self._cut_to(tuning.swept_tile if swept else tuning.tile, fair)
+        if swept and cost > fair:
+            small = self.sizes
+            if self._cut_to(tuning.tile, fair) * _UNSWEPT_GAIN > cost:
+                self.sizes = small
+        for loop in loops.loops_of(self.problem, "element"):
+            # Tiles that start alike share their divisors, and fused taps need them to start in one phase.
+            stride, size = self.problem.spans[loop.dim].axis.stride, self.sizes[loop]
+            if not self.is_whole(loop) and (size > stride or (strategy.fused and loop == strategy.row)):
+                self.sizes[loop] = min(self.counts[loop], max(stride, size - size % stride))
         if strategy.transposes:  # Channels go in whole vectors.
-            sizes[strategy.patch[0]] = round_up(sizes[strategy.patch[0]], strategy.run_lanes(()))
+            self.sizes[strategy.patch[0]] = round_up(self.sizes[strategy.patch[0]], strategy.run_lanes(()))
 
-    def _floor(self, loop: Loop) -> int:
-        """The size below which a loop is cut only if the tile would not fit otherwise."""
-        strategy = self.strategy
-        if loop in (strategy.depth, strategy.row):
-            return _ROW_BYTES // strategy.itemsize * strategy.phases
-        if loop.role == "plane":  # Whole cache lines of the image, and several of the columns.
-            image, cols = (max(1, abs(stride(loop))) for stride in (strategy.image, strategy.cols))
-            return max(1, LINE // image, 8 * LINE // cols)
-        if strategy.nest.major.role == "window" and not self.short_plane_bytes:  # Each tap is a stream.
-            span = self.problem.spans[loop.dim]
-            return span.axis.stride * -(-self.tuning.stream // max(1, abs(span.window)))
-        return 1
+    def _cut_to(self, budget: int, fair: float) -> float:
+        """Returns the cost."""
+        tuning = self.tuning
+        # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
+        apart = [
+            x for x in self.order if x.role == "plane" and abs(self.strategy.cols(x)) >= tuning.read_ahead
+        ]
+        self.sizes = {loop: self.counts[loop] for loop in (*apart, *self.order)}
+        shrink_cheaply(
+            self.sizes,
+            lambda: max(self.pitches()[1] / budget, self.traffic / tuning.tile_traffic),
+            self._cost,
+            fair,
+        )
+        return self._cost()
+
+    @property
+    def traffic(self) -> int:
+        """A tile's share of the columns."""
+        return self.problem.cols_bytes * math.prod(self.sizes.values()) // self.problem.image_elements
+
+    def entries(self) -> dict[Loop, float]:
+        """The rounds that each loop over the columns makes for a tile, on average."""
+        strategy, order, carry = self.strategy, self.strategy.nest.order, self.carry()
+        rounds: dict[Loop, float] = {loop: size for loop, size in self.sizes.items() if loop.role == "plane"}
+        for dim, span in enumerate(self.problem.spans):
+            axis, size, tap, window = (
+                span.axis,
+                self.sizes[Loop("element", dim)],
+                Loop("tap", dim),
+                Loop("window", dim),
+            )
+            own = axis.windows * size / axis.size
+            if size == axis.size or order.index(tap) < order.index(window) or (carry and carry.dim == dim):
+                reaching = max(own, 1)
+            else:
+                reaching = max(1, min(axis.windows, own + max(0, axis.extent / axis.stride - 1)))
+            rounds[window] = reaching
+            rounds[tap] = axis.kernel * (1 if dim in strategy.with_halo else min(1, own / reaching))
+        return rounds
+
+    def _cost(self) -> float:
+        """The time that the present tiles take, over that of moving both arrays once."""
+        strategy, problem, entries, sizes = self.strategy, self.problem, self.entries(), self.sizes
+        read = costs.access(((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize)
+        written = costs.access(
+            ((n, strategy.image(x)) for x, n in sizes.items()), strategy.types.image.itemsize
+        )
+        depth, major = 1 if strategy.depth is None else sizes[strategy.depth], strategy.nest.major
+        runs = math.prod(sizes.values()) / (sizes[strategy.row] * depth)
+        if major.role == "window" or major.dim not in strategy.with_halo or strategy.transposes:
+            taps_at_once = strategy.row_shape.most_taps if strategy.fused else 1
+            runs += math.prod(entries.values()) / (max(1, entries[major]) * depth * taps_at_once)
+        share = math.prod(sizes.values()) / problem.image_elements
+        return (read + written + costs.RUN * runs) / share / (problem.image_bytes + problem.cols_bytes)
+
+    def relay(self) -> Relay | None:
+        strategy, depth, cells = self.strategy, self.strategy.depth, self._phase_cells()
+        across = None if strategy.finishes_along == depth else strategy.finishes_along or depth
+        if across is None and strategy.phases <= _SHUFFLED_PHASES:
+            return None
+        fields = strategy.phases if across is None else self.sizes[across]
+        cells = self.sizes[strategy.row] if depth else max(cells, _SHUFFLED_PHASES)
+        block = Block.of(cells, fields, strategy.itemsize, strategy.target.vector_bytes) or Block(1, 1)
+        if across is not None and across == depth:
+            return Relay(across, block, strategy.baking.size(off_page(cells * strategy.itemsize)))
+        return Relay(across, block, strategy.baking.step(fields * strategy.itemsize))
 
     @property
     def short_plane_bytes(self) -> int:
@@ -129,7 +186,10 @@ class Tiles:
             min(planes, default=tile_bytes),
             pitches[strategy.row] * self._phase_cells(),
         )
-        row_bytes = round_up((phase_pitch + LINE) * strategy.phases, LINE) if strategy.phases > 1 else 0
+        relay = self.relay()
+        across = self.sizes[relay.across] if relay and relay.across else 1
+        row_bytes = (self._phase_cells() * strategy.itemsize + 2 * LINE) * strategy.phases * across
+        row_bytes = round_up(row_bytes, LINE) if relay or strategy.phases > 1 else 0
         masks = phase_pitch + most_shift(strategy.row_shape) * strategy.itemsize if strategy.fused else 0
         slack = OVERSHOOT * strategy.itemsize  # around each part, for vectors that pass its ends
         offsets = [BUFFER_BYTES + slack]

@@ -23,7 +23,7 @@ class Tuning(NamedTuple):
     # From this much traffic on, a result would not still be in the last-level cache when it is next read.
     streaming: int = 16 * 2**20
     # A streamed piece starts and ends in a shared line; a shorter one would have few lines of its own.
-    streamed_piece: int = 256
+    streamed_piece: int = 128
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.

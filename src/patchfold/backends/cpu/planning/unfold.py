@@ -78,7 +78,7 @@ class _Planner:
         direct = self._reads_in_place(large)
         if large or not direct:
             shrink_cheaply(
-                self.tiles, lambda: self._staged_bytes() / self.tuning.tile, self._cost, costs.FAIR
+                self.tiles, lambda: self._staged_bytes() / self.tuning.tile, self._cost, costs.fair(large)
             )
         # Even a call that is only just worth its threads should have tiles for all of them.
         traffic = min(
