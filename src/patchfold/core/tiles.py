@@ -8,6 +8,9 @@ from typing import TypeVar
 
 Key = TypeVar("Key")
 
+# Costs are rough, so a search ends when they fall no faster than this.
+_LEAST_GAIN = 0.97
+
 
 def shrink(tiles: dict[Key, int], steps: Iterable[tuple[Key, int]], fits: Callable[[], bool]) -> None:
     """Cut each dimension in turn, but not below its floor, until the tile ``fits``. Cuts come out even."""
@@ -52,6 +55,23 @@ def shrink_cheaply(
         shrink(tiles, [(cheapest, -(-tiles[cheapest] // 2))], lambda: excess() <= 1)
     if plain_cost <= cost():
         tiles.update(plain)
+    while cost() > fair**2 and _traded(tiles, counts, excess, cost):
+        pass
+
+
+def _traded(
+    tiles: dict[Key, int], counts: dict[Key, int], excess: Callable[[], float], cost: Callable[[], float]
+) -> bool:
+    """Double one dimension at the expense of another, if any such trade pays."""
+    start, enough = dict(tiles), _LEAST_GAIN * cost()
+    for grown, cut in itertools.permutations(tiles, 2):
+        if start[grown] < counts[grown] and start[cut] > 1:
+            tiles[grown] = -(-counts[grown] // -(-counts[grown] // (2 * start[grown])))
+            tiles[cut] = start[cut] * start[grown] // tiles[grown] or 1
+            if excess() <= 1 and cost() < enough:
+                return True
+            tiles.update(start)
+    return False
 
 
 def tile_count(counts: dict[Key, int], tiles: dict[Key, int]) -> int:

@@ -161,10 +161,10 @@ def _carried(high: Value, low: Value) -> tuple[Value, Value]:
 class Tally:
     """One element's running total and divisor, for the schedules that gather."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, lanes: int = 1) -> None:
         b, types = folder.b, folder.types
         self.folder = folder
-        self.low = b.variable(b.constant(folder.identity, I64 if types.two_words else folder.kind))
+        self.low = b.variable(b.constant(folder.identity, I64 if types.two_words else folder.kind, lanes))
         self.high = b.variable(b.constant(0, I64)) if types.two_words else None
         self.divisor = b.variable(b.constant(0, folder.kind)) if types.needs_divisor else None
 

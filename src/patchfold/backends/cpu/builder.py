@@ -164,6 +164,9 @@ class VectorBuilder(Builder):
 
     @contextlib.contextmanager
     def when(self, condition: Condition, likely: bool | None = None) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
         test = condition if isinstance(condition, Value) else self.constant(condition, BOOL)
         body, end = self.code.append_basic_block("then"), self.code.append_basic_block("endif")
         branch = self.code.cbranch(test.handle, body, end)

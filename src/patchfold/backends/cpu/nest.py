@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from patchfold.backends.codegen.loops import Loop, column_order
+from patchfold.backends.codegen.loops import Loop, column_order, count_of
 from patchfold.core.geometry import Axis
 from patchfold.core.problem import Problem, Span
 
@@ -15,10 +15,16 @@ class Nest(NamedTuple):
     major: Loop  # the innermost tap or window loop; a row of the image runs along its axis
 
 
-def nest_of(problem: Problem) -> tuple[Problem, Nest]:
-    """The problem, given a spatial axis if it has none, and its nest."""
+def nest_of(problem: Problem, short_run: int = 0) -> tuple[Problem, Nest]:
+    """The problem, given a spatial axis if it has none, and its nest.
+
+    A row of fewer windows than ``short_run`` gives way to a much longer loop around the windows.
+    """
     problem = problem if problem.spans else _with_axis(problem)
     order = column_order(problem)
+    around, windows = [loop for loop in order if loop.role != "window"][-1], count_of(problem, order[-1])
+    if order[-1].role == "window" and windows < short_run and 2 * windows <= count_of(problem, around):
+        order = [*(loop for loop in order if loop != around), around]
     major = next(loop for loop in reversed(order) if loop.role != "plane")
     return problem, Nest(tuple(order), order[-1] if order[-1].role == "plane" else None, major)
 

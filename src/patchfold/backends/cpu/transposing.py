@@ -83,28 +83,30 @@ def _starts(b: VectorBuilder, count: Index, width: int) -> Iterator[Index]:
 
 
 def _split(b: VectorBuilder, block: Block, records: Side, step: int, fields: Side) -> None:
+    dtype, kind = records.dtype, memory.bits_kind(records.dtype)
     addresses = [records.address + at * records.pitch for at in range(block.records)]
-    for at, vector in enumerate(load_fields(b, addresses, records.dtype, block.fields, step)):
+    # A short record is inserted straight from memory if it is loaded as one number.
+    whole, group = Kind("uint", kind.bits * block.fields), _group(block, dtype)
+    as_numbers = step == 1 and dtype.isnative and whole.bits <= 64
+    vectors = []
+    for held in _places(block, group):
+        if as_numbers:
+            vectors.append(b.pack([b.load(addresses[at], whole) for at in held]).bits_as(kind))
+        else:
+            loaded = [
+                memory.load(b, addresses[at], dtype, block.fields, step * dtype.itemsize) for at in held
+            ]
+            vectors.append(b.shuffle(loaded, range(block.records)))
+    for at, vector in enumerate(_zipped(b, vectors, group, group)):
         b.store(fields.address + at * fields.pitch, vector)
 
 
-def load_fields(
-    b: VectorBuilder, records: Sequence[Index], dtype: DType, count: int, step: int = 1
-) -> list[Value]:
-    """The bits of the first fields of the records at these addresses, a vector of each."""
-    kind, block = memory.bits_kind(dtype), Block(len(records), count)
-    # A short record is inserted straight from memory if it is loaded as one number.
-    whole = Kind("uint", kind.bits * count)
-    as_numbers = step == 1 and dtype.isnative and whole.bits <= 64
-    vectors = []
-    for held in _places(block, dtype):
-        if as_numbers:
-            vectors.append(b.pack([b.load(records[at], whole) for at in held]).bits_as(kind))
-        else:
-            loaded = [memory.load(b, records[at], dtype, count, step * dtype.itemsize) for at in held]
-            vectors.append(b.shuffle(loaded, range(block.records)))
-    group = _group(block, dtype)
-    return _zipped(b, vectors, group, group)
+def fields_of(b: VectorBuilder, records: Sequence[Value], convert: Callable[[Value], Value]) -> list[Value]:
+    """A vector of each field of some loaded records, which are converted on the way."""
+    block = Block(len(records), records[0].lanes)
+    held = ([records[at] for at in places] for places in _places(block, block.fields))
+    vectors = [convert(b.shuffle(each, range(block.records))) for each in held]
+    return _zipped(b, vectors, block.fields, block.fields)
 
 
 def _merge(b: VectorBuilder, block: Block, fields: Side, records: Side) -> None:
@@ -113,8 +115,8 @@ def _merge(b: VectorBuilder, block: Block, fields: Side, records: Side) -> None:
         memory.load(b, fields.address + at * fields.pitch, dtype, block.records, dtype.itemsize)
         for at in range(block.fields)
     ]
-    vectors = _zipped(b, vectors, _group(block, dtype), block.fields)
-    for vector, held in zip(vectors, _places(block, dtype), strict=True):
+    group = _group(block, dtype)
+    for vector, held in zip(_zipped(b, vectors, group, block.fields), _places(block, group), strict=True):
         for place, at in enumerate(held):
             record = b.shuffle([vector], range(place * block.fields, (place + 1) * block.fields))
             b.store(records.address + at * records.pitch, record)
@@ -125,9 +127,8 @@ def _group(block: Block, dtype: DType) -> int:
     return max(1, min(block.records, _SHUFFLED_BYTES // dtype.itemsize))
 
 
-def _places(block: Block, dtype: DType) -> list[list[int]]:
+def _places(block: Block, group: int) -> list[list[int]]:
     """The records that each vector holds."""
-    group = _group(block, dtype)
     each = group // block.fields
     return [
         [first + vector * each + at for first in range(0, block.records, group) for at in range(each)]

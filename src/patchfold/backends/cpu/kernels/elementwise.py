@@ -88,39 +88,54 @@ class UnfoldElementwise(NamedTuple):
             memory.store(b, target, self.cols, element.get())
 
 
+class Across(NamedTuple):
+    """A plane that is taken a vector at a time, so that one search for entries serves several results."""
+
+    dim: int
+    size: Index
+    lanes: int
+
+
 class FoldElementwise(NamedTuple):
     types: FoldTypes
     pad_mode: str
     planes: tuple[PlaneStrides, ...]
     axes: tuple[AxisStrides, ...]
     grid: Grid
+    across: Across | None
 
     def emit(self, b: VectorBuilder, frame: Frame) -> None:
         types, folder = self.types, Folder(b, self.types)
+        lanes = self.across.lanes if self.across else 1
+        step = self.planes[self.across.dim] if self.across else PlaneStrides(0, 0, 0)
         for at in self.grid.points(b, frame):
-            planes = [(at[Loop("plane", index)], plane) for index, plane in enumerate(self.planes)]
+            planes = [(self._first(b, at, dim), plane) for dim, plane in enumerate(self.planes)]
             element = [at[Loop("element", index)] for index in range(len(self.axes))]
             cols = frame.cols + total(index * plane.cols for index, plane in planes)
-            tally = Tally(folder)
+            tally = Tally(folder, lanes)
             for cell in self._cells(b, element):
-                own = tally if self.pad_mode == "constant" else Tally(folder)
+                own = tally if self.pad_mode == "constant" else Tally(folder, lanes)
                 for entry, weight_at in self._entries(b, cell, cols, frame.weights):
-                    weight = (
-                        None
-                        if types.weights is None
-                        else folder.weight(memory.load(b, weight_at, types.weights))
-                    )
-                    own.add(
-                        folder.contribution(memory.load(b, entry, types.cols), weight), folder.share(weight)
-                    )
+                    weight = None
+                    if types.weights is not None:
+                        weight = folder.weight(memory.load(b, weight_at, types.weights))
+                    bits = memory.load(b, entry, types.cols, lanes, step.cols)
+                    own.add(folder.contribution(bits, weight), folder.share(weight))
                 if own is not tally:
                     tally.absorb(own)
             target = frame.image + total(index * plane.image for index, plane in planes)
             target += total(index * axis.image for index, axis in zip(element, self.axes, strict=True))
             bias_at = frame.bias + total(index * plane.bias for index, plane in planes)
-            bias = None if types.bias is None else memory.load(b, bias_at, types.bias)
+            bias = None if types.bias is None else memory.load(b, bias_at, types.bias, lanes, step.bias)
             old = memory.load(b, target, types.image) if types.arithmetic.accumulate else None
-            memory.store(b, target, types.image, tally.finish(bias, old))
+            memory.store(b, target, types.image, tally.finish(bias, old), step.image)
+
+    def _first(self, b: VectorBuilder, at: dict[Loop, Index], dim: int) -> Index:
+        """The first index along a plane. The last vector overlaps its neighbour."""
+        index, across = at[Loop("plane", dim)], self.across
+        if across is None or across.dim != dim:
+            return index
+        return b.minimum(index * across.lanes, across.size - across.lanes)
 
     def _cells(self, b: VectorBuilder, element: list[Index]) -> Iterator[list[Index]]:
         return axes.cells(b, element, [axis.shape for axis in self.axes], self.pad_mode)

@@ -9,11 +9,11 @@ A row of a 3×3 patch is too short a run to be worth a load, an add and a store 
 import itertools
 import math
 
-from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.codegen.values import Index, Value, total
+from patchfold.backends.codegen.values import I32, Condition, Index, Value, total
 from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.kernels.fold_layout import Tile
 from patchfold.backends.cpu.kernels.fold_runs import Cursor, RunAdder
+from patchfold.backends.cpu.transposing import fields_of
 
 # Taps are transposed four at a time: x86 shuffles are cheapest within 128 bits.
 TAP_GROUP = 4
@@ -23,51 +23,41 @@ class PatchAdder(RunAdder):
     def _add_innermost(self, tile: Tile, cursor: Cursor, shares: bool) -> None:
         b, layout, lanes = self.b, self.layout, self.layout.run_lanes
         assert layout.depth is not None
-        taps = list(itertools.product(*(range(axis.shape.kernel) for axis in layout.axes)))
-        for dim in range(len(layout.axes)):
-            cursor = self._advanced(cursor, Loop("tap", dim), 0, tile)
-        for first in b.loop(0, tile.planes[layout.depth.dim].size, lanes):
-            group = self._advanced(cursor, layout.depth, first, tile)
+        inner = layout.loops[1 - layout.run :]
+        taps = list(itertools.product(*(range(layout.axes[loop.dim].shape.kernel) for loop in inner)))
+        for loop in inner:
+            cursor = self._advanced(cursor, loop, 0, tile)
+        depth, size = layout.planes[layout.depth.dim], tile.planes[layout.depth.dim].size
+        ragged = not (isinstance(depth.tiling.size, int) and depth.tiling.size % lanes == 0)
+        for first in b.loop(0, size, lanes):
+            # The last vector starts early, and leaves out the channels that are done or another tile's.
+            early = b.maximum(first + lanes - size, 0) if ragged else 0
+            group = self._advanced(cursor, layout.depth, first - early, tile)
+            counted = b.lane_numbers(I32, lanes) >= b.value(early).to(I32) if ragged else True
             for start in range(0, len(taps), TAP_GROUP):
-                # The last group starts early, so that it ends with the patch.
-                early = max(0, start + TAP_GROUP - len(taps))
-                entries = [None] * TAP_GROUP if shares else self._transposed(group.cols, start - early)
-                for tap, entry in zip(taps[start : start + TAP_GROUP], entries[early:], strict=False):
-                    self._add_tap(group, tap, entry)
+                done = max(0, start + TAP_GROUP - len(taps))  # Likewise the last group of taps.
+                entries = [None] * TAP_GROUP if shares else self._transposed(group.cols, start - done)
+                for tap, entry in zip(taps[start : start + TAP_GROUP], entries[done:], strict=False):
+                    self._add_tap(group, tap, entry, counted)
 
-    def _add_tap(self, group: Cursor, tap: tuple[int, ...], entry: Value | None) -> None:
+    def _add_tap(self, group: Cursor, tap: tuple[int, ...], entry: Value | None, counted: Condition) -> None:
         b, folder, types = self.b, self.folder, self.layout.types
-        steps = list(zip(tap, self.layout.axes, strict=True))
+        steps = list(zip(tap, self.layout.axes[-len(tap) :], strict=True))
         totals = group.totals + total(index * axis.shape.dilation * axis.pitch for index, axis in steps)
         weight = None
         if types.weights is not None:
             weight_at = group.weight + total(index * axis.weight for index, axis in steps)
             weight = folder.weight(memory.load(b, weight_at, types.weights))
         value = folder.share(weight) if entry is None else entry if weight is None else entry * weight
-        b.store(
-            totals, self._combine(b.load(totals, folder.kind, self.layout.run_lanes), value, entry is None)
-        )
+        old = b.load(totals, folder.kind, self.layout.run_lanes)
+        b.store(totals, b.select(counted, self._combine(old, value, entry is None), old))
 
     def _transposed(self, cols: Index, first_tap: int) -> list[Value | None]:
         """Four taps, each across the channels."""
         b, layout, lanes, dtype = self.b, self.layout, self.layout.run_lanes, self.layout.types.cols
         patch_bytes = math.prod(axis.shape.kernel for axis in layout.axes) * dtype.itemsize
+        first = cols + first_tap * dtype.itemsize
         loads = [
-            memory.load(
-                b, cols + channel * patch_bytes + first_tap * dtype.itemsize, dtype, TAP_GROUP, dtype.itemsize
-            )
-            for channel in range(lanes)
+            memory.load(b, first + at * patch_bytes, dtype, TAP_GROUP, dtype.itemsize) for at in range(lanes)
         ]
-        # Channel 4·j + i goes to quartet j of vector i; then each quartet of lanes is a 4×4 transpose.
-        vectors = [self.folder.contribution(b.shuffle(loads[i::4], range(lanes)), None) for i in range(4)]
-
-        def mixed(first: Value, second: Value, pattern: tuple[int, ...]) -> Value:
-            picks = [quartet + at % 4 + lanes * (at // 4) for quartet in range(0, lanes, 4) for at in pattern]
-            return b.shuffle([first, second], picks)
-
-        pairs = [
-            [mixed(vectors[i], vectors[i + 1], half) for i in (0, 2)] for half in ((0, 4, 1, 5), (2, 6, 3, 7))
-        ]
-        return [
-            mixed(first, second, half) for first, second in pairs for half in ((0, 1, 4, 5), (2, 3, 6, 7))
-        ]
+        return [*fields_of(b, loads, lambda bits: self.folder.contribution(bits, None))]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from patchfold.backends.codegen.folding import Folder
 from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.codegen.values import Index, Value, ceil_power_of_two
+from patchfold.backends.codegen.values import Condition, Index, Value, ceil_power_of_two
 from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Piece
@@ -72,7 +72,15 @@ class RunAdder:
             if self.ahead is not None and pace is not None and loop == pace.loop:
                 rounds = tile.planes[loop.dim].start + index if loop.role == "plane" else index
                 self.ahead.reach(cursor.cols + pace.lead + rounds * pace.step)
-            yield from self._loops(rest, tile, inside)
+            with self.b.when(self._reaches(loop, tile, inside) if descends else True):
+                yield from self._loops(rest, tile, inside)
+
+    def _reaches(self, tap: Loop, tile: Tile, cursor: Cursor) -> Condition:
+        """Whether any window of a tap lands on the tile; few do if it is shorter than the stride."""
+        if self.layout.axes[tap.dim].shape.stride == 1:
+            return True
+        start, stop = self._range(Loop("window", tap.dim), tile, cursor)
+        return start < stop
 
     def _in_groups(self, count: int) -> Iterator[Index]:
         """Loop over a known count, written out a few rounds at a time."""

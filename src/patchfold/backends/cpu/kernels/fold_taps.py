@@ -19,7 +19,7 @@ from patchfold.backends.cpu.kernels.fold_layout import Tile
 from patchfold.backends.cpu.kernels.fold_runs import Cursor, RunAdder
 
 # Taps in one pass over a row. Each is a stream of its own, and hardware prefetchers follow about nine.
-_TAPS_PER_PASS = 8
+TAPS_PER_PASS = 8
 
 
 class _Tap(NamedTuple):
@@ -75,10 +75,11 @@ class TapAdder(RunAdder):
         with b.when(readable, likely=True):
             for phase, taps in self._passes():
                 totals = row.totals + phase * layout.scratch.phase_pitch
-                whole = cells & -layout.run_lanes
-                for cell in b.loop(0, whole, layout.run_lanes):
-                    self._add_taps(row, totals, cell, layout.run_lanes, taps, shares)
-                for cell in b.loop(whole, cells, self.lanes) if layout.run_lanes > self.lanes else ():
+                lanes = self.lanes if shares else layout.run_lanes
+                whole = cells & -lanes
+                for cell in b.loop(0, whole, lanes):
+                    self._add_taps(row, totals, cell, lanes, taps, shares)
+                for cell in b.loop(whole, cells, self.lanes) if lanes > self.lanes else ():
                     self._add_taps(row, totals, cell, self.lanes, taps, shares)
         if isinstance(readable, Value):
             with b.when(readable.equals(0), likely=False):
@@ -96,11 +97,11 @@ class TapAdder(RunAdder):
                     _Tap(lowest + step * shape.tap_step, shift + step * shape.window_step) for step in steps
                 ]
 
-            passes, left = divmod(len(range(lowest, shape.kernel, shape.tap_step)), _TAPS_PER_PASS)
+            passes, left = divmod(len(range(lowest, shape.kernel, shape.tap_step)), TAPS_PER_PASS)
             if left:
-                yield phase, taps(passes * _TAPS_PER_PASS, left)
+                yield phase, taps(passes * TAPS_PER_PASS, left)
             for done in self.b.loop(0, passes):
-                yield phase, taps((passes - 1 - done) * _TAPS_PER_PASS, _TAPS_PER_PASS)
+                yield phase, taps((passes - 1 - done) * TAPS_PER_PASS, TAPS_PER_PASS)
 
     def _add_taps(
         self, row: Cursor, totals: Index, cell: Index, lanes: int, taps: list[_Tap], shares: bool

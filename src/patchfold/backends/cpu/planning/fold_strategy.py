@@ -6,8 +6,9 @@ import math
 from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.codegen.values import floor_power_of_two
 from patchfold.backends.cpu.kernels.fold_patches import TAP_GROUP
-from patchfold.backends.cpu.kernels.fold_taps import most_shift
+from patchfold.backends.cpu.kernels.fold_taps import TAPS_PER_PASS, most_shift
 from patchfold.backends.cpu.nest import nest_of
 from patchfold.backends.cpu.planning.tuning import Baking, Tuning
 from patchfold.backends.cpu.target import LINE, Target
@@ -19,6 +20,8 @@ from patchfold.core.view import contiguous_strides
 _MOST_PHASES = 2048
 # Each fused phase has its own code, and so has each transposed tap.
 _MOST_FUSED_PHASES, _MOST_TRANSPOSED_TAPS = 4, 64
+# More taps than this take too long to compile if each spans several vectors.
+_WIDENED_TAPS = 8
 # Bounds the table of masks, and with it the entries that are loaded only to be masked.
 _MOST_FUSED_SHIFT = 1024
 # Windows up to this wide are added whole, so that their runs have one known length.
@@ -27,18 +30,22 @@ _HALO_EXTENT = 64
 _FEW_STREAMS = 4
 # A run shorter than this costs less than one round of a loop with run-time bounds.
 _SHORT_RUN = 8
+# A patch of more entries gives the stores of one window time to finish before the next loads them.
+_SMALL_PATCH = 64
 
 
 class Strategy:
     def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
-        (self.problem, self.nest), self.target = nest_of(problem), target
+        (self.problem, self.nest), self.target = nest_of(problem, _SHORT_RUN), target
         self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
         order, major = self.nest.order, self.nest.major
         # The loops inside the last window loop.
         self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", order[::-1]))[::-1]
-        self.transposes = self._transposes(tuning)
+        self.alone = most_contributions(self.problem) == 1
+        self.transposed_axes = self._transposed_axes(tuning)
+        self.transposes = self.transposed_axes > 0
         self.depth = self.patch[0] if self.transposes else self.nest.depth
         self.row = Loop("element", major.dim)
         self.row_span = self.problem.spans[major.dim]
@@ -48,10 +55,11 @@ class Strategy:
             step if self.depth is None and step <= min(_MOST_PHASES, self.row_span.axis.reach) else 1
         )
         self.fused = self._fuses()
-        self.alone = most_contributions(self.problem) == 1
         self.finishes_along = self._denser_than_rows()
         narrow = major.role == "tap" and self.row_shape.extent <= _HALO_EXTENT
-        self.with_halo = tuple(range(len(self.problem.spans))) if self.transposes else (major.dim,) * narrow
+        narrow = narrow and self.cols(major) <= LINE
+        rank = len(self.problem.spans)
+        self.with_halo = tuple(range(rank - self.transposed_axes, rank)) or (major.dim,) * narrow
 
     def count(self, loop: Loop) -> int:
         return loops.count_of(self.problem, loop)
@@ -62,19 +70,23 @@ class Strategy:
     def image(self, loop: Loop) -> int:
         return loops.image_stride(self.problem, loop)
 
-    def _transposes(self, tuning: Tuning) -> bool:
+    def _transposed_axes(self, tuning: Tuning) -> int:
+        """How many of the last axes have their taps transposed with the channels; 0 if that does not pay."""
         patch, counts = self.patch, [self.count(loop) for loop in self.patch]
         if not patch or patch[0].role != "plane" or patch[1:] != loops.loops_of(self.problem, "tap"):
-            return False
-        smallest_tile = math.prod(2 * span.axis.extent for span in self.problem.spans) * LINE
-        return (
+            return 0
+        # As few as will do, since each has a halo in scratch.
+        axes = next((n for n in range(1, len(counts)) if math.prod(counts[-n:]) >= TAP_GROUP), 0)
+        smallest_tile = math.prod(2 * span.axis.extent for span in self.problem.spans[-axes:]) * LINE
+        suits = (
             tuple(map(self.cols, patch)) == contiguous_strides(counts, self.types.cols.itemsize)
-            and counts[0] % TAP_GROUP == 0
-            and most_contributions(self.problem) > 1
+            and counts[0] >= TAP_GROUP
             and counts[-1] < _SHORT_RUN
-            and TAP_GROUP <= math.prod(counts[1:]) <= _MOST_TRANSPOSED_TAPS
+            and not self.alone
+            and math.prod(counts[-axes:]) <= _MOST_TRANSPOSED_TAPS
             and smallest_tile <= tuning.tile
         )
+        return axes * suits
 
     def _fuses(self) -> bool:
         shape, later = self.row_shape, self.problem.spans[self.row.dim + 1 :]
@@ -103,12 +115,18 @@ class Strategy:
         """The loops, outermost first, and how many of the last ones the adder takes over."""
         order, dim = list(self.nest.order), self.row.dim
         if self.transposes:
-            return tuple(order), len(self.patch)
+            order.remove(self.patch[0])
+            order.insert(-self.transposed_axes, self.patch[0])
+            return tuple(order), 1 + self.transposed_axes
         if self.fused:
             # With few taps in a row, the rows of taps advance together too.
             together = [dim - 1, dim] if dim > 0 and self.row_shape.kernel <= _FEW_STREAMS else [dim]
             taps = [Loop("tap", each) for each in together]
             return (*(loop for loop in order[:-1] if loop not in taps), *taps, order[-1]), 2
+        if self._windows_inside():
+            order.remove(Loop("window", dim))
+            order.insert(-1, Loop("window", dim))
+            return tuple(order), 1
         run = 2 if whole_depth and self._merges() else 1
         planes = [loop for loop in self.patch[:-run] if loop.role == "plane"]
         if planes and self.with_halo and math.prod(map(self.count, order[-run:])) < _SHORT_RUN:
@@ -116,6 +134,23 @@ class Strategy:
             order.remove(planes[-1])
             order.insert(-run, planes[-1])
         return tuple(order), run
+
+    def _windows_inside(self) -> bool:
+        """Whether a row's windows go inside the taps of a small patch of pixels.
+
+        Otherwise each run would load what the last window has only just stored, and wait for it.
+        """
+        depth, axis = self.depth, self.row_span.axis
+        return (
+            depth is not None
+            and self.nest.major.role == "tap"
+            and not self.alone
+            and self._merges()
+            and self.lanes % (2 * self.count(depth)) == 0
+            and math.prod(map(self.count, self.patch)) <= _SMALL_PATCH
+            and axis.windows >= 2 * axis.kernel
+            and self.row.dim == len(self.problem.spans) - 1
+        )
 
     def _merges(self) -> bool:
         """Whether the depth and the loop around it are one run, in the columns and in the totals."""
@@ -130,7 +165,9 @@ class Strategy:
     def run_lanes(self, run: tuple[Loop, ...]) -> int:
         """A cache line of the columns at a time, if runs are long enough to fill a few."""
         if self.transposes:
-            return math.gcd(self.count(self.patch[0]), max(self.lanes, TAP_GROUP))
+            return floor_power_of_two(min(self.count(self.patch[0]), max(self.lanes, TAP_GROUP)))
+        if self.fused and min(self.row_shape.kernel, self.row_shape.tap_step * TAPS_PER_PASS) > _WIDENED_TAPS:
+            return self.lanes
         length = math.prod(map(self.count, run[-1:] if self.fused else run))
         per_line = LINE // self.types.cols.itemsize
         if self.cols(run[-1]) != self.types.cols.itemsize or length < 2 * per_line:

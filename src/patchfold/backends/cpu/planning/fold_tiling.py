@@ -13,14 +13,13 @@ from patchfold.backends.cpu.planning.tuning import Tuning, off_page, round_up
 from patchfold.backends.cpu.target import LINE
 from patchfold.backends.cpu.transposing import Block
 from patchfold.backends.cpu.writer import BUFFER_BYTES, OVERSHOOT
-from patchfold.core.tiles import shrink_cheaply
 
 # Taller windows have long enough rows of taps to be clipped, and would not fit a tile.
 _CARRIED_EXTENT = 16
+# Among so many tiles in a row, the few at its ends do not count.
+_MANY_TILES = 32
 # Up to this many phases are merged by shuffling whole vectors.
 _SHUFFLED_PHASES = 4
-# A tile that outgrows the L1 cache must save this much otherwise.
-_UNSWEPT_GAIN = 1.15
 
 
 class Tiles:
@@ -38,36 +37,38 @@ class Tiles:
 
     def _cut(self) -> None:
         strategy, tuning = self.strategy, self.tuning
-        fair = costs.fair(tuning.is_large(self.problem))
-        swept = strategy.nest.major.role == "window" and not strategy.alone
-        cost = self._cut_to(tuning.swept_tile if swept else tuning.tile, fair)
-        if swept and cost > fair:
-            small = self.sizes
-            if self._cut_to(tuning.tile, fair) * _UNSWEPT_GAIN > cost:
-                self.sizes = small
+        # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
+        apart = [x for x in self.order if x.role == "plane" and abs(strategy.cols(x)) >= tuning.read_ahead]
+        self.sizes = {loop: self.counts[loop] for loop in (*apart, *self.order)}
+
+        def excess(budget: int) -> float:
+            return max(self.pitches()[1] / budget, self.traffic / tuning.tile_traffic)
+
+        costs.cut(self.sizes, excess, self._cost, tuning, tuning.is_large(self.problem))
         for loop in loops.loops_of(self.problem, "element"):
             # Tiles that start alike share their divisors, and fused taps need them to start in one phase.
             stride, size = self.problem.spans[loop.dim].axis.stride, self.sizes[loop]
             if not self.is_whole(loop) and (size > stride or (strategy.fused and loop == strategy.row)):
                 self.sizes[loop] = min(self.counts[loop], max(stride, size - size % stride))
         if strategy.transposes:  # Channels go in whole vectors.
-            self.sizes[strategy.patch[0]] = round_up(self.sizes[strategy.patch[0]], strategy.run_lanes(()))
+            depth = strategy.patch[0]
+            self.sizes[depth] = min(self.counts[depth], round_up(self.sizes[depth], strategy.run_lanes(())))
+        first = Loop("element", 0)
+        if self.carry() is not None:  # Tiles that hand rows on follow each other.
+            if not all(map(self.is_whole, self.order[self.order.index(first) + 1 :])):
+                self.order = (*(loop for loop in self.order if loop != first), first)
+        elif strategy.types.needs_divisor and not self._mostly_alike():
+            # Then the planes at one place follow each other, and its divisors are made once.
+            self.order = (*(loop for loop in self.order if loop not in apart), *apart)
 
-    def _cut_to(self, budget: int, fair: float) -> float:
-        """Returns the cost."""
-        tuning = self.tuning
-        # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
-        apart = [
-            x for x in self.order if x.role == "plane" and abs(self.strategy.cols(x)) >= tuning.read_ahead
-        ]
-        self.sizes = {loop: self.counts[loop] for loop in (*apart, *self.order)}
-        shrink_cheaply(
-            self.sizes,
-            lambda: max(self.pitches()[1] / budget, self.traffic / tuning.tile_traffic),
-            self._cost,
-            fair,
+    def _mostly_alike(self) -> bool:
+        """Whether nearly every tile has the divisors of the one before."""
+        cut = [loop for loop in self.order if loop.role == "element" and not self.is_whole(loop)][-1:]
+        return all(
+            self.sizes[loop] % self.problem.spans[loop.dim].axis.stride == 0
+            and self.counts[loop] >= _MANY_TILES * self.sizes[loop]
+            for loop in cut
         )
-        return self._cost()
 
     @property
     def traffic(self) -> int:
@@ -97,17 +98,19 @@ class Tiles:
     def _cost(self) -> float:
         """The time that the present tiles take, over that of moving both arrays once."""
         strategy, problem, entries, sizes = self.strategy, self.problem, self.entries(), self.sizes
-        read = costs.access(((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize)
-        written = costs.access(
-            ((n, strategy.image(x)) for x, n in sizes.items()), strategy.types.image.itemsize
-        )
+        read = [(count, strategy.cols(loop)) for loop, count in entries.items()]
+        written = [(count, strategy.image(loop)) for loop, count in sizes.items()]
+        each_tile = costs.TILE + costs.access(read, strategy.types.cols.itemsize, costs.READ_PIECE)
+        each_tile += costs.access(written, strategy.types.image.itemsize, costs.WRITTEN_PIECE)
         depth, major = 1 if strategy.depth is None else sizes[strategy.depth], strategy.nest.major
         runs = math.prod(sizes.values()) / (sizes[strategy.row] * depth)
         if major.role == "window" or major.dim not in strategy.with_halo or strategy.transposes:
             taps_at_once = strategy.row_shape.most_taps if strategy.fused else 1
             runs += math.prod(entries.values()) / (max(1, entries[major]) * depth * taps_at_once)
+        # Only what a halo adds to scratch: the rest is the same for every tile.
+        each_tile += costs.SCRATCH * (self.pitches()[1] - math.prod(sizes.values()) * strategy.itemsize)
         share = math.prod(sizes.values()) / problem.image_elements
-        return (read + written + costs.RUN * runs) / share / (problem.image_bytes + problem.cols_bytes)
+        return (each_tile + costs.RUN * runs) / share / (problem.image_bytes + problem.cols_bytes)
 
     def relay(self) -> Relay | None:
         strategy, depth, cells = self.strategy, self.strategy.depth, self._phase_cells()
@@ -144,7 +147,6 @@ class Tiles:
             and order.index(Loop("window", 0)) < order.index(Loop("tap", 0))
             and axis.stride < axis.extent <= _CARRIED_EXTENT
             and not self.is_whole(first)
-            and all(map(self.is_whole, self.order[self.order.index(first) + 1 :]))
         )
         return Carry(0, axis.extent - 1) if carries else None
 

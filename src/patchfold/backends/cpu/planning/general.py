@@ -7,10 +7,12 @@ from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.codegen.values import floor_power_of_two
 from patchfold.backends.codegen.walks import classic_walk
 from patchfold.backends.cpu.frame import Job
 from patchfold.backends.cpu.kernels.elementwise import (
     BLOCK,
+    Across,
     AxisStrides,
     FoldElementwise,
     Grid,
@@ -24,6 +26,9 @@ from patchfold.backends.cpu.planning.tuning import Baking
 from patchfold.backends.cpu.target import LINE
 from patchfold.core.problem import Problem
 from patchfold.core.view import contiguous_strides
+
+# Planes that lie apart are a stream each, and a core follows about this many.
+_LANES = 8
 
 
 def unfold(problem: Problem) -> Job:
@@ -44,8 +49,29 @@ def fold(problem: Problem, box: Sequence[range] | None = None) -> Job:
         loop: box[loop.dim] if box and loop.role == "element" else range(loops.count_of(problem, loop))
         for loop in order
     }
+    types, (planes, axes) = FoldTypes.of(problem), _strides(problem)
+    across = _across(problem) if problem.algorithm == "auto" else None
+    if across is not None:
+        plane = problem.planes[across.dim]
+        ranges[Loop("plane", across.dim)] = range(-(-plane.size // across.lanes))
+        dense = zip(plane[1:3], (types.image, types.cols), strict=True)
+        image, cols = (step if step == dtype.itemsize else Late(step) for step, dtype in dense)
+        planes = (
+            *planes[: across.dim],
+            planes[across.dim]._replace(image=image, cols=cols),
+            *planes[across.dim + 1 :],
+        )
     grid, items = _grid(ranges)
-    return Job(FoldElementwise(FoldTypes.of(problem), problem.pad_mode, *_strides(problem), grid), items)
+    return Job(FoldElementwise(types, problem.pad_mode, planes, axes, grid, across), items)
+
+
+def _across(problem: Problem) -> Across | None:
+    """The longest plane; or rather the densest, if it is long enough."""
+    types, sizes = FoldTypes.of(problem), [min(plane.size, _LANES) for plane in problem.planes]
+    if max(sizes, default=1) < 2 or types.two_words or types.arithmetic.accumulate:
+        return None
+    dim = max(reversed(range(len(sizes))), key=sizes.__getitem__)
+    return Across(dim, Late(problem.planes[dim].size), floor_power_of_two(sizes[dim]))
 
 
 def _grid(ranges: dict[Loop, range]) -> tuple[Grid, int]:

@@ -24,7 +24,7 @@ from patchfold.backends.cpu.target import LINE, Target
 from patchfold.backends.cpu.transposing import Block
 from patchfold.backends.cpu.writer import BURST_BYTES
 from patchfold.core.problem import Problem
-from patchfold.core.tiles import shrink, shrink_cheaply, tile_count
+from patchfold.core.tiles import shrink, tile_count
 from patchfold.core.view import byte_span
 
 # Shorter runs are faster from scratch, where a whole vector may be read whatever their length.
@@ -77,8 +77,8 @@ class _Planner:
         large = self.tuning.is_large(self.problem)
         direct = self._reads_in_place(large)
         if large or not direct:
-            shrink_cheaply(
-                self.tiles, lambda: self._staged_bytes() / self.tuning.tile, self._cost, costs.fair(large)
+            costs.cut(
+                self.tiles, lambda budget: self._staged_bytes() / budget, self._cost, self.tuning, large
             )
         # Even a call that is only just worth its threads should have tiles for all of them.
         traffic = min(
@@ -152,9 +152,8 @@ class _Planner:
         rows = math.prod(count for count, _ in read) / phasings[-1].cells
         rows += math.prod(tiles.values()) / tiles[self.nest.major]
         runs = rows / (1 if self.nest.depth is None else tiles[self.nest.depth])
-        each_tile = (
-            costs.access(read, self.itemsize) + costs.access(written, self.itemsize) + costs.RUN * runs
-        )
+        each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, costs.READ_PIECE)
+        each_tile += costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
         share = math.prod(tile / self.counts[x] for x, tile in tiles.items())
         return each_tile / share / (problem.image_bytes + problem.cols_bytes)
 
