@@ -5,7 +5,10 @@ import multiprocessing
 import signal
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from support.memory import assert_same_bits
 
 import patchfold as pf
 from patchfold.backends.cpu import backend as cpu
+from patchfold.backends.cpu import threads
 
 X = random_values((8, 16, 64, 64), "float32")  # Large enough for threads.
 PLAN = pf.plan(X.shape, 3, padding=1)
@@ -47,6 +51,26 @@ def test_a_forked_child_works_after_the_pool_was_used(replan, expected):
     round_trip()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert_same_bits(pool.apply_async(round_trip).get(120), expected)
+
+
+def test_an_interrupt_while_a_worker_starts_still_waits_for_it(monkeypatch):
+    started, cancelled, finished = threading.Event(), threading.Event(), []
+
+    def work():
+        started.set()
+        cancelled.wait()
+        time.sleep(0.05)
+        finished.append(True)
+
+    def submit(function):
+        threading.Thread(target=function).start()
+        started.wait()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threads, "_workers", lambda: types.SimpleNamespace(submit=submit))
+    with pytest.raises(KeyboardInterrupt):
+        threads.share(work, cancelled.set, 2)
+    assert finished
 
 
 def test_an_interrupt_ends_a_long_call_and_the_next_one_works(replan, expected):

@@ -114,10 +114,7 @@ def fork_after_use(backend):
     check_round_trip(backend)
 
 
-HANGS = pytest.mark.xfail(reason="the child waits for ever on PoCL's threads, which it lacks", run=False)
-
-
-@pytest.mark.parametrize("name", ["cuda", pytest.param("opencl", marks=HANGS), "gles"])
+@pytest.mark.parametrize("name", ["cuda", "opencl", "gles"])
 def test_a_forked_child_gets_a_result_or_an_error_and_keeps_the_cpu(name):
     run_alone(fork_after_use, kinds.require(name))
 

@@ -33,12 +33,14 @@ class Call(NamedTuple):
     source: Argument
     target: View
     out: Argument | None
+    tables: tuple[Argument, ...] = ()
 
     def run(self) -> Any:
         for launch in self.recipe.launches:
             launch(self.views)
         source, out = self.source, self.out
-        source.adapter.finished(source.view, False)
+        for each in (source, *self.tables):
+            each.adapter.finished(each.view, False)
         if out is None:
             return source.adapter.result(self.target, source.array)
         out.adapter.finished(out.view, True)
@@ -123,7 +125,8 @@ def fold(
         tables.check_bias_type(offsets.view.form.dtype, result)
         if dtypes.is_integer(arithmetic.accumulator) and _is_fractional(offsets):
             result, arithmetic = types(True, *flags)
-    table = None if weights is None else _weights(weights, geometry, source, arithmetic.accumulator)
+    factors = None if weights is None else _weights(weights, geometry, source, arithmetic.accumulator)
+    table = factors and factors.view
     image = target.view if target else allocate(cols, geometry.shape, result)
     if target:
         _check_apart(image, cols=source, weights=table, bias=offsets and offsets.view)
@@ -137,7 +140,7 @@ def fold(
     recipe = recipes.fold(
         geometry, image.form, source.form, arithmetic, *forms, hashable(algorithm), hashable(backend)
     )
-    return Call(recipe, views, cols, image, target)
+    return Call(recipe, views, cols, image, target, tuple(filter(None, (factors, offsets))))
 
 
 def hashable(option: Any) -> Any:
@@ -191,12 +194,12 @@ def _table(values: Any, name: str, cols: View) -> Argument:
     return table
 
 
-def _weights(weights: Any, geometry: Geometry, cols: View, accumulator: DType) -> View:
+def _weights(weights: Any, geometry: Geometry, cols: View, accumulator: DType) -> Argument:
     if isinstance(weights, str):
-        return host_view(numerics.taper(weights, geometry.kernel, accumulator))
-    view = _table(weights, "weights", cols).view
-    tables.check_weights(view.form.shape, view.form.dtype, geometry.kernel)
-    return view
+        return argument(numerics.taper(weights, geometry.kernel, accumulator), "weights")
+    table = _table(weights, "weights", cols)
+    tables.check_weights(table.view.form.shape, table.view.form.dtype, geometry.kernel)
+    return table
 
 
 def _bias(bias: Any, geometry: Geometry, cols: View) -> Argument:

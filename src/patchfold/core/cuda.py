@@ -11,6 +11,7 @@ from patchfold.core.errors import AllocationError, BackendError, format_bytes
 from patchfold.core.view import Device
 
 INSTALL = "install patchfold with its [cuda] extra"
+_AFTER_FORK = ", as it does after fork; start worker processes with 'spawn'"
 # In DLPack and in the driver alike. PyTorch and CuPy call the same stream 0.
 DEFAULT_STREAM = 1
 
@@ -36,7 +37,9 @@ def driver() -> Any:
 def check(returned: tuple[Any, ...]) -> Any:
     """The value that a driver call returned after its status."""
     if returned[0]:
-        raise BackendError(f"the CUDA driver reported {returned[0].name}")
+        name = returned[0].name
+        advice = _AFTER_FORK if name == "CUDA_ERROR_NOT_INITIALIZED" else ""
+        raise BackendError(f"the CUDA driver reported {name}{advice}")
     return returned[-1]
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from patchfold.core.options import parse_int
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor
 
 # More than any machine has; the pool starts only the threads that calls ask for.
 _THREAD_LIMIT = 2**12
@@ -37,27 +37,48 @@ def share(work: Callable[[], None], cancel: Callable[[], None], threads: int) ->
     A worker that is busy elsewhere is not waited for. One that has started always is, even after Ctrl-C,
     because it writes to memory that the caller is about to release.
     """
-    helpers: list[Future[None]] = []
+    team = _Team(work)
     try:
         for _ in range(threads - 1):
             try:
-                helpers.append(_workers().submit(work))
+                _workers().submit(team.help)
             except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
                 break
         work()
     finally:
-        cancel()
-        _join([helper for helper in helpers if not helper.cancel()])
+        team.disband(cancel)
 
 
-def _join(helpers: "list[Future[None]]") -> None:
-    try:
-        failures = [helper.exception() for helper in helpers]
-    except BaseException:  # another interrupt
-        _join(helpers)
-        raise
-    for failure in filter(None, failures):
-        raise failure
+class _Team:
+    """The workers of one call. Each signs in itself, because Ctrl-C can interrupt the caller anywhere."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.work: Callable[[], None] | None = work
+        self.busy: list[threading.Lock] = []
+        self.failures: list[BaseException] = []
+
+    def help(self) -> None:
+        with (busy := threading.Lock()):
+            self.busy.append(busy)
+            work = self.work  # Read after signing in: the caller sees this worker, or it sees no work.
+            try:
+                if work is not None:
+                    work()
+            except BaseException as failure:
+                self.failures.append(failure)
+
+    def disband(self, cancel: Callable[[], None]) -> None:
+        try:
+            self.work = None
+            cancel()
+            for busy in self.busy:
+                with busy:
+                    pass
+        except BaseException:  # another interrupt
+            self.disband(cancel)
+            raise
+        if self.failures:
+            raise self.failures[0]
 
 
 def _workers() -> "ThreadPoolExecutor":

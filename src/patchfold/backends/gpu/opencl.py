@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import struct
 import threading
 import warnings
@@ -24,7 +25,14 @@ _CHOICE = "PATCHFOLD_OPENCL_DEVICE"
 _CONTEXTS_KEPT = 16
 
 
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 def _api() -> Any:
+    if os.getpid() != _first_process():  # The child would wait for ever on the driver's threads.
+        raise BackendError("OpenCL does not survive fork; start worker processes with 'spawn'")
     try:
         import pyopencl
     except ImportError as error:
@@ -84,13 +92,14 @@ def prepare(problem: Problem) -> protocols.Launch:
 
 @contextlib.contextmanager
 def _reported() -> Iterator[None]:
+    cl = _api()
     try:
         yield
-    except _api().MemoryError as error:
+    except cl.MemoryError as error:
         raise AllocationError(
             f"the OpenCL device is out of memory ({error}); work on a part of the input at a time"
         ) from error
-    except _api().Error as error:
+    except cl.Error as error:
         raise BackendError(f"OpenCL failed: {error}") from error
 
 

@@ -116,7 +116,7 @@ def _own_workload(options: argparse.Namespace) -> Workload:
             "--shape takes a batch, channels and spatial sizes, with --kernel and without --only, "
             "as in --shape 8,3,224,224 --kernel 3"
         )
-    geometry = {}
+    geometry: dict[str, Any] = {}
     for name, default in (("kernel", 1), ("stride", 1), ("padding", 0), ("dilation", 1)):
         given = getattr(options, name) or (default,)
         geometry[name] = given * rank if len(given) == 1 else given

@@ -31,7 +31,7 @@ def _candidates(rng: random.Random, number: int) -> Iterator[Workload]:
 
 
 def _log_uniform(rng: random.Random, most: int) -> int:
-    return round(most ** rng.random())
+    return round(math.pow(most, rng.random()))
 
 
 def _draw(rng: random.Random, huge: bool) -> Workload:

@@ -20,7 +20,9 @@ def prepare(name: str, w: Workload, direction: str, tensor: Any) -> Callable[[],
     """``name`` is "eager", "tensor-unfold" or "compile"."""
     if name == "compile":
         torch.compiler.reset()
-    finish = functools.partial(torch.compile, dynamic=False) if name == "compile" else lambda each: each
+    finish: Callable[[Operation], Operation] = (
+        functools.partial(torch.compile, dynamic=False) if name == "compile" else lambda each: each
+    )
     # F.unfold and F.fold stop at two dimensions and at floats; there Tensor.unfold is what eager code uses.
     functional = len(w.kernel) <= 2 and (name == "eager" or (name == "compile" and direction == "col2im"))
     if direction == "im2col":

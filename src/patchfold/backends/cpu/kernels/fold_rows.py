@@ -44,6 +44,31 @@ class RowFinisher:
         if self.writer is not None:
             self.writer.close()
 
+    @property
+    def _merges_only(self) -> bool:
+        """Whether all that a row needs is to have its phases merged."""
+        return self.layout.phases > 1 and (self.layout.relay is None or self.layout.relay.across is None)
+
+    def merge_divisors(self, tile: Tile) -> None:
+        """In place, if that is all they need: they serve many tiles."""
+        if not self._merges_only:
+            return
+        b, layout, buffer = self.b, self.layout, self.frame.scratch + self.layout.scratch.rows
+        cells, first = tile.cells[layout.row_axis], self.frame.scratch + layout.scratch.divisors
+        outer = [
+            (cells.stop - cells.origin, _Row(0, 0, 0, axis.pitch))
+            for dim, (axis, cells) in enumerate(zip(layout.axes, tile.cells, strict=True))
+            if dim != layout.row_axis
+        ]
+        for row in self._rows(outer, _Row(0, 0, 0, first)):
+            self._relay(cells.stop - cells.origin, 1, row.divisors, 0, buffer)
+
+            def copy(start: Index, width: int, _: Value | None, target: Index = row.divisors) -> None:
+                offset = start * self.itemsize
+                b.store(target + offset, b.load(buffer + offset, self.folder.kind, width))
+
+            memory.cover(b, cells.stop - cells.origin, self.lanes, copy)
+
     def finish(self, tile: Tile) -> None:
         layout, frame = self.layout, self.frame
         row = _Row(
@@ -104,7 +129,9 @@ class RowFinisher:
         totals = self.frame.scratch + scratch.rows
         divisors, (planes, steps) = totals + scratch.row_bytes, across[0] if across else (1, _Row(0, 0, 0, 0))
         self._relay(cells.stop - first, planes, row.totals, steps.totals, totals)
-        if layout.types.needs_divisor:
+        if self._merges_only:
+            divisors = row.divisors
+        elif layout.types.needs_divisor:
             self._relay(cells.stop - first, planes, row.divisors, steps.divisors, divisors)
         pitch = layout.relay.pitch if layout.relay and layout.finishes_along else self.itemsize
         skipped = (cells.first - first) * pitch

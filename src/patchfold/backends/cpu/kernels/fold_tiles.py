@@ -9,8 +9,10 @@ Each tile has one owner and sees its contributions in ascending window order, so
 tiling or the threads. A stride along the rows splits them into phases, which makes every run contiguous.
 """
 
+from collections.abc import Sequence
+
 from patchfold.backends.codegen.folding import Folder
-from patchfold.backends.codegen.values import U32, Condition, Index, Value, total
+from patchfold.backends.codegen.values import U32, Condition, Index, Value, Variable, total
 from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, locate
@@ -39,19 +41,19 @@ class FoldTiles(FoldLayout):
             if self.prefetches_tile:
                 adder.following = NextTile(b, self._offset(self._tile(b, item + 1)) - self._offset(tile))
             adder.begin(tile)
+            moved = self._moved(b, tile, last_places) if self.types.needs_divisor or self.alone else True
             if self.types.needs_divisor:
-                moved: Condition = False
-                for place, last in zip(self._places(b, tile), last_places, strict=True):
-                    moved = moved | last.get().differs(place)
-                    last.set(place)
                 with b.when(moved):
                     divisors = frame.scratch + self.scratch.divisors
                     memory.fill(b, divisors, self.scratch.plane_bytes, b.constant(0, folder.kind))
                     adder.add(tile, divisors, shares=True)
+                    finisher.merge_divisors(tile)
             totals = frame.scratch + self.scratch.totals
             identity = b.constant(folder.identity, folder.kind)
             if self.carry is None:
-                memory.fill(b, totals, self.scratch.tile_bytes, identity)
+                # Lone entries replace those of the last tile, and the gaps between them stay as they are.
+                with b.when(moved if self.alone else True):
+                    memory.fill(b, totals, self.scratch.tile_bytes, identity)
             else:
                 follows = last_item.get().equals(item - 1) & (tile.elements[self.carry.dim].start > 0)
                 tile = tile._replace(continues=follows)
@@ -86,18 +88,20 @@ class FoldTiles(FoldLayout):
                 b.store(start + at, b.load(start + own + at, U32, LINE // 4))
             memory.fill(b, start + kept, own + carry.rows * axis.pitch - kept, identity)
 
-    def _places(self, b: VectorBuilder, tile: Tile) -> list[Index]:
-        """A number for each axis; tiles that agree on all have the same divisors.
+    def _moved(self, b: VectorBuilder, tile: Tile, last_places: Sequence[Variable]) -> Condition:
+        """Whether the windows lie otherwise on this tile than on the last.
 
         Away from the borders only the position within a stride matters.
         """
-        places: list[Index] = []
-        for axis, cells in zip(self.axes, tile.cells, strict=True):
+        moved: Condition = False
+        for axis, cells, last in zip(self.axes, tile.cells, last_places, strict=True):
             shape, end = axis.shape, cells.first + axis.tiling.most
             interior = (
                 (cells.first >= shape.extent - 1)
                 & (end <= shape.windows * shape.stride)
                 & (end <= cells.stop)
             )
-            places.append(b.select(interior, -1 - cells.first % shape.stride, cells.first))
-        return places
+            place = b.select(interior, -1 - cells.first % shape.stride, cells.first)
+            moved = moved | last.get().differs(place)
+            last.set(place)
+        return moved

@@ -16,40 +16,41 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
     problem = simplify(problem)
     if problem.arithmetic is None:
-        # With no dense dimension in the result, every store is a single element anyway.
-        innermost = loops.column_order(problem)[-1:]
-        dense = any(
-            abs(loops.cols_stride(problem, loop)) == problem.cols.dtype.itemsize for loop in innermost
-        )
-        return [
-            (
-                problem,
-                unfold.plan(problem, target, tuning)
-                if dense and not tuning.elementwise
-                else general.unfold(problem),
-            )
-        ]
+        return [(problem, _unfold(problem, target, tuning))]
     if problem.algorithm == "scatter":
         return [(problem, general.scatter(problem))]
-    if problem.algorithm == "auto" and not tuning.elementwise:
-        problem = as_bits(narrowed(problem, divides_exactly=True))
-    if problem.algorithm != "auto" or tuning.elementwise or FoldTypes.of(problem).two_words:
+    if problem.algorithm != "auto" or tuning.elementwise:
         return [(problem, general.fold(problem))]
-    direct = blocks.plan(problem, tuning)
-    if direct is not None:
-        return [(problem, direct)]
     if problem.pad_mode == "constant":
-        most = planes.plan(problem, target, tuning)
-        if most is not None:
-            last = problem.some_planes(0, range(problem.planes[0].size)[-1:])
-            return [(problem, most), (last, general.fold(last))]
-        return [(problem, fold.plan(problem, target, tuning))]
+        return _fold(problem, target, tuning)
+    problem = narrowed(problem, divides_exactly=True)
     interior = [_unmirrored(span.axis, problem.pad_mode) for span in problem.spans]
     if not all(interior):
         return [(problem, general.fold(problem))]
-    inside = _cropped(problem, interior)
     borders = [(problem, general.fold(problem, box)) for box in _around(problem, interior)]
-    return [(inside, fold.plan(inside, target, tuning)), *borders]
+    return [*_fold(_cropped(problem, interior), target, tuning), *borders]
+
+
+def _unfold(problem: Problem, target: Target, tuning: Tuning) -> Job:
+    # With no dense dimension in the result, every store is a single element anyway.
+    innermost = loops.column_order(problem)[-1:]
+    dense = any(abs(loops.cols_stride(problem, loop)) == problem.cols.dtype.itemsize for loop in innermost)
+    return (
+        unfold.plan(problem, target, tuning) if dense and not tuning.elementwise else general.unfold(problem)
+    )
+
+
+def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
+    """With constant padding."""
+    problem = as_bits(narrowed(problem, divides_exactly=True))
+    if FoldTypes.of(problem).two_words:
+        return [(problem, general.fold(problem))]
+    if direct := blocks.plan(problem, tuning):
+        return [(problem, direct)]
+    if most := planes.plan(problem, target, tuning):
+        last = problem.some_planes(0, range(problem.planes[0].size)[-1:])
+        return [(problem, most), (last, general.fold(last))]
+    return [(problem, fold.plan(problem, target, tuning))]
 
 
 def _unmirrored(axis: Axis, pad_mode: str) -> range:
