@@ -1,6 +1,8 @@
 """Every GPU schedule: right at sizes around its widths, free of races and stray accesses, and of spills."""
 
+import itertools
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -9,13 +11,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import kinds
-from support.gpu_schedules import CALLS, SIZES
+from support import kinds, tuning
+from support.gpu_schedules import CALLS, SIZES, Call
 
 import patchfold as pf
 from patchfold import backends
 from patchfold.backends.codegen.values import I64
-from patchfold.backends.gpu import dialects, launch, nvrtc, planning
+from patchfold.backends.gpu import dialects, launch, nvrtc, planning, search
 
 GPUS = [name for name, entry in backends.BACKENDS.items() if entry.module.startswith("gpu.")]
 
@@ -34,6 +36,33 @@ def test_schedule_around_its_widths(gpu, name):
 def test_schedule_with_64_bit_indices(gpu, name, replan):
     with mock.patch.object(planning, "index_kind", return_value=I64):
         CALLS[name].check(kinds.require(gpu), *SIZES[0])
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("fold-gather", "fold-gcd")])
+@pytest.mark.parametrize("gpu", ["cuda", "opencl"])
+def test_schedule_as_the_search_may_change_it(gpu, name, replan):
+    rng = random.Random(name)
+
+    def any_change(problem, dimensions, ruled):
+        finder = search._Search(problem, dimensions)
+        changes = itertools.chain.from_iterable(rng.choice(kind).items() for kind in finder.changes())
+        return finder.fitted(ruled._replace(**dict(changes)))
+
+    with mock.patch.object(search, "improved", any_change):
+        for size in (SIZES[4], SIZES[6]):
+            CALLS[name].check(kinds.require(gpu), *size)
+    with tuning.searched():
+        CALLS[name].check(gpu, *SIZES[7])
+
+
+@pytest.mark.parametrize("fold", [{}, {"reduce": "wola", "weights": "hann"}, {"reduce": "min"}], ids=str)
+@pytest.mark.parametrize("gpu", ["cuda", "opencl"])
+def test_rotated_taps_are_added_in_ascending_order(gpu, fold, replan):
+    with mock.patch.object(search, "improved", lambda *given: given[-1]._replace(rotates=True)):
+        for geometry in ({}, {"stride": 2, "dilation": 3}):
+            Call(2, (2, 7), {"padding": 5, "layout": "rows", **geometry}, fold=fold).check(
+                kinds.require(gpu), 4, 41
+            )
 
 
 class Compiler(launch.Runtime):

@@ -24,7 +24,9 @@ _GLES_DIVISION_ULPS = 3
 def conditions(family, backend):
     """What all members of a family run under."""
     with (
-        tuning.tuned(family.thresholds, family.level) if backend == "cpu" else contextlib.nullcontext(),
+        tuning.tuned(family.thresholds, family.level)
+        if backend == "cpu"
+        else (tuning.searched() if family.thresholds.get("streaming") == 0 else contextlib.nullcontext()),
         mock.patch.object(NumpyAdapter, "empty", _guarded_result),
         warnings.catch_warnings(),
     ):

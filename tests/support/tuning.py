@@ -1,4 +1,4 @@
-"""Making the CPU backend treat small arrays as it treats large ones."""
+"""Making the backends treat small arrays as they treat large ones."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ import patchfold as pf
 from patchfold import recipes
 from patchfold.backends.cpu import backend, target
 from patchfold.backends.cpu.planning.tuning import Tuning
+from patchfold.backends.gpu import search
 
 
 def random_thresholds(rng):
@@ -39,3 +40,13 @@ def tuned(thresholds, level):
             yield
         finally:
             pf.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def searched():
+    """A GPU shares out any call by its model, as if it were large enough to fill the device."""
+    with (
+        mock.patch.multiple(search, LARGE=0, _FAIR=0, _RULES_BIAS=100, _RESIDENT=0),
+        mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
+    ):
+        yield

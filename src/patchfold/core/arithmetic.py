@@ -24,6 +24,8 @@ class Arithmetic(NamedTuple):
     accumulator: DType
     saturate: bool
     accumulate: bool
+    # The float in which an int32 sum is finished, where `narrowing` has shown that to be exact.
+    quotient: DType | None = None
     # For `map_patches`. The bias multiplies a sum of floats instead, as a second weight.
     scales: bool = False
     # For it too, on the cpu backend alone. Each axis has one window, and the image may overlap itself along

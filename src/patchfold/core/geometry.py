@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -49,6 +50,16 @@ class Axis(NamedTuple):
     def padded(self) -> bool:
         """Whether any tap falls outside the image."""
         return self.before > 0 or self.overhang > 0
+
+    @property
+    def most_taps(self) -> int:
+        """That can reach one cell, were there no end to the windows."""
+        return -(-self.kernel * math.gcd(self.stride, self.dilation) // self.stride)
+
+    @property
+    def near(self) -> bool:
+        """Whether the padding on each side is shorter than the image."""
+        return max(self.before, self.overhang) < self.size
 
     def part(self, elements: range, windows: range, taps: range | None = None) -> "Axis":
         """The axis of some of the elements, windows and taps. Its paddings may be negative."""

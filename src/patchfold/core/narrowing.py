@@ -16,8 +16,7 @@ def most_contributions(problem: Problem) -> int:
 
 
 def _most_along(axis: Axis, pad_mode: str) -> int:
-    tap_step = axis.stride // math.gcd(axis.stride, axis.dilation)
-    on_a_cell = min(-(-axis.kernel // tap_step), axis.windows)
+    on_a_cell = min(axis.most_taps, axis.windows)
     if pad_mode == "constant" or not axis.padded:
         return on_a_cell
     # Each repeat of the image holds an element once, but any cell of the padding may repeat the edge.
@@ -33,28 +32,30 @@ def narrowed(problem: Problem, divides_exactly: bool) -> Problem:
     if most == 1:  # The mean, max or min of one entry is its sum.
         arithmetic = arithmetic._replace(reduce="sum")
     if dtypes.is_integer(problem.cols.dtype):
-        name = _integer_accumulator(problem, arithmetic, most, divides_exactly)
-        arithmetic = arithmetic._replace(accumulator=np.dtype(name or arithmetic.accumulator))
+        arithmetic = _for_integers(problem, arithmetic, most, divides_exactly)
     return problem._replace(arithmetic=arithmetic)
 
 
-def _integer_accumulator(
-    problem: Problem, arithmetic: Arithmetic, most: int, divides_exactly: bool
-) -> str | None:
+def _for_integers(problem: Problem, arithmetic: Arithmetic, most: int, divides_exactly: bool) -> Arithmetic:
     lowest, highest = dtypes.integer_range(problem.cols.dtype)
     largest, result = most * max(-lowest, highest), problem.image.dtype
+    if largest >= 2**31 or arithmetic.accumulator == np.int32:
+        return arithmetic
+    narrow = arithmetic._replace(accumulator=np.dtype(np.int32))
     if dtypes.is_integer(arithmetic.accumulator) and not arithmetic.divides:
-        return "int32" if largest < 2**31 else None
+        return narrow
     if problem.bias is not None or arithmetic.accumulate or (arithmetic.divides and not divides_exactly):
-        return None
-    if not dtypes.is_integer(result):
+        return arithmetic
+    if dtypes.is_integer(result):
+        low, high = dtypes.integer_range(result)
+        if lowest < low or high < highest:  # It may have to be clamped.
+            return arithmetic
+        # A mean that is no tie lies at least 1 / (2·count) from one, which is beyond the float's error.
+        single = largest < 2**23
+    else:
         # The sum is exact, and a quotient rounded twice is right if the first time kept twice the digits.
-        return "float32" if result.itemsize <= 4 and largest < 2**24 else None
-    low, high = dtypes.integer_range(result)
-    if lowest < low or high < highest:  # An integer would wrap where a float is clamped.
-        return None
-    # A mean that is no tie lies 1 / (2·count) from one or more, which is then beyond the float's error.
-    return "float32" if largest < 2**23 else "float64" if largest < 2**52 else None
+        single = result.itemsize <= 4 and largest < 2**24
+    return narrow._replace(quotient=np.dtype(np.float32 if single else np.float64))
 
 
 def as_bits(problem: Problem) -> Problem:

@@ -85,3 +85,14 @@ def boxes(counts: dict[Key, int], tiles: dict[Key, int]) -> Iterator[dict[Key, r
         for key, count in counts.items()
     ]
     return (dict(zip(counts, box, strict=True)) for box in itertools.product(*cuts))
+
+
+def cut_up(box: Iterable[tuple[float, float]], itemsize: int, gap: int) -> tuple[float, float]:
+    """The length and number of the pieces of memory that a box of (count, stride) lies in, bridging gaps."""
+    piece, pieces = float(itemsize), 1.0
+    for stride, count in sorted((abs(stride), count) for count, stride in box if count > 1):
+        if pieces > 1 or stride > piece + gap:
+            pieces *= count
+        else:
+            piece += (count - 1) * stride
+    return piece, pieces

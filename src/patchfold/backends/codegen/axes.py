@@ -20,6 +20,7 @@ class Window(NamedTuple):
     size: Index
     before: Index
     windows: Index
+    near: bool = False  # the padding is shorter than the image, so it repeats no element twice on one side
 
     @property
     def extent(self) -> int:
@@ -55,10 +56,22 @@ def _period(b: Builder, size: Index, pad_mode: str) -> Index:
     return 2 * size if pad_mode == "symmetric" else size
 
 
-def source(b: Builder, position: Index, size: Index, pad_mode: str) -> Index:
+def _images(position: Index, size: Index, pad_mode: str) -> tuple[Index, Index]:
+    """Where the two ends of the image map a position to."""
+    if pad_mode == "wrap":
+        return position - size, position + size
+    edge = int(pad_mode == "symmetric")
+    return -edge - position, 2 * size - (2 - edge) - position
+
+
+def source(b: Builder, position: Index, size: Index, pad_mode: str, near: bool = False) -> Index:
     """The element that a position repeats, under a mode other than "constant"."""
     if pad_mode == "edge":
         return b.minimum(b.maximum(position, 0), size - 1)
+    if near:
+        low, high = _images(position, size, pad_mode)
+        below, above = (high, low) if pad_mode == "wrap" else (low, high)
+        return b.select(position < 0, below, b.select(position < size, position, above))
     element = b.variable(b.value(position))
     with b.when((position < 0) | (position >= size)):  # Keeps the division off the interior.
         period = _period(b, size, pad_mode)
@@ -76,7 +89,7 @@ def cells(
         return
     for cell in _mirrors(b, element[0], axes[0], pad_mode):
         # Skipping the cells that no tap reaches keeps wide, sparse paddings from multiplying across axes.
-        first, stop = axes[0].lattice.steps(b, cell)
+        first, stop = (0, 1) if axes[0].near else axes[0].lattice.steps(b, cell)
         with b.when(first < stop):
             for rest in cells(b, element[1:], axes[1:], pad_mode):
                 yield [cell, *rest]
@@ -89,6 +102,12 @@ def _mirrors(b: Builder, element: Index, axis: Window, pad_mode: str) -> Iterato
         yield from b.loop(
             b.select(element > 0, own, 0), b.select(element < axis.size - 1, own + 1, axis.reach)
         )
+        return
+    if axis.near:
+        low, high = (image + axis.before for image in _images(element, axis.size, pad_mode))
+        has_low, has_high = b.within(low, b.maximum(axis.before, 0)), (high > own) & (high < axis.reach)
+        for side in b.loop(b.select(has_low, -1, 0), b.select(has_high, 2, 1)):
+            yield b.select(side < 0, low, b.select(side > 0, high, own))
         return
     period = _period(b, axis.size, pad_mode)
     if pad_mode == "wrap":

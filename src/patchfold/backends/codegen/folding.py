@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from patchfold.backends.codegen import formats
-from patchfold.backends.codegen.values import I64, U64, Builder, Kind, Value
+from patchfold.backends.codegen.values import I32, I64, U64, Builder, Kind, Value
 from patchfold.core import dtypes
 from patchfold.core.arithmetic import Arithmetic
 from patchfold.core.dtypes import DType
@@ -103,10 +103,18 @@ class Folder:
         ]
         if divisor is not None and self.arithmetic.selects:
             total, divisor = b.select(divisor.equals(0), 0, total) + 0, None  # Adding quiets a NaN.
-        if self.kind.family != "float":
+        if self.arithmetic.quotient is not None:
+            kind = formats.number_kind(self.arithmetic.quotient)
+            total = total.to(kind)
+            if divisor is not None:
+                # Where the divisor is 0, so is the total.
+                total, divisor = b.divide_unless(total.equals(0), total, divisor.to(kind)), None
+            if dtypes.is_integer(types.image):
+                return formats.encode_integer(b.rint(total).to(I32), types.image)
+        if total.kind.family != "float":
             return formats.encode_integer(self._finish_exactly(total, high, divisor, addends), types.image)
         if divisor is not None:
-            total = b.select(divisor.equals(0), 0, total / divisor)
+            total = b.divide_unless(divisor.equals(0), total, divisor)
         for addend in addends:
             total = total + addend.to(self.kind)
         if self.arithmetic.saturate and not dtypes.is_integer(types.image):

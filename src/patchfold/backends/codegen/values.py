@@ -156,6 +156,10 @@ class Builder(ABC):
             self.spread(condition, lanes), self.spread(pair[0], lanes), self.spread(pair[1], lanes)
         )
 
+    def divide_unless(self, skipped: Value, dividend: Value, divisor: Value) -> Value:
+        """A quotient of floats, or 0."""
+        return self.select(skipped, 0, dividend / divisor)
+
     def minimum(self, left: Index, right: Index) -> Index:
         if isinstance(left, int) and isinstance(right, int):
             return min(left, right)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from patchfold.backends.codegen.late import Late
-from patchfold.backends.codegen.values import Builder, Condition, Index, every
+from patchfold.backends.codegen.values import Builder, Condition, Index, Value, every
 from patchfold.core.geometry import Axis
 
 
@@ -63,13 +63,36 @@ class Lattice(NamedTuple):
 
     def candidates(self, b: Builder, cell: Index) -> Iterator[Contribution]:
         """Written out, every tap that could reach a cell, each with whether it does."""
+        lowest = self._lowest(b, cell)
+        for steps in reversed(range(self._most)):
+            yield self._candidate(b, lowest, steps)
+
+    def rotated(self, b: Builder, cell: Index) -> list[tuple[Contribution, Value]]:
+        """The candidates, rotated so that at each place neighbouring cells have the same window.
+
+        Each comes with whether it is early. The early ones, and then the others, are in ascending order.
+        """
+        lowest, most = self._lowest(b, cell), self._most
+        last = b.value(b.maximum(lowest.window, 0)) // self.window_step % most
+        return [
+            (
+                self._candidate(b, lowest, b.select(last < place, last + (most - place), last - place)),
+                last < place,
+            )
+            for place in range(most)
+        ]
+
+    @property
+    def _most(self) -> int:
         assert isinstance(self.kernel, int)
         assert isinstance(self.tap_step, int)
-        lowest = self._lowest(b, cell)
-        for steps in reversed(range(-(-self.kernel // self.tap_step))):
-            tap, window = lowest.tap + steps * self.tap_step, lowest.window - steps * self.window_step
-            in_kernel = (steps + 1) * self.tap_step <= self.kernel or tap < self.kernel
-            yield Contribution(tap, window, every((lowest.valid, in_kernel, b.within(window, self.windows))))
+        return -(-self.kernel // self.tap_step)
+
+    def _candidate(self, b: Builder, lowest: Contribution, steps: Index) -> Contribution:
+        tap, window = lowest.tap + steps * self.tap_step, lowest.window - steps * self.window_step
+        surely = (steps + 1 if isinstance(steps, int) else self._most) * self.tap_step <= self.kernel
+        in_kernel = surely or tap < self.kernel
+        return Contribution(tap, window, every((lowest.valid, in_kernel, b.within(window, self.windows))))
 
     def steps(self, b: Builder, cell: Index) -> tuple[Index, Index]:
         """A range with as many rounds as taps reach the cell."""

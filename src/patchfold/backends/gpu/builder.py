@@ -142,6 +142,12 @@ class KernelBuilder(Builder):
     def choose(self, condition: Value, yes: Value, no: Value) -> Value:
         return self.define(f"{condition.handle} ? {yes.handle} : {no.handle}", yes.kind)
 
+    def divide_unless(self, skipped: Value, dividend: Value, divisor: Value) -> Value:
+        """A zero on either side would send the whole warp through the division's slow path."""
+        return super().divide_unless(
+            skipped, *(self.select(skipped, 1, side) for side in (dividend, divisor))
+        )
+
     def convert(self, value: Value, kind: Kind) -> Value:
         return self.define(self._cast(value.handle, kind), kind)
 

@@ -19,6 +19,9 @@ from patchfold.core.problem import Problem, Views
 from patchfold.core.protocols import Shortcut, Status
 from patchfold.core.view import HOST, Device, View
 
+# What stays reserved for copies of host arrays, such as weights: the least that the driver maps.
+_POOL_BYTES = 32 * 2**20
+
 # A CUDA graph refers to its kernels and to the host memory that it copies from, for as long as it likes.
 _captured: dict[int, Any] = {}
 
@@ -94,7 +97,7 @@ def _unload(device: Device, module: Any) -> None:
 
 
 class _Runtime(Runtime):
-    dialect = dialects.CUDA
+    dialect, divides_exactly = dialects.CUDA, True
 
     def __init__(self, device: Device) -> None:
         api, self.device = cuda.driver(), device
@@ -110,6 +113,19 @@ class _Runtime(Runtime):
         self.architecture = 10 * major + minor
         model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         self.name = f"{device} {model} (sm_{self.architecture})"
+
+    @functools.cached_property
+    def pool(self) -> Any:
+        """The device's own pool hands its memory back at every synchronisation, and is slow to get more."""
+        api, properties = cuda.driver(), cuda.driver().CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.device.key
+        pool, kept = check(api.cuMemPoolCreate(properties)), api.cuuint64_t(_POOL_BYTES)
+        check(
+            api.cuMemPoolSetAttribute(pool, api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept)
+        )
+        return pool
 
     def compile(self, source: str) -> _Kernel:
         return _Kernel(self.device, nvrtc.binary(source, self.architecture))
@@ -157,7 +173,11 @@ class _Queue(Queue):
         self.outlasts_call = source.form.device != HOST
 
     def allocate(self, size: int, content: Array | None) -> Pointer:
-        address = cuda.allocated(self.api.cuMemAllocAsync(max(size, 1), self.stream), size, self.device)
+        if self.capturing:  # The graph owns the memory.
+            returned = self.api.cuMemAllocAsync(max(size, 1), self.stream)
+        else:
+            returned = self.api.cuMemAllocFromPoolAsync(max(size, 1), _runtime(self.device).pool, self.stream)
+        address = cuda.allocated(returned, size, self.device)
         self.allocated.append(address)
         if content is not None and size:
             if self.outlasts_call:  # Pinned memory would be read later, when the caller may have changed it.

@@ -89,9 +89,10 @@ class Runtime(ABC):
 
     dialect: Dialect
     name: str
+    divides_exactly = False  # whether a quotient of floats is correctly rounded
 
     def plan(self, problem: Problem) -> planning.Job:
-        return planning.plan(problem)
+        return planning.plan(problem, divides_exactly=self.divides_exactly)
 
     def builder(self, job: planning.Job) -> KernelBuilder:
         return KernelBuilder(self.dialect, job.index_kind, job.block)

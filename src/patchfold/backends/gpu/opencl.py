@@ -109,6 +109,8 @@ class _Runtime(Runtime):
     def __init__(self, context: Any, own_queue: Any) -> None:
         self.context, self.own_queue = context, own_queue
         self.name = "; ".join(map(_name, context.devices))
+        rounds = _api().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.divides_exactly = all(device.single_fp_config & rounds for device in context.devices)
 
     def check(self, kinds: set[Kind]) -> None:
         if F64 in kinds and not all(device.double_fp_config for device in self.context.devices):
@@ -119,13 +121,11 @@ class _Runtime(Runtime):
 
     def compile(self, source: str) -> Any:
         cl = _api()
-        rounds = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        exact = all(device.single_fp_config & rounds for device in self.context.devices)
         with _reported(), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             # pyopencl, or the driver under it, keeps the binaries on disk.
             program = cl.Program(self.context, source).build(
-                ["-cl-fp32-correctly-rounded-divide-sqrt"] * exact
+                ["-cl-fp32-correctly-rounded-divide-sqrt"] * self.divides_exactly
             )
             return cl.Kernel(program, dialects.ENTRY), threading.Lock()
 

@@ -1,6 +1,5 @@
 """From a problem to a GPU schedule."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -13,13 +12,14 @@ from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import I32, I64, Kind
 from patchfold.backends.codegen.walks import classic_walk
-from patchfold.backends.gpu import tuning
+from patchfold.backends.gpu import search, tuning
 from patchfold.backends.gpu.builder import Buffer
 from patchfold.backends.gpu.kernels.fold import Fold, FoldAxis
 from patchfold.backends.gpu.kernels.unfold import Unfold, UnfoldAxis
-from patchfold.backends.gpu.sharing import Dimension, share
+from patchfold.backends.gpu.sharing import Dimension, depth_of, loaded_together, looped_axes, share
 from patchfold.backends.gpu.staging import result_name
 from patchfold.core.errors import BackendError
+from patchfold.core.narrowing import narrowed
 from patchfold.core.problem import Problem, Span, Views
 from patchfold.core.simplify import deepened, interleaved, simplify
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
@@ -33,14 +33,17 @@ class Job(NamedTuple):
     loop_bodies: int = 1  # see `ShaderBuilder`
 
 
-def plan(problem: Problem, shader: bool = False) -> Job:
+def plan(problem: Problem, shader: bool = False, divides_exactly: bool = False) -> Job:
     """In a ``shader`` no two threads store to one 32-bit word, provided that the result is dense."""
     if problem.algorithm == "scatter":
         raise BackendError(
             "algorithm='scatter' runs on the host, because on a GPU it would need atomic additions, whose "
             "order varies; use backend='cpu', or algorithm='gather' or 'gcd'"
         )
-    return (_plan_unfold if problem.arithmetic is None else _plan_fold)(simplify(problem), shader)
+    problem = simplify(problem)
+    if problem.algorithm == "auto" and not shader:
+        problem = narrowed(problem, divides_exactly)
+    return (_plan_unfold if problem.arithmetic is None else _plan_fold)(problem, shader)
 
 
 def _for_shaders(choices: tuning.Choices, itemsize: int) -> tuning.Choices:
@@ -76,10 +79,11 @@ def _step(stride: int, itemsize: int) -> int:
     return stride // itemsize if abs(stride) in (0, itemsize) else Late(stride // itemsize)
 
 
-def _window(span: Span) -> Window:
+def _window(problem: Problem, span: Span) -> Window:
     axis = span.axis
+    sizes = Late(axis.size), Late(axis.before), Late(axis.windows)
     return Window(
-        axis.kernel, axis.stride, axis.dilation, Late(axis.size), Late(axis.before), Late(axis.windows)
+        axis.kernel, axis.stride, axis.dilation, *sizes, problem.pad_mode != "constant" and axis.near
     )
 
 
@@ -97,24 +101,10 @@ def _dimensions(
     return sorted((each for each in found if each.size > 1), key=lambda each: -abs(each.stride))
 
 
-def _depth(problem: Problem, sides: tuple[str, ...]) -> int:
-    """How many elements of the last plane can be accessed at once, if it is dense on both sides."""
-    if not problem.planes or problem.planes[-1][1:3] != (
-        problem.image.dtype.itemsize,
-        problem.cols.dtype.itemsize,
-    ):
-        return 1
-    rest = problem._replace(planes=problem.planes[:-1])
-    return math.gcd(
-        problem.planes[-1].size,
-        *(rest.alignment(side) // getattr(rest, side).dtype.itemsize for side in sides),
-    )
-
-
 def _widened(problem: Problem) -> Problem:
     """An im2col of wider elements, where neighbours always move together."""
     deep = deepened(problem, MAX_ALIGNMENT // problem.cols.dtype.itemsize)
-    group = _depth(deep, ("image", "cols"))
+    group = depth_of(deep, ("image", "cols"))
     if group == 1:
         return problem
     *planes, plane = deep.planes
@@ -134,7 +124,7 @@ def _plan_unfold(problem: Problem, shader: bool) -> Job:
     every_loop = loops.loops_of(problem, "plane", "tap", "window")
     dimensions = _dimensions(problem, every_loop, loops.cols_stride)
     choices = tuning.for_unfold(problem, [dimension.loop for dimension in dimensions])
-    choices = _for_shaders(choices, itemsize) if shader else choices
+    choices = _for_shaders(choices, itemsize) if shader else search.improved(problem, dimensions, choices)
     mapping = share(dimensions, problem.cols, choices, index)
     words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
     image, cols = buffers(problem)
@@ -143,7 +133,8 @@ def _plan_unfold(problem: Problem, shader: bool) -> Job:
         mapping=mapping,
         planes=_strides(problem, loops.loops_of(problem, "plane"), loops.image_stride, itemsize),
         axes=tuple(
-            UnfoldAxis(_window(span), _step(span.image, itemsize), span.axis.padded) for span in problem.spans
+            UnfoldAxis(_window(problem, span), _step(span.image, itemsize), span.axis.padded)
+            for span in problem.spans
         ),
         cols=_strides(problem, every_loop, loops.cols_stride, itemsize),
         pad_mode=problem.pad_mode,
@@ -155,16 +146,18 @@ def _plan_unfold(problem: Problem, shader: bool) -> Job:
 def _plan_fold(problem: Problem, shader: bool) -> Job:
     types, classic = FoldTypes.of(problem), problem.algorithm != "auto"
     deep = deepened(problem, MAX_ALIGNMENT // types.cols.itemsize)
-    problem = deep if not classic and _depth(deep, ("image", "cols")) > 1 else problem
+    problem = deep if not classic and depth_of(deep, ("image", "cols")) > 1 else problem
     planes, index = loops.loops_of(problem, "plane"), index_kind(problem)
     every_loop = loops.loops_of(problem, "plane", "element")
     dimensions = _dimensions(problem, every_loop, loops.image_stride)
     choices = tuning.CLASSIC if classic else tuning.for_fold(problem, [each.loop for each in dimensions])
-    choices = _for_shaders(choices, types.image.itemsize) if shader else choices
+    if shader:
+        choices = _for_shaders(choices, types.image.itemsize)
+    elif not classic:
+        choices = search.improved(problem, dimensions, choices)
     mapping = share(dimensions, problem.image, choices, index)
-    along_depth = mapping.along is not None and [mapping.along.loop] == planes[-1:]
     axes = tuple(_fold_axis(problem, span) for span in problem.spans)
-    taps = [axis.shape.most_taps for axis in axes]
+    looped = looped_axes(problem, choices.unrolled)
     bias_size = 1 if types.bias is None else types.bias.itemsize
     schedule = Fold(
         buffers=buffers(problem),
@@ -172,10 +165,9 @@ def _plan_fold(problem: Problem, shader: bool) -> Job:
         types=types,
         pad_mode=problem.pad_mode,
         axes=axes,
-        looped=next(
-            (dim for dim in range(len(taps)) if math.prod(taps[dim:]) <= choices.unrolled), len(taps)
-        ),
-        lanes=math.gcd(mapping.width, _depth(problem, ("cols",))) if along_depth else 1,
+        looped=looped,
+        lanes=loaded_together(problem, mapping),
+        rotates=choices.rotates and looped < len(axes),
         cols=_strides(problem, planes, loops.cols_stride, types.cols.itemsize),
         bias=tuple((loop, _step(problem.planes[loop.dim].bias, bias_size)) for loop in planes),
         image=_strides(problem, every_loop, loops.image_stride, types.image.itemsize),
@@ -187,4 +179,4 @@ def _fold_axis(problem: Problem, span: Span) -> FoldAxis:
     tap, window = (_step(stride, problem.cols.dtype.itemsize) for stride in (span.tap, span.window))
     weight = 0 if problem.weights is None else _step(span.weight, problem.weights.dtype.itemsize)
     walk = None if problem.algorithm == "auto" else classic_walk(problem.algorithm, span.axis)
-    return FoldAxis(_window(span), tap, window, weight, walk)
+    return FoldAxis(_window(problem, span), tap, window, weight, walk)

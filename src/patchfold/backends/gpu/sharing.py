@@ -8,7 +8,7 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import Kind, floor_power_of_two
 from patchfold.backends.gpu.kernels.mapping import Digit, Divisor, Limit, Threads
 from patchfold.backends.gpu.tuning import Choices
-from patchfold.core.problem import Operand
+from patchfold.core.problem import Operand, Problem
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
 
 
@@ -46,7 +46,9 @@ def share(dimensions: list[Dimension], result: Operand, choices: Choices, index:
         or (width > 1 and repeated == dimensions[-1])
     ):
         repeated, group = None, 1
-    repeat = 1 if repeated is None else min(choices.repeat, floor_power_of_two(repeated.size))
+    repeat = 1 if repeated is None else choices.repeat
+    if repeated is not None and repeat > repeated.size:
+        repeat = floor_power_of_two(repeated.size)
     parts = _parts(dimensions, 1 if flat else width, repeated, repeat, group, choices)
     limited = {part.dimension for part in parts if _may_overrun(part, parts, width, flat)}
     radices = [
@@ -115,3 +117,36 @@ def _may_overrun(part: _Part, parts: list[_Part], width: int, flat: bool) -> boo
     if flat and part == parts[-1] and math.prod(each.radix for each in parts) % width:
         return True
     return part.radix * part.scale > part.dimension.size
+
+
+def depth_of(problem: Problem, sides: tuple[str, ...]) -> int:
+    """How many elements of the last plane can be accessed at once, if it is dense on both sides."""
+    if not problem.planes or problem.planes[-1][1:3] != (
+        problem.image.dtype.itemsize,
+        problem.cols.dtype.itemsize,
+    ):
+        return 1
+    rest = problem._replace(planes=problem.planes[:-1])
+    return math.gcd(
+        problem.planes[-1].size,
+        *(rest.alignment(side) // getattr(rest, side).dtype.itemsize for side in sides),
+    )
+
+
+def loaded_together(problem: Problem, mapping: Threads) -> int:
+    """How many neighbours of a col2im take the same taps, and lie side by side in the columns."""
+    along_depth = mapping.along is not None and mapping.along.loop == Loop("plane", len(problem.planes) - 1)
+    return math.gcd(mapping.width, depth_of(problem, ("cols",))) if along_depth else 1
+
+
+def looped_axes(problem: Problem, unrolled: int) -> int:
+    """How many of the first axes of a col2im are loops, if so many taps may be written out."""
+    taps = [span.axis.most_taps for span in problem.spans]
+    return next((dim for dim in range(len(taps)) if math.prod(taps[dim:]) <= unrolled), len(taps))
+
+
+def places(mapping: Threads) -> int:
+    """How many of a thread's results differ in more than their plane."""
+    along, repeated = mapping.along, mapping.repeated
+    neighbours = 1 if along is not None and along.loop.role == "plane" else mapping.width
+    return neighbours * (1 if repeated is None or repeated.loop.role == "plane" else mapping.repeat)

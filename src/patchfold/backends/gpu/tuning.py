@@ -7,8 +7,8 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import floor_power_of_two
 from patchfold.core.problem import Problem
 
-_SECTOR, _LINE = 32, 128  # bytes that are fetched together, and that are looked up together
-_MOST_BYTES = 16  # in one access
+SECTOR, LINE = 32, 128  # bytes that are fetched together, and that are looked up together
+MOST_BYTES = 16  # in one access
 # A thread needs about this many loads under way to hide the latency of memory.
 _LOADS_IN_FLIGHT = 8
 
@@ -25,6 +25,7 @@ class Choices(NamedTuple):
     streaming: bool = False
     unrolled: int = 32  # the most taps that are written out
     block: int = 256
+    rotates: bool = False  # see `Fold`
 
 
 # One thread for each element, and loops over the taps.
@@ -38,18 +39,18 @@ def for_unfold(problem: Problem, order: list[Loop]) -> Choices:
     itemsize, inner = problem.cols.dtype.itemsize, order[-1]
     step = abs(loops.image_stride(problem, inner))
     windows = [loop for loop in order if loop.role == "window"]
-    if inner.role == "tap" and windows and loops.count_of(problem, inner) * step < _SECTOR:
+    if inner.role == "tap" and windows and loops.count_of(problem, inner) * step < SECTOR:
         # A warp's loads touch a sector for each row of a patch; the next windows use the rest of it.
         return Choices(_per_word(itemsize), 8, windows[-1], streaming=True)
     densest = min(order, key=lambda loop: abs(loops.image_stride(problem, loop)))
-    if step >= _SECTOR > abs(loops.image_stride(problem, densest)) and densest.role == "plane":
+    if step >= SECTOR > abs(loops.image_stride(problem, densest)) and densest.role == "plane":
         return Choices(
-            _MOST_BYTES // max(itemsize, 4), fastest=_patch(problem, inner, densest), streaming=True
+            MOST_BYTES // max(itemsize, 4), fastest=_patch(problem, inner, densest), streaming=True
         )
     # A warp's load costs a cycle for each cache line that it spans, so spread sources go narrow.
-    width = _MOST_BYTES // itemsize if step <= itemsize else min(4, max(_per_word(itemsize), _SECTOR // step))
+    width = MOST_BYTES // itemsize if step <= itemsize else min(4, max(_per_word(itemsize), SECTOR // step))
     # Four planes share one decoding; wide elements have little of it to share.
-    repeat = 2 if itemsize == _MOST_BYTES else 4
+    repeat = 2 if itemsize == MOST_BYTES else 4
     return Choices(min(8, floor_power_of_two(width)), repeat, _outermost_plane(order), streaming=True)
 
 
@@ -60,9 +61,9 @@ def for_fold(problem: Problem, order: list[Loop]) -> Choices:
     if problem.pad_mode != "constant":  # The loops over mirrors would be written out for every neighbour.
         return Choices(1, unrolled=16)
     itemsize, inner = problem.cols.dtype.itemsize, order[-1]
-    steps = {loop: _cols_step(problem, loop) for loop in order}
+    steps = {loop: cols_step(problem, loop) for loop in order}
     densest = min(order, key=steps.__getitem__)
-    if steps[inner] >= _SECTOR and steps[densest] < steps[inner] and steps[densest] <= _LINE:
+    if steps[inner] >= SECTOR and steps[densest] < steps[inner] and steps[densest] <= LINE:
         # A warp reads along the columns, and a block covers enough of the image to use what it has fetched.
         following = [
             (loop, 8) for loop in order[::-1] if loop.role == "element" and loop not in (inner, densest)
@@ -72,7 +73,7 @@ def for_fold(problem: Problem, order: list[Loop]) -> Choices:
             4, fastest=((densest, radix), (inner, 32 // floor_power_of_two(radix)), *following[:1])
         )
     if inner.role == "plane" and steps[inner] == itemsize and loops.count_of(problem, inner) % 2 == 0:
-        return Choices(_MOST_BYTES // itemsize)
+        return Choices(MOST_BYTES // itemsize)
     loads = problem.cols_elements / problem.image_elements
     if loads < _LOADS_IN_FLIGHT:
         return Choices(2 * _per_word(itemsize), 2, _outermost_plane(order))
@@ -83,7 +84,7 @@ def for_fold(problem: Problem, order: list[Loop]) -> Choices:
     return Choices(_per_word(itemsize), unrolled=64 // _per_word(itemsize) if plain else 32)
 
 
-def _cols_step(problem: Problem, loop: Loop) -> int:
+def cols_step(problem: Problem, loop: Loop) -> int:
     """How far the entries of two neighbouring results lie apart."""
     if loop.role == "plane":
         return abs(problem.planes[loop.dim].cols)

@@ -98,7 +98,7 @@ class Workload:
     def run(self, direction: str, data: Any, **more: Any) -> Any:
         if direction == "im2col":
             return pf.im2col(data, **self.options, **more)
-        how = {"reduce": self.reduce, "weights": self.weights, "dtype": self.dtype}
+        how: dict[str, Any] = {"reduce": self.reduce, "weights": self.weights, "dtype": self.dtype}
         with warnings.catch_warnings(action="ignore"):  # A mean may leave a border.
             return pf.col2im(data, self.shape, **self.options, **how, **more)
 

@@ -77,7 +77,7 @@ class UnfoldElementwise(NamedTuple):
                 if self.pad_mode == "constant":
                     inside.append(b.within(position, shape.size))
                 else:
-                    position = axes.source(b, position, shape.size, self.pad_mode)
+                    position = axes.source(b, position, shape.size, self.pad_mode, shape.near)
                 source, target = (
                     source + position * axis.image,
                     target + tap * axis.tap + window * axis.window,

@@ -126,7 +126,7 @@ class RowFinisher:
         if layout.relay is None and layout.phases == 1:
             return row
         first = cells.origin if layout.phases > 1 else cells.first
-        totals = self.frame.scratch + scratch.rows
+        totals: Index = self.frame.scratch + scratch.rows
         divisors, (planes, steps) = totals + scratch.row_bytes, across[0] if across else (1, _Row(0, 0, 0, 0))
         self._relay(cells.stop - first, planes, row.totals, steps.totals, totals)
         if self._merges_only:

@@ -46,8 +46,9 @@ class UnfoldTiles(NamedTuple):
         for item in frame.claimed(b):
             pieces, first = self._locate(b, item)
             following = NextTile(b, self._locate(b, item + 1)[1] - first if self.prefetches else None)
+            source: Index = frame.image + first
             if stager is None:
-                source, copier.following = frame.image + first, following
+                copier.following = following
             else:
                 loops = (level.loop for level in self.levels)
                 source = stager.stage(dict(zip(loops, pieces, strict=True)), following)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import LINE
-from patchfold.core.tiles import shrink_cheaply
+from patchfold.core.tiles import cut_up, shrink_cheaply
 
 # Starting a contiguous piece of memory: a line is wasted, and a written piece shares one with its neighbour.
 READ_PIECE, WRITTEN_PIECE = 2 * LINE, 4 * LINE
@@ -26,21 +26,8 @@ _L2_COST = 1.1
 def access(dimensions: Iterable[tuple[float, int]], itemsize: int, each_piece: int) -> float:
     """Reading or writing a box of (count, stride)."""
     box = list(dimensions)
-    (piece, pieces), (dense, records) = cut_up(box, itemsize), cut_up(box, itemsize, gap=0)
+    (piece, pieces), (dense, records) = cut_up(box, itemsize, LINE - 1), cut_up(box, itemsize, 0)
     return pieces * (piece + each_piece) + (_RECORD * records if dense < _RECORD_BYTES else 0)
-
-
-def cut_up(
-    dimensions: Iterable[tuple[float, int]], itemsize: int, gap: int = LINE - 1
-) -> tuple[float, float]:
-    """The length and the number of the pieces of memory that a box lies in, if short gaps count as used."""
-    piece, pieces = float(itemsize), 1.0
-    for stride, count in sorted((abs(stride), count) for count, stride in dimensions if count > 1):
-        if pieces > 1 or stride > piece + gap:
-            pieces *= count
-        else:
-            piece += (count - 1) * stride
-    return piece, pieces
 
 
 def cut(

@@ -9,14 +9,13 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.frame import Job
 from patchfold.backends.cpu.kernels.fold_layout import Fusion, Pace, TiledAxis, TiledPlane
 from patchfold.backends.cpu.kernels.fold_tiles import FoldTiles
-from patchfold.backends.cpu.planning import costs
 from patchfold.backends.cpu.planning.fold_strategy import Strategy
 from patchfold.backends.cpu.planning.fold_tiling import Tiles
 from patchfold.backends.cpu.planning.tuning import Tuning, contiguous_bytes
 from patchfold.backends.cpu.readahead import PIECE_BYTES
 from patchfold.backends.cpu.target import LINE, Target
 from patchfold.core.problem import Problem
-from patchfold.core.tiles import tile_count
+from patchfold.core.tiles import cut_up, tile_count
 from patchfold.core.view import byte_span
 
 # Several streams at once are best prefetched only a little ahead.
@@ -69,7 +68,9 @@ def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> tuple[Pace | None, int | 
         return None, _PREFETCH_BYTES, False
     if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
         return pace, None, False
-    piece, _ = costs.cut_up(((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize)
+    piece, _ = cut_up(
+        ((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize, LINE - 1
+    )
     if piece >= tuning.stream:
         return None, _PREFETCH_BYTES, False
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:

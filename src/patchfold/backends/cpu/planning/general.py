@@ -95,6 +95,9 @@ def _strides(problem: Problem) -> tuple[tuple[PlaneStrides, ...], tuple[AxisStri
     axes = []
     for span in problem.spans:
         image, tap, window, weight = map(Late, span[1:])
+        shape = (
+            Baking(tiny=False).window(span)._replace(near=problem.pad_mode != "constant" and span.axis.near)
+        )
         walk = classic_walk(problem.algorithm, span.axis) if problem.algorithm in ("gather", "gcd") else None
-        axes.append(AxisStrides(Baking(tiny=False).window(span), image, tap, window, weight, walk))
+        axes.append(AxisStrides(shape, image, tap, window, weight, walk))
     return tuple(PlaneStrides(*map(Late, plane[1:])) for plane in problem.planes), tuple(axes)

@@ -65,9 +65,8 @@ class Baking(NamedTuple):
 
     def window(self, span: Span) -> Window:
         axis = span.axis
-        return Window(
-            axis.kernel, axis.stride, axis.dilation, *map(self.size, (axis.size, axis.before, axis.windows))
-        )
+        size, before, windows = map(self.size, (axis.size, axis.before, axis.windows))
+        return Window(axis.kernel, axis.stride, axis.dilation, size, before, windows)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -6,6 +6,9 @@
     image              ^ one thread
 
 The innermost taps are written out with predicated loads, so that many are in flight at once.
+
+In "rows", the same tap of neighbouring elements lies in different windows, a cache line each. So the taps of
+the last axis can be loaded in a rotated order, in which neighbours read one window, and then added in turn.
 """
 
 import itertools
@@ -41,6 +44,7 @@ class Fold(NamedTuple):
     axes: tuple[FoldAxis, ...]
     looped: int  # how many of the first axes are loops rather than written out
     lanes: int  # neighbours that take the same taps, and are loaded together
+    rotates: bool
     cols: tuple[tuple[Loop, Index], ...]  # the planes' strides
     bias: tuple[tuple[Loop, Index], ...]
     image: tuple[tuple[Loop, Index], ...]
@@ -77,7 +81,7 @@ class Fold(NamedTuple):
             mirrored = self.pad_mode != "constant"
             sums = [[Tally(folder) for _ in tallies] if mirrored else tallies for _, tallies in group]
             for taps in self._contributions(b, cell, ()):
-                self._add(b, folder, taps, [point for point, _ in group], sums)
+                self._add(b, folder, taps, cell, [point for point, _ in group], sums)
             for (_, tallies), cells in zip(group, sums, strict=True) if mirrored else ():
                 for tally, own in zip(tallies, cells, strict=True):
                     tally.absorb(own)
@@ -86,7 +90,7 @@ class Fold(NamedTuple):
         self, b: KernelBuilder, cell: list[Index], outer: tuple[Contribution, ...]
     ) -> Iterator[tuple[Contribution, ...]]:
         dim = len(outer)
-        if dim == len(self.axes):
+        if dim == len(self.axes) - self.rotates:
             yield outer
             return
         axis, lattice = self.axes[dim], self.axes[dim].shape.lattice
@@ -104,9 +108,30 @@ class Fold(NamedTuple):
         b: KernelBuilder,
         folder: Folder,
         taps: tuple[Contribution, ...],
+        cell: list[Index],
         points: list[Point],
         sums: list[list[Tally]],
     ) -> None:
+        tallies = [tally for lanes in sums for tally in lanes]
+        if not self.rotates:
+            values, share = self._entries(b, folder, taps, points)
+            for tally, value in zip(tallies, values, strict=True):
+                tally.add(value, share)
+            return
+        loaded = [
+            (self._entries(b, folder, (*taps, each), points), early)
+            for each, early in self.axes[-1].shape.lattice.rotated(b, cell[-1])
+        ]
+        turns = [*loaded[1:], *((entries, early.equals(False)) for entries, early in loaded)]
+        for (values, share), due in turns:
+            with b.when(due):
+                for tally, value in zip(tallies, values, strict=True):
+                    tally.add(value, share)
+
+    def _entries(
+        self, b: KernelBuilder, folder: Folder, taps: tuple[Contribution, ...], points: list[Point]
+    ) -> tuple[list[Value], Value]:
+        """What one tap adds to each lane of each point, and to their divisor."""
         steps = list(zip(taps, self.axes, strict=True))
         valid = every(each.valid for each in taps)
         entry = total(each.tap * axis.tap + each.window * axis.window for each, axis in steps)
@@ -116,13 +141,16 @@ class Fold(NamedTuple):
             weight = folder.weight(bits)
         # A load that is skipped gives zero bits: an entry of 0 with a weight of 0, which a sum ignores.
         share = folder.share(weight) if weight is not None else b.select(valid, folder.share(None), 0)
-        for point, tallies in zip(points, sums, strict=True):
-            loaded = self._read(b, "cols", point.offset(self.cols, entry), valid & point.exists, self.lanes)
-            for tally, bits in zip(tallies, loaded, strict=True):
-                value = folder.contribution(bits, weight)
-                tally.add(
-                    b.select(valid, value, folder.identity) if folder.arithmetic.selects else value, share
-                )
+        values = [
+            folder.contribution(bits, weight)
+            for point in points
+            for bits in self._read(
+                b, "cols", point.offset(self.cols, entry), valid & point.exists, self.lanes
+            )
+        ]
+        if folder.arithmetic.selects:
+            values = [b.select(valid, value, folder.identity) for value in values]
+        return values, share
 
     def _finish(self, b: KernelBuilder, points: list[Point], tallies: list[Tally]) -> None:
         image, index = self.buffers[0], points[0].offset(self.image)

@@ -46,7 +46,7 @@ class Unfold(NamedTuple):
             if padded and self.pad_mode == "constant":
                 inside = inside & b.within(position, shape.size)
             elif padded:
-                position = axes.source(b, position, shape.size, self.pad_mode)
+                position = axes.source(b, position, shape.size, self.pad_mode, shape.near)
             index = index + position * stride
         index = point.offset(self.planes, index)
         return b.load(self.buffers[0], index, 1, inside, [b.value(word).to(U32) for word in self.pad_words])

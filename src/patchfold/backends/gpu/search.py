@@ -1,0 +1,118 @@
+"""Improving on the rules of `tuning` for a large problem, by a model of the time that each sharing takes."""
+
+import functools
+import math
+from typing import Any, TypeAlias, cast
+
+from patchfold.backends.codegen import loops
+from patchfold.backends.codegen.values import I64
+from patchfold.backends.gpu import traffic
+from patchfold.backends.gpu.sharing import Dimension, loaded_together, looped_axes, places, share
+from patchfold.backends.gpu.tuning import MOST_BYTES, Choices, cols_step
+from patchfold.core.problem import Problem
+
+# A smaller problem takes little longer than its launch, and a search would cost each new size milliseconds.
+LARGE = 16 * 2**20
+# The model is rough, so the rules' choice stands unless another promises to be this much faster.
+_RULES_BIAS = 0.93
+# No search is made if the rules come within this factor of the time that memory takes.
+_FAIR = 1.2
+# Beyond these a thread runs out of registers, and its code takes long to compile.
+_MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 16, 64
+# The threads that an H100 runs at once. The last wave of them leaves it half idle.
+_RESIDENT = 132 * 2048
+_CYCLES_PER_BYTE = 0.08
+
+_Change: TypeAlias = dict[str, Any]  # to some fields of the choices
+
+
+def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices) -> Choices:
+    """From a few starts, take the best change of each kind in turn."""
+    moved = problem.image_bytes + problem.cols_bytes
+    if moved < LARGE or not dimensions:
+        return ruled
+    search = _Search(problem, dimensions)
+    to_beat = search.cycles(ruled) * _RULES_BIAS
+    if to_beat < _FAIR * _RULES_BIAS * moved * _CYCLES_PER_BYTE:
+        return ruled
+    kinds, plain = search.changes(), ruled._replace(width=1, repeat=1, repeated=None, fastest=())
+    found = []
+    for choices, order in ((ruled, kinds), (plain, kinds[::-1])):
+        for kind in (*order, *order):
+            choices = min((search.fitted(choices._replace(**change)) for change in kind), key=search.cost)
+        found.append(choices)
+    best = min(found, key=search.cost)
+    return best if search.cost(best) < to_beat else ruled
+
+
+class _Search:
+    def __init__(self, problem: Problem, dimensions: list[Dimension]) -> None:
+        self.problem, self.dimensions, self.folds = problem, dimensions, problem.arithmetic is not None
+        self.result = problem.image if self.folds else problem.cols
+        self.mapping = functools.cache(lambda choices: share(dimensions, self.result, choices, I64))
+        self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
+
+    def cycles(self, choices: Choices) -> float:
+        """Of one multiprocessor, fitted to the times of 5,000 kernels on an H100. The slowest part counts most."""
+        mapping = self.mapping(choices)
+        each = traffic.count(self.problem, mapping, choices)
+        parts = (
+            _CYCLES_PER_BYTE * each.dram,
+            0.85 * each.read_lines
+            + 0.4 * each.evicted
+            + 3 * each.written_lines
+            + 0.55 * each.written_sectors,
+            3.4 * each.loads,
+            each.searches + each.checks + 0.7 * each.values + 12 * each.divisions,
+            19 * each.waits + 0.26 * each.loaded_lines,
+        )
+        return math.cbrt(sum(part**3 for part in parts)) * (1 + _RESIDENT / cast("int", mapping.threads) / 2)
+
+    def fitted(self, choices: Choices) -> Choices:
+        """With as many taps written out as suit a thread's results."""
+        choices = choices._replace(unrolled=0, block=Choices(1).block)
+        mapping = self.mapping(choices)
+        lanes = loaded_together(self.problem, mapping) if self.folds else 1
+        return choices._replace(unrolled=_MOST_LOADS * lanes // (mapping.width * mapping.repeat) * self.folds)
+
+    def _fits(self, choices: Choices) -> bool:
+        mapping, spans = self.mapping(choices), self.problem.spans
+        if not (self.folds and spans):
+            return mapping.width * mapping.repeat <= _MOST_COPIES
+        # A loop over a row's taps has few loads in flight, and loops for each place run one after the other.
+        row_looped = choices.unrolled < spans[-1].axis.most_taps <= _MOST_LOADS
+        serial = looped_axes(self.problem, choices.unrolled) > 0 and places(mapping) > 1
+        return mapping.width * mapping.repeat <= _MOST_SUMS and not (row_looped or serial)
+
+    def changes(self) -> list[list[_Change]]:
+        """The alternatives of each kind."""
+        *outer, inner = self.dimensions
+        dense, most = sorted(outer, key=self._step), MOST_BYTES // self.result.dtype.itemsize
+        widths: list[_Change] = [{"width": width} for width in (1, 2, 4, 8) if width <= most]
+        planes = [each for each in self.dimensions if each.loop.role == "plane"]
+        repeats: list[_Change] = [
+            {"repeat": _even(each.size, repeat), "repeated": each.loop}
+            for each in dict.fromkeys([*planes, *([*dense[:1], *outer[-1:]] if self.folds else dense[:2])])
+            for repeat in ((2, 4, 8) if self.folds else (4, 8, 16))
+        ]
+        patches: list[_Change] = [
+            {"fastest": ((inner.loop, lanes), (each.loop, _even(each.size, across)))}
+            for each in dense[:1]
+            for lanes, across in ((32, 8), (8, 4), (8, 16), (2, 16))
+            if inner.size > lanes
+        ]
+        rotations = [{"rotates": each} for each in (False, True)[: 1 + self._may_rotate()]]
+        return [widths, [{"fastest": ()}, *patches], [{"repeat": 1, "repeated": None}, *repeats], rotations]
+
+    def _step(self, dimension: Dimension) -> int:
+        """In the input."""
+        return abs((cols_step if self.folds else loops.image_stride)(self.problem, dimension.loop))
+
+    def _may_rotate(self) -> bool:
+        rows = self.problem.spans[-1:] if self.folds else ()
+        return any(span.axis.most_taps > 1 and abs(span.tap) < abs(span.window) for span in rows)
+
+
+def _even(size: int, most: int) -> int:
+    """The length of parts of up to ``most`` that wastes least."""
+    return -(-size // -(-size // most))

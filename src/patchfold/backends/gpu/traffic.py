@@ -1,0 +1,165 @@
+"""What a sharing of the work asks of each part of a GPU, counted without running it."""
+
+import math
+from typing import NamedTuple, TypeAlias, cast
+
+from patchfold.backends.codegen import loops
+from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.gpu.kernels.mapping import Threads
+from patchfold.backends.gpu.sharing import loaded_together, looped_axes, places
+from patchfold.backends.gpu.tuning import LINE, SECTOR, Choices
+from patchfold.core.problem import Problem
+from patchfold.core.tiles import cut_up
+
+_WARP = 32
+_BURST = 64  # bytes that memory delivers at once
+# The L2 cache keeps the input for a second use while about this much traffic passes.
+_REMEMBERED = 16 * 2**20
+
+_Box: TypeAlias = list[tuple[float, float]]  # of (count, stride)
+
+
+class Traffic(NamedTuple):
+    """Over a whole launch. Instructions count once for each warp."""
+
+    dram: float  # bytes
+    read_lines: float  # from the L2 cache
+    evicted: float  # sectors that are loaded while the L1 cache is too crowded to keep them
+    written_lines: float
+    written_sectors: float
+    loads: float
+    loaded_lines: float  # from the L1 cache
+    searches: float  # a digit decoded, or a step of finding an axis's taps
+    checks: float  # of whether a tap lands
+    values: float  # that are converted and added, or packed
+    divisions: float
+    waits: float  # times that a warp waits for memory
+
+
+class _Extent(NamedTuple):
+    """Some evenly spaced coordinates of the result."""
+
+    loop: Loop
+    number: float
+    scale: int
+
+
+def count(problem: Problem, mapping: Threads, choices: Choices) -> Traffic:
+    return _Counter(problem, mapping, choices).traffic()
+
+
+class _Counter:
+    def __init__(self, problem: Problem, mapping: Threads, choices: Choices) -> None:
+        self.problem, self.mapping, self.block = problem, mapping, choices.block
+        self.folds, self.threads = problem.arithmetic is not None, cast("int", mapping.threads)
+        sizes = problem.image.dtype.itemsize, problem.cols.dtype.itemsize
+        self.read_size, self.written_size = sizes[::-1] if self.folds else sizes
+        self.lanes = loaded_together(problem, mapping) if self.folds else 1
+        self.looped = looped_axes(problem, choices.unrolled) if self.folds else 0
+        self.rotates = choices.rotates and self.looped < len(problem.spans)
+        self.warp = self._box(_WARP)
+
+    def traffic(self) -> Traffic:
+        problem, mapping, warps = self.problem, self.mapping, self.threads / _WARP
+        (taps, rounds), points = self._taps(), mapping.width // self.lanes
+        loads, own = warps * taps * points * mapping.repeat, mapping.width * mapping.repeat
+        # Lanes whose tap does not land load nothing.
+        landing = _WARP * (problem.cols_elements / (problem.image_elements * taps) if self.folds else 1)
+        loaded, size = self._one_load(), self.read_size * self.lanes
+        stride = loops.image_stride if self.folds else loops.cols_stride
+        stored: _Box = [(each.number, each.scale * stride(problem, each.loop)) for each in self.warp]
+        read_lines = self._fetched(self.block, LINE)
+        crowding = (read_lines / self.threads / rounds) ** 2  # The cache has about a line for each thread.
+        remembered = self.threads * _REMEMBERED / (problem.image_bytes + problem.cols_bytes)
+        apart = places(mapping)
+        return Traffic(
+            dram=self._fetched(remembered, _BURST) * _BURST + self.threads * own * self.written_size,
+            read_lines=read_lines,
+            evicted=loads * min(landing, _units(loaded, size, SECTOR)) * crowding / (crowding + 1),
+            written_lines=warps * mapping.repeat * _units(stored, self.written_size * mapping.width, LINE),
+            written_sectors=warps
+            * mapping.repeat
+            * _units(stored, self.written_size * mapping.width, SECTOR),
+            loads=loads,
+            loaded_lines=loads * min(landing, _units(loaded, size, LINE)),
+            searches=warps * self._searches(apart),
+            checks=warps * taps * apart * self.folds,
+            values=warps * taps * own * (1 + self.rotates),
+            divisions=warps * own * (problem.arithmetic is not None and problem.arithmetic.divides),
+            waits=warps * rounds * (apart if rounds > 1 else 1),
+        )
+
+    def _searches(self, apart: int) -> float:
+        decodings = self.mapping.width if self.mapping.along is None else 1
+        each_axis = (3 if self.folds else 1) * (1 if self.problem.pad_mode == "constant" else 2)
+        axes = len(self.problem.spans) * decodings + apart - 1
+        return len(self.mapping.digits) * decodings + axes * each_axis
+
+    def _taps(self) -> tuple[float, float]:
+        """How many taps a result tries, and in how many rounds of loops."""
+        axes = [span.axis for span in self.problem.spans] if self.folds else []
+        rounds: float = math.prod(min(axis.most_taps, axis.windows) for axis in axes[: self.looped])
+        for dim, axis in enumerate(axes if self.problem.pad_mode != "constant" else ()):
+            # A warp goes round again if any of its lanes has a mirror.
+            spanned = math.prod(each.number for each in self.warp if each.loop == Loop("element", dim))
+            rounds *= 1 + axis.padded * min(1, (axis.before + axis.overhang + spanned) / axis.size)
+        return rounds * math.prod(axis.most_taps for axis in axes[self.looped :]), rounds
+
+    def _box(self, threads: float) -> list[_Extent]:
+        """Where so many consecutive threads have their first result."""
+        box, step = [], float(self.mapping.width if self.mapping.along is None else 1)
+        for loop, radix, scale in self.mapping.digits:
+            size = cast("int", radix.number) if radix else math.inf
+            number = min(threads, max(1, size / step))
+            box.append(_Extent(loop, number, round(abs(cast("int", scale)) * step)))
+            threads, step = threads / number, max(1, step / size)
+        return [each for each in box if each.number > 1]
+
+    def _one_load(self) -> _Box:
+        """What a warp loads at once."""
+        problem, stride = self.problem, loops.cols_stride if self.folds else loops.image_stride
+        box: _Box = []
+        for loop, number, scale in self.warp:
+            if loop.role != "element":
+                box.append((number, scale * stride(problem, loop)))
+                continue
+            span = problem.spans[loop.dim]
+            rotated = self.rotates and loop.dim == len(problem.spans) - 1
+            # Neighbours go through the taps of one window, and of a few at once if those are dilated.
+            windows = min(number, span.axis.dilation) if rotated else 1
+            turn = span.axis.most_taps if rotated else 1
+            common = math.gcd(scale, span.axis.stride * turn)
+            taps = min(number / windows, span.axis.stride * turn / common)
+            box += [(taps, common * span.tap), (number / taps, scale // common * turn * span.window)]
+        return box
+
+    def _fetched(self, threads: float, unit: int) -> float:
+        """The units of memory that are read, if so many threads share what they fetch."""
+        problem, mapping, threads = self.problem, self.mapping, min(threads, self.threads)
+        own = [(mapping.along or mapping.digits[0], mapping.width), (mapping.repeated, mapping.repeat)]
+        reaches = [(each.loop, each.number * each.scale) for each in self._box(threads)]
+        spans: dict[Loop, float] = {}
+        for loop, reach in [*reaches, *((step.loop, number) for step, number in own if step)]:
+            spans[loop] = min(max(spans.get(loop, 1), reach), loops.count_of(problem, loop))
+        box: _Box = (
+            self._entries(spans)
+            if self.folds
+            else [(n, loops.image_stride(problem, x)) for x, n in spans.items()]
+        )
+        return _units(box, self.read_size, unit) * self.threads / threads
+
+    def _entries(self, spans: dict[Loop, float]) -> _Box:
+        """Those that land on a box of the image."""
+        box: _Box = [(n, self.problem.planes[x.dim].cols) for x, n in spans.items() if x.role == "plane"]
+        for dim, span in enumerate(self.problem.spans):
+            own = spans.get(Loop("element", dim), 1) / span.axis.stride
+            halo = max(0, span.axis.extent / span.axis.stride - 1) * (abs(span.tap) < abs(span.window))
+            windows = max(1, min(own + halo, span.axis.windows))
+            box += [(windows, span.window), (span.axis.kernel * min(1, own / windows), span.tap)]
+        return box
+
+
+def _units(box: _Box, size: int, unit: int) -> float:
+    """The lines or sectors that a box of aligned accesses of ``size`` bytes touches, on average."""
+    piece, pieces = cut_up(box, size, unit - size)
+    return pieces * (1 + (piece - size) / unit)
