@@ -19,9 +19,9 @@ _RULES_BIAS = 0.93
 _FAIR = 1.2
 # Beyond these a thread runs out of registers, and its code takes long to compile.
 _MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 16, 64
-# The threads that an H100 runs at once. The last wave of them leaves it half idle.
+# The threads that an H100 runs at once. The last wave of them leaves it partly idle.
 _RESIDENT = 132 * 2048
-_CYCLES_PER_BYTE = 0.08
+_CYCLES_PER_BYTE = 0.076
 
 _Change: TypeAlias = dict[str, Any]  # to some fields of the choices
 
@@ -53,20 +53,19 @@ class _Search:
         self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
 
     def cycles(self, choices: Choices) -> float:
-        """Of one multiprocessor, fitted to the times of 5,000 kernels on an H100. The slowest part counts most."""
+        """Of one multiprocessor, fitted to the times of 7,000 kernels on an H100. The slowest part counts most."""
         mapping = self.mapping(choices)
         each = traffic.count(self.problem, mapping, choices)
         parts = (
             _CYCLES_PER_BYTE * each.dram,
-            0.85 * each.read_lines
-            + 0.4 * each.evicted
-            + 3 * each.written_lines
-            + 0.55 * each.written_sectors,
-            3.4 * each.loads,
-            each.searches + each.checks + 0.7 * each.values + 12 * each.divisions,
-            19 * each.waits + 0.26 * each.loaded_lines,
+            each.read_lines + 0.2 * each.evicted + 2.9 * each.written_lines + 0.4 * each.written_sectors,
+            3.5 * each.loads,
+            0.75 * each.searches + 1.2 * each.checks + 0.55 * each.values + 8 * each.divisions,
+            16 * each.waits + 0.24 * each.loaded_lines,
         )
-        return math.cbrt(sum(part**3 for part in parts)) * (1 + _RESIDENT / cast("int", mapping.threads) / 2)
+        return math.cbrt(sum(part**3 for part in parts)) * (
+            1 + 0.4 * _RESIDENT / cast("int", mapping.threads)
+        )
 
     def fitted(self, choices: Choices) -> Choices:
         """With as many taps written out as suit a thread's results."""

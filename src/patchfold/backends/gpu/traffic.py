@@ -15,6 +15,8 @@ _WARP = 32
 _BURST = 64  # bytes that memory delivers at once
 # The L2 cache keeps the input for a second use while about this much traffic passes.
 _REMEMBERED = 16 * 2**20
+# A weight's load beside an entry's; a conversion to 64 bits beside an addition; a thread's start, in searches.
+_WEIGHT_LOAD, _WIDENING, _STARTING = 0.65, 4, 9
 
 _Box: TypeAlias = list[tuple[float, float]]  # of (count, stride)
 
@@ -71,7 +73,9 @@ class _Counter:
         read_lines = self._fetched(self.block, LINE)
         crowding = (read_lines / self.threads / rounds) ** 2  # The cache has about a line for each thread.
         remembered = self.threads * _REMEMBERED / (problem.image_bytes + problem.cols_bytes)
-        apart = places(mapping)
+        apart, arithmetic = places(mapping), problem.arithmetic
+        doubles = arithmetic is not None and arithmetic.accumulator.itemsize == 8
+        widens = doubles and self.read_size < 8
         return Traffic(
             dram=self._fetched(remembered, _BURST) * _BURST + self.threads * own * self.written_size,
             read_lines=read_lines,
@@ -80,12 +84,12 @@ class _Counter:
             written_sectors=warps
             * mapping.repeat
             * _units(stored, self.written_size * mapping.width, SECTOR),
-            loads=loads,
+            loads=loads + warps * taps * apart * (problem.weights is not None) * _WEIGHT_LOAD,
             loaded_lines=loads * min(landing, _units(loaded, size, LINE)),
             searches=warps * self._searches(apart),
             checks=warps * taps * apart * self.folds,
-            values=warps * taps * own * (1 + self.rotates),
-            divisions=warps * own * (problem.arithmetic is not None and problem.arithmetic.divides),
+            values=warps * taps * own * (1 + self.rotates + _WIDENING * widens),
+            divisions=warps * own * (arithmetic is not None and arithmetic.divides) * (1 + doubles),
             waits=warps * rounds * (apart if rounds > 1 else 1),
         )
 
@@ -93,7 +97,7 @@ class _Counter:
         decodings = self.mapping.width if self.mapping.along is None else 1
         each_axis = (3 if self.folds else 1) * (1 if self.problem.pad_mode == "constant" else 2)
         axes = len(self.problem.spans) * decodings + apart - 1
-        return len(self.mapping.digits) * decodings + axes * each_axis
+        return _STARTING + len(self.mapping.digits) * decodings + axes * each_axis
 
     def _taps(self) -> tuple[float, float]:
         """How many taps a result tries, and in how many rounds of loops."""

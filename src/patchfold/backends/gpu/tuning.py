@@ -41,7 +41,7 @@ def for_unfold(problem: Problem, order: list[Loop]) -> Choices:
     windows = [loop for loop in order if loop.role == "window"]
     if inner.role == "tap" and windows and loops.count_of(problem, inner) * step < SECTOR:
         # A warp's loads touch a sector for each row of a patch; the next windows use the rest of it.
-        return Choices(_per_word(itemsize), 8, windows[-1], streaming=True)
+        return Choices(max(2, _per_word(itemsize)), 8, windows[-1], streaming=True, block=512)
     densest = min(order, key=lambda loop: abs(loops.image_stride(problem, loop)))
     if step >= SECTOR > abs(loops.image_stride(problem, densest)) and densest.role == "plane":
         return Choices(
