@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 import re
 
 import numpy as np
@@ -8,7 +10,10 @@ from support import kinds
 
 import patchfold as pf
 from patchfold.cli import demo, main, photos
-from patchfold.cli.bench import workloads
+from patchfold.cli.bench import sweep, workloads
+from patchfold.cli.bench.host import HostRig
+from patchfold.cli.bench.measure import measure
+from patchfold.cli.bench.rig import Probe
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +101,7 @@ def test_bands_leave_no_seams(monkeypatch):
         ("demo -o nowhere/out.png", "no folder nowhere"),
         ("demo -o out.jpg", "must end in .png"),
         ("bench --only resnet", "'resnet-3x3'"),
+        ("bench --sweep 1 --shape 1,1,8,8 --kernel 3", "draws its own shapes"),
         ("bench --kernel 3", "pass --shape too"),
         ("bench --shape 8,8 --kernel 3", "--shape takes a batch"),
         ("bench --shape 1,1,8,8 --kernel 9", "no window fits"),
@@ -187,3 +193,26 @@ def test_bench_classic_skips_a_backend_that_lacks_the_type(capsys):
     kinds.require("gles")
     assert main(["bench", "--classic", "--shape=1,1,8,8", "--kernel=3", "--dtype=float64", "--rounds=1"]) == 0
     assert "gles skipped" in capsys.readouterr().out
+
+
+def test_a_sweep_is_seeded_and_varied():
+    drawn = sweep.problems(0)
+    assert len(drawn) == 100
+    assert drawn[:3] != sweep.problems(1)[:3]
+    assert {len(each.kernel) for each in drawn} == {1, 2, 3}
+    assert {each.layout for each in drawn} == {"columns", "rows", "patches"}
+    assert {np.sign(each.stride[0] - each.kernel[0]) for each in drawn} == {-1, 0, 1}
+    assert max(max(each.kernel) for each in drawn) == 1000
+    assert all(sum(each.sizes("im2col")) > 10**8 for each in drawn)
+
+
+def test_eager_agrees_on_the_kinds_of_a_sweep(monkeypatch):
+    """`measure` checks each peer's result, and skips one that differs."""
+    monkeypatch.setattr(sweep, "_BYTES", 10**5)
+    monkeypatch.setattr(sweep, "_HUGE_EVERY", 10**9)
+    rig = HostRig("reference", 1)
+    rig.probes = [Probe("copy", 1, int)]
+    drawn = [each for each in sweep.problems(0) if math.prod(each.kernel) <= 30]
+    assert {"permuted", "reflect", "hann", "uint8", "patches"} <= {x for w in drawn for x in w.use.split()}
+    for workload, direction in itertools.product(drawn, workloads.DIRECTIONS):
+        assert measure(rig, workload, direction, ["eager"]).skipped == {}, workload.use

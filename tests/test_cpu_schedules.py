@@ -78,6 +78,16 @@ def named(name, **facts):
     return matches
 
 
+def transposes(across):
+    """While staging or finishing: with a "plane", or with the phases if None."""
+
+    def matches(schedule):
+        found = schedule.stage.transposing if hasattr(schedule, "stage") else schedule.relay
+        return found is not None and (found.across and found.across.role) == across
+
+    return matches
+
+
 ROWS, LAST = {"layout": "rows"}, {"layout": "rows", "channels_last": True}
 # The direction, the tuning, what the schedule must be, the channels, the kernel and the options.
 SCHEDULES = {
@@ -95,6 +105,24 @@ SCHEDULES = {
     ),
     "staged": ("im2col", CACHED, named("UnfoldTiles", streaming=False, stage=True), 2, 3, {"padding": 1}),
     "in-place": ("im2col", CACHED, named("UnfoldTiles", stage=False), 2, 2, {}),
+    "lines-in-place": ("im2col", SMALL, named("UnfoldTiles", readable=True), 37, 2, {"stride": 2, **LAST}),
+    "bursts-in-place": (
+        "im2col",
+        SMALL,
+        named("UnfoldTiles", stage=False, burst=True),
+        3,
+        5,
+        {"stride": 4, **ROWS},
+    ),
+    "split-planes": ("im2col", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
+    "split-phases": (
+        "im2col",
+        SMALL,
+        transposes(None),
+        1,
+        (2, 9),
+        {"stride": (2, 7), "padding": 4, "pad_mode": "wrap"},
+    ),
     "copy-each": ("im2col", GENERAL, named("UnfoldElementwise"), 2, 3, {"padding": 1}),
     "taps": ("col2im", SMALL, named("FoldTiles", fused=True, streaming=True), 2, 3, {"padding": 1}),
     "many-taps": ("col2im", CACHED, named("FoldTiles", fused=True), 1, (2, 19), {"padding": 9}),
@@ -116,6 +144,25 @@ SCHEDULES = {
         {"padding": 1, **LAST},
     ),
     "patches": ("col2im", SMALL, named("FoldTiles", transposes=True), 16, 3, {"padding": 1, **ROWS}),
+    "ragged-patches": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", transposes=True),
+        13,
+        (3, 5),
+        {"padding": 1, **ROWS},
+    ),
+    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.loops[-2].role == "window", 2, 2, LAST),
+    "merge-planes": ("col2im", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
+    "merge-phases": ("col2im", SMALL, transposes(None), 1, (2, 9), {"stride": (1, 7), "padding": 4}),
+    "lone-entries": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", alone=True),
+        3,
+        3,
+        {"stride": 4, "padding": 1, **ROWS},
+    ),
     "blocks": ("col2im", SMALL, named("FoldBlocks", streaming=True), 2, (1, 8), {"stride": (1, 8), **ROWS}),
     "borders": ("col2im", SMALL, named("FoldElementwise"), 2, 3, {"padding": 2, "pad_mode": "symmetric"}),
     "scatter": ("col2im", SMALL, named("Scatter"), 2, 3, {"padding": 2, "stride": 2}),
@@ -195,6 +242,22 @@ def test_many_small_planes_around_a_group_of_vectors(level, dtype, kernel, strid
             plan = pf.plan((2, 129, height, width), kernel, stride=stride, dilation=dilation, padding=padding)
             check(plan.col2im, random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype))
     assert sum(map(named("FoldPlanes"), schedules)) >= 2
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+def test_transposing_between_the_channel_orders(level, dtype):
+    with forced(SMALL) as schedules:
+        for width, channels in [(3, 40), (33, 17), (70, 3)]:
+            plan = pf.plan((2, 3, width, channels), 2, padding=1, **LAST)
+            planar = np.moveaxis(guarded_array(random_values((2, channels, 3, width), dtype), True), 1, -1)
+            cols = plan.im2col(planar)
+            assert_same_bits(cols, plan.im2col(planar, backend="reference"))
+            expected = plan.col2im(cols, reduce="mean", backend="reference")
+            assert_same_bits(plan.col2im(cols, planar, reduce="mean"), expected)
+    assert {type(each).__name__ for each in schedules if transposes("plane")(each)} == {
+        "UnfoldTiles",
+        "FoldTiles",
+    }
 
 
 def test_divisors_serve_every_tile_of_a_cut_depth():

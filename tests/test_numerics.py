@@ -123,6 +123,31 @@ def test_integer_images_round_trip_exactly(backend, dtype):
     assert_same_bits(plan.col2im(plan.im2col(x, backend=backend), reduce="mean", backend=backend), x)
 
 
+@pytest.mark.parametrize("taps", [255, 257, 1001])
+@pytest.mark.wide
+def test_an_integer_mean_just_beside_a_tie(pile, taps):
+    """With more than 256 of these, a float32 would take the quotient for a tie."""
+    rows = [
+        [low] * (taps - more) + [low + 1] * more
+        for low in (32765, 32766)
+        for more in (taps // 2, taps // 2 + 1)
+    ]
+    assert pile(rows, "int16", reduce="mean").tolist() == [32765, 32766, 32766, 32767]
+
+
+@pytest.mark.wide
+def test_a_sum_of_narrow_integers_passes_32_bits(pile):
+    assert pile([[65535] * 32769], "uint16").tolist() == [65535 * 32769]
+
+
+@pytest.mark.parametrize("dtype", ["float16", BF16, "float32"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "min"])
+def test_a_lone_negative_zero_is_added_to_zero(backend, dtype, reduce):
+    cols = np.tile(np.array([-0.0, -1], dtype), (40, 1))
+    image = pf.col2im(cols, (119,), 2, stride=3, layout="rows", reduce=reduce, backend=backend)
+    assert_same_bits(image, np.tile(np.array([0, -1, 0], dtype), 40)[:119])
+
+
 @pytest.mark.parametrize(
     ("cols", "reduce", "result"),
     [
