@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 from support import kinds, tuning
-from support.gpu_schedules import CALLS, SIZES, Call
+from support.gpu_schedules import CALLS, EXCHANGES, SIZES, Call, check_exchange
 
 import patchfold as pf
 from patchfold import backends
@@ -43,8 +43,8 @@ def test_schedule_with_64_bit_indices(gpu, name, replan):
 def test_schedule_as_the_search_may_change_it(gpu, name, replan):
     rng = random.Random(name)
 
-    def any_change(problem, dimensions, ruled):
-        finder = search._Search(problem, dimensions)
+    def any_change(problem, dimensions, ruled, exchanges):
+        finder = search._Search(problem, dimensions, exchanges)
         changes = itertools.chain.from_iterable(rng.choice(kind).items() for kind in finder.changes())
         return finder.fitted(ruled._replace(**dict(changes)))
 
@@ -58,11 +58,17 @@ def test_schedule_as_the_search_may_change_it(gpu, name, replan):
 @pytest.mark.parametrize("fold", [{}, {"reduce": "wola", "weights": "hann"}, {"reduce": "min"}], ids=str)
 @pytest.mark.parametrize("gpu", ["cuda", "opencl"])
 def test_rotated_taps_are_added_in_ascending_order(gpu, fold, replan):
-    with mock.patch.object(search, "improved", lambda *given: given[-1]._replace(rotates=True)):
+    with mock.patch.object(search, "improved", lambda *given: given[2]._replace(rotates=True)):
         for geometry in ({}, {"stride": 2, "dilation": 3}):
             Call(2, (2, 7), {"padding": 5, "layout": "rows", **geometry}, fold=fold).check(
                 kinds.require(gpu), 4, 41
             )
+
+
+@pytest.mark.parametrize("name", EXCHANGES)
+@pytest.mark.parametrize("gpu", ["cuda", "opencl"])
+def test_results_exchanged_within_a_block(gpu, name, replan):
+    check_exchange(kinds.require(gpu), name)
 
 
 class Compiler(launch.Runtime):
@@ -119,7 +125,10 @@ def test_oclgrind_finds_no_race_and_no_stray_access():
         "support.gpu_schedules",
         "opencl",
     )
-    assert output.splitlines() == ["Oclgrind Simulator (Oclgrind)", *(f"{name} ok" for name in CALLS)]
+    assert output.splitlines() == [
+        "Oclgrind Simulator (Oclgrind)",
+        *(f"{name} ok" for name in [*CALLS, *EXCHANGES]),
+    ]
 
 
 def test_compute_sanitizer_finds_no_stray_access():

@@ -3,10 +3,14 @@
 import functools
 import sys
 from typing import NamedTuple
+from unittest import mock
 
 import ml_dtypes
 
 import patchfold as pf
+from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.gpu import search
+from patchfold.backends.gpu.tuning import Choices, Exchange
 from support.cases import random_values
 from support.memory import assert_same_bits
 
@@ -66,9 +70,36 @@ CALLS = {
 # Widths around those of a thread, and results around a block of threads.
 SIZES = [(7, 7), (5, 8), (5, 9), (8, 16), (15, 17), (16, 16), (3, 85), (3, 86)]
 
+_BATCH, _CHANNELS, _ROW = Loop("plane", 0), Loop("plane", 1), Loop("element", 1)
+EXCHANGES = {
+    "exchange-channels": (
+        Call(20, 2, {"channels_last": True, "padding": 1}, "uint8"),
+        Choices(2, 3, _CHANNELS, block=224, exchange=Exchange(_CHANNELS, 7)),
+    ),
+    "exchange-pixels": (
+        Call(6, 2, {"channels_last": True}, "float64", {"accumulate": True}),
+        Choices(2, 2, _BATCH, exchange=Exchange(_ROW, 8)),
+    ),
+    "exchange-phases": (
+        Call(2, (1, 7), {"stride": (1, 5), "padding": 3}, "float16", {}),
+        Choices(1, 3, _BATCH, exchange=Exchange(_ROW, 4, 5)),
+    ),
+}
+
+
+def check_exchange(backend, name):
+    call, choices = EXCHANGES[name]
+    with mock.patch.object(search, "improved", return_value=choices):
+        for size in [(4, 9), (3, 43)]:
+            call.check(backend, *size)
+
+
 if __name__ == "__main__":
     print(pf.backend_status()[sys.argv[1]].detail)
     for name, each in CALLS.items():
         for size in SIZES[:4]:
             each.check(sys.argv[1], *size)
+        print(name, "ok")
+    for name in EXCHANGES:
+        check_exchange(sys.argv[1], name)
         print(name, "ok")

@@ -33,8 +33,8 @@ def shrink_cheaply(
 ) -> None:
     """Cut until the tile's size over its budget, ``excess``, is at most 1.
 
-    Cutting the first dimensions will do if the cost is then ``fair``. Otherwise each step halves the dimension
-    that adds least to the cost for what it takes from the size.
+    Cutting the first dimensions will do if the cost is then ``fair``. Otherwise each step halves the
+    dimension that adds least to the cost for what it takes from the size.
     """
     counts = dict(tiles)
     shrink(tiles, [(key, 1) for key in counts], lambda: excess() <= 1)

@@ -29,6 +29,11 @@ def nest_of(problem: Problem, short_run: int = 0) -> tuple[Problem, Nest]:
     return problem, Nest(tuple(order), order[-1] if order[-1].role == "plane" else None, major)
 
 
+def is_swept(problem: Problem, nest: Nest) -> bool:
+    """Whether several taps each pass over all of a tile."""
+    return nest.major.role == "window" and problem.cols_elements > 3 * problem.image_elements
+
+
 def _with_axis(problem: Problem) -> Problem:
     """Make the plane along which the image is densest an axis with a kernel of one tap."""
     candidates = [plane for plane in problem.planes if not plane.bias]

@@ -37,7 +37,7 @@ class ReadAhead:
 
 
 class NextTile:
-    """Whatever is read, what lies ``lead`` bytes on is prefetched: the same place in the next tile, as a rule.
+    """With each read, what lies ``lead`` bytes on is prefetched: mostly the same place in the next tile.
 
     That follows pieces of any length, which the hardware cannot. With no lead, nothing is prefetched.
     """

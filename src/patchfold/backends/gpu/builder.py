@@ -51,6 +51,19 @@ class _Variable:
         self.b.line(f"{self.name} = {self.b.value(value, self.like).handle};")
 
 
+class SharedWords(NamedTuple):
+    """Memory that the threads of a block have in common."""
+
+    b: "KernelBuilder"
+    name: str
+
+    def get(self, index: Value) -> Value:
+        return self.b.define(f"{self.name}[{index.handle}]", U32, shared=False)
+
+    def set(self, index: Value, word: Value) -> None:
+        self.b.line(f"{self.name}[{index.handle}] = {word.handle};")
+
+
 class KernelBuilder(Builder):
     widens_halves = narrows_halves = True
 
@@ -63,7 +76,7 @@ class KernelBuilder(Builder):
         self._lines: list[str] = []
         self._scopes: list[dict[tuple[str, Kind], Value]] = [{}]
         self._numbers = itertools.count()
-        self._late = 0
+        self._late, self._attributes = 0, ""
 
     def finish(self, buffers: Sequence[Buffer]) -> str:
         dialect = self.dialect
@@ -71,6 +84,7 @@ class KernelBuilder(Builder):
         declarations = ["  " + dialect.declaration.format(**entry) for entry in fields if dialect.declaration]
         return dialect.prelude + dialect.kernel.format(
             entry=ENTRY,
+            attributes=self._attributes,
             block=self.block,
             buffers="".join(dialect.buffer.format(**entry) for entry in fields),
             index=TYPE_NAMES[self.index],
@@ -114,6 +128,16 @@ class KernelBuilder(Builder):
         return self.define(
             self.dialect.thread.format(index=TYPE_NAMES[self.index], block=self.block), self.index, "thread"
         )
+
+    def shared(self, count: int) -> "SharedWords":
+        """Not inside a branch or a loop."""
+        self._attributes, name = self.dialect.whole_block.format(block=self.block), self.fresh("shared")
+        self.line(self.dialect.shared.format(name=name, count=count))
+        return SharedWords(self, name)
+
+    def barrier(self) -> None:
+        """Every thread of the block must come here."""
+        self.line(self.dialect.barrier)
 
     def _cast(self, text: str, kind: Kind) -> str:
         return self.dialect.cast.format(type=self.type_name(kind), value=text)

@@ -97,7 +97,7 @@ def _unload(device: Device, module: Any) -> None:
 
 
 class _Runtime(Runtime):
-    dialect, divides_exactly = dialects.CUDA, True
+    dialect = dialects.CUDA
 
     def __init__(self, device: Device) -> None:
         api, self.device = cuda.driver(), device

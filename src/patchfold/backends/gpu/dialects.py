@@ -17,7 +17,7 @@ class Dialect(NamedTuple):
 
     name: str
     prelude: str
-    kernel: str  # {entry}, {block}, {buffers}, {index}, {count} of late numbers, {body}
+    kernel: str  # {entry}, {attributes}, {block}, {buffers}, {index}, {count} of late numbers, {body}
     buffer: str  # {name}, {const}, {binding}
     declaration: str  # inside the kernel, for each buffer
     thread: str  # {index}
@@ -28,6 +28,9 @@ class Dialect(NamedTuple):
     streaming_store: str  # {place}, {value}
     functions: Mapping[str, str]
     unroll: str
+    shared: str = ""  # declares {name}, of {count} words for a block
+    barrier: str = ""
+    whole_block: str = ""  # before a kernel that needs exactly {block} threads together
 
 
 CUDA = Dialect(
@@ -70,6 +73,8 @@ extern "C" __global__ void __launch_bounds__({block}) {entry}({buffers}const Lat
     streaming_store="__stcs(&{place}, {value});",
     functions={"rint": "rint({})", "mul_hi": "__umulhi({}, {})"},
     unroll="#pragma unroll {rounds}",
+    shared="__shared__ uint {name}[{count}];",
+    barrier="__syncthreads();",
 )
 
 OPENCL = Dialect(
@@ -93,7 +98,7 @@ uint float_to_half(float value) {
 """,
     kernel="""\
 typedef struct {{ {index} at[{count}]; }} Late;
-__kernel void {entry}({buffers}const Late late) {{
+__kernel {attributes}void {entry}({buffers}const Late late) {{
 {body}
 }}
 """,
@@ -112,6 +117,9 @@ __kernel void {entry}({buffers}const Late late) {{
     streaming_store="{place} = {value};",
     functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})"},
     unroll="#pragma unroll {rounds}",
+    shared="__local uint {name}[{count}];",
+    barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",  # `accumulate` reads the result.
+    whole_block="__attribute__((reqd_work_group_size({block}, 1, 1))) ",
 )
 
 GLSL = Dialect(

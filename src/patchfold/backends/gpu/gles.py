@@ -97,7 +97,7 @@ class _Runtime(Runtime):
             )
 
     def plan(self, problem: Problem) -> Job:
-        job = planning.plan(problem, shader=True)
+        job = planning.plan(problem, planning.Abilities(shader=True))
         if job.index_kind.bits > 32:
             raise BackendError(
                 "this geometry has positions beyond the 32-bit integers of GLSL ES; use smaller strides, "

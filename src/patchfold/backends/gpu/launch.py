@@ -89,10 +89,10 @@ class Runtime(ABC):
 
     dialect: Dialect
     name: str
-    divides_exactly = False  # whether a quotient of floats is correctly rounded
+    abilities = planning.Abilities()
 
     def plan(self, problem: Problem) -> planning.Job:
-        return planning.plan(problem, divides_exactly=self.divides_exactly)
+        return planning.plan(problem, self.abilities)
 
     def builder(self, job: planning.Job) -> KernelBuilder:
         return KernelBuilder(self.dialect, job.index_kind, job.block)

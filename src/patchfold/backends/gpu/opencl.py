@@ -12,7 +12,8 @@ from typing import Any
 from patchfold.backends.codegen.values import F64, Kind
 from patchfold.backends.gpu import devices, dialects, splitting
 from patchfold.backends.gpu.launch import Launch, Pointer, Queue, Runtime
-from patchfold.backends.gpu.planning import Job
+from patchfold.backends.gpu.planning import Abilities, Job
+from patchfold.backends.gpu.tuning import BLOCK
 from patchfold.core import protocols
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import AllocationError, BackendError, DTypeError
@@ -103,6 +104,12 @@ def _reported() -> Iterator[None]:
         raise BackendError(f"OpenCL failed: {error}") from error
 
 
+def _runs_whole_blocks(device: Any) -> bool:
+    """OpenCL's embedded profile promises only 1 kB of shared memory; the full one, 32."""
+    most = min(device.max_work_group_size, device.max_work_item_sizes[0])
+    return bool(most >= BLOCK and device.local_mem_size >= 2**15)
+
+
 class _Runtime(Runtime):
     dialect = dialects.OPENCL
 
@@ -110,7 +117,10 @@ class _Runtime(Runtime):
         self.context, self.own_queue = context, own_queue
         self.name = "; ".join(map(_name, context.devices))
         rounds = _api().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self.divides_exactly = all(device.single_fp_config & rounds for device in context.devices)
+        self.abilities = Abilities(
+            divides_exactly=all(device.single_fp_config & rounds for device in context.devices),
+            exchanges=all(_runs_whole_blocks(device) for device in context.devices),
+        )
 
     def check(self, kinds: set[Kind]) -> None:
         if F64 in kinds and not all(device.double_fp_config for device in self.context.devices):
@@ -125,7 +135,7 @@ class _Runtime(Runtime):
             warnings.simplefilter("ignore", cl.CompilerWarning)
             # pyopencl, or the driver under it, keeps the binaries on disk.
             program = cl.Program(self.context, source).build(
-                ["-cl-fp32-correctly-rounded-divide-sqrt"] * self.divides_exactly
+                ["-cl-fp32-correctly-rounded-divide-sqrt"] * self.abilities.divides_exactly
             )
             return cl.Kernel(program, dialects.ENTRY), threading.Lock()
 

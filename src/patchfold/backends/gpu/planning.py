@@ -33,17 +33,24 @@ class Job(NamedTuple):
     loop_bodies: int = 1  # see `ShaderBuilder`
 
 
-def plan(problem: Problem, shader: bool = False, divides_exactly: bool = False) -> Job:
-    """In a ``shader`` no two threads store to one 32-bit word, provided that the result is dense."""
+class Abilities(NamedTuple):
+    """Of a device."""
+
+    divides_exactly: bool = True  # a quotient of floats is correctly rounded
+    exchanges: bool = True  # a whole block runs together, and has shared memory
+    shader: bool = False  # no two threads may store to one 32-bit word, provided that the result is dense
+
+
+def plan(problem: Problem, abilities: Abilities) -> Job:
     if problem.algorithm == "scatter":
         raise BackendError(
             "algorithm='scatter' runs on the host, because on a GPU it would need atomic additions, whose "
             "order varies; use backend='cpu', or algorithm='gather' or 'gcd'"
         )
     problem = simplify(problem)
-    if problem.algorithm == "auto" and not shader:
-        problem = narrowed(problem, divides_exactly)
-    return (_plan_unfold if problem.arithmetic is None else _plan_fold)(problem, shader)
+    if problem.algorithm == "auto" and not abilities.shader:
+        problem = narrowed(problem, abilities.divides_exactly)
+    return (_plan_unfold if problem.arithmetic is None else _plan_fold)(problem, abilities)
 
 
 def _for_shaders(choices: tuning.Choices, itemsize: int) -> tuning.Choices:
@@ -116,7 +123,7 @@ def _widened(problem: Problem) -> Problem:
     )
 
 
-def _plan_unfold(problem: Problem, shader: bool) -> Job:
+def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
     problem = max(
         _widened(problem), _widened(interleaved(problem)), key=lambda each: each.cols.dtype.itemsize
     )
@@ -124,7 +131,10 @@ def _plan_unfold(problem: Problem, shader: bool) -> Job:
     every_loop = loops.loops_of(problem, "plane", "tap", "window")
     dimensions = _dimensions(problem, every_loop, loops.cols_stride)
     choices = tuning.for_unfold(problem, [dimension.loop for dimension in dimensions])
-    choices = _for_shaders(choices, itemsize) if shader else search.improved(problem, dimensions, choices)
+    if abilities.shader:
+        choices = _for_shaders(choices, itemsize)
+    else:
+        choices = search.improved(problem, dimensions, choices, abilities.exchanges)
     mapping = share(dimensions, problem.cols, choices, index)
     words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
     image, cols = buffers(problem)
@@ -143,7 +153,7 @@ def _plan_unfold(problem: Problem, shader: bool) -> Job:
     return Job(schedule, cast("int", mapping.threads), index, choices.block)
 
 
-def _plan_fold(problem: Problem, shader: bool) -> Job:
+def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
     types, classic = FoldTypes.of(problem), problem.algorithm != "auto"
     deep = deepened(problem, MAX_ALIGNMENT // types.cols.itemsize)
     problem = deep if not classic and depth_of(deep, ("image", "cols")) > 1 else problem
@@ -151,10 +161,10 @@ def _plan_fold(problem: Problem, shader: bool) -> Job:
     every_loop = loops.loops_of(problem, "plane", "element")
     dimensions = _dimensions(problem, every_loop, loops.image_stride)
     choices = tuning.CLASSIC if classic else tuning.for_fold(problem, [each.loop for each in dimensions])
-    if shader:
+    if abilities.shader:
         choices = _for_shaders(choices, types.image.itemsize)
     elif not classic:
-        choices = search.improved(problem, dimensions, choices)
+        choices = search.improved(problem, dimensions, choices, abilities.exchanges)
     mapping = share(dimensions, problem.image, choices, index)
     axes = tuple(_fold_axis(problem, span) for span in problem.spans)
     looped = looped_axes(problem, choices.unrolled)

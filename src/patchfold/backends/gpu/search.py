@@ -5,10 +5,11 @@ import math
 from typing import Any, TypeAlias, cast
 
 from patchfold.backends.codegen import loops
-from patchfold.backends.codegen.values import I64
+from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.codegen.values import I64, floor_power_of_two
 from patchfold.backends.gpu import traffic
 from patchfold.backends.gpu.sharing import Dimension, loaded_together, looped_axes, places, share
-from patchfold.backends.gpu.tuning import MOST_BYTES, Choices, cols_step
+from patchfold.backends.gpu.tuning import BLOCK, MOST_BYTES, Choices, Exchange, cols_step
 from patchfold.core.problem import Problem
 
 # A smaller problem takes little longer than its launch, and a search would cost each new size milliseconds.
@@ -19,6 +20,8 @@ _RULES_BIAS = 0.93
 _FAIR = 1.2
 # Beyond these a thread runs out of registers, and its code takes long to compile.
 _MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 16, 64
+# Words for each thread: under 24 kB a block, which every device has and which leaves room for the L1 cache.
+_MOST_EXCHANGED = 16
 # The threads that an H100 runs at once. The last wave of them leaves it partly idle.
 _RESIDENT = 132 * 2048
 _CYCLES_PER_BYTE = 0.076
@@ -26,12 +29,12 @@ _CYCLES_PER_BYTE = 0.076
 _Change: TypeAlias = dict[str, Any]  # to some fields of the choices
 
 
-def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices) -> Choices:
+def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exchanges: bool) -> Choices:
     """From a few starts, take the best change of each kind in turn."""
     moved = problem.image_bytes + problem.cols_bytes
     if moved < LARGE or not dimensions:
         return ruled
-    search = _Search(problem, dimensions)
+    search = _Search(problem, dimensions, exchanges)
     to_beat = search.cycles(ruled) * _RULES_BIAS
     if to_beat < _FAIR * _RULES_BIAS * moved * _CYCLES_PER_BYTE:
         return ruled
@@ -46,20 +49,21 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices) -> C
 
 
 class _Search:
-    def __init__(self, problem: Problem, dimensions: list[Dimension]) -> None:
+    def __init__(self, problem: Problem, dimensions: list[Dimension], exchanges: bool) -> None:
+        self.exchanges = exchanges
         self.problem, self.dimensions, self.folds = problem, dimensions, problem.arithmetic is not None
         self.result = problem.image if self.folds else problem.cols
         self.mapping = functools.cache(lambda choices: share(dimensions, self.result, choices, I64))
         self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
 
     def cycles(self, choices: Choices) -> float:
-        """Of one multiprocessor, fitted to the times of 7,000 kernels on an H100. The slowest part counts most."""
+        """Fitted to the times of several thousand kernels on an H100. The slowest part counts most."""
         mapping = self.mapping(choices)
         each = traffic.count(self.problem, mapping, choices)
         parts = (
             _CYCLES_PER_BYTE * each.dram,
             each.read_lines + 0.2 * each.evicted + 2.9 * each.written_lines + 0.4 * each.written_sectors,
-            3.5 * each.loads,
+            3.5 * each.loads + 2.5 * each.exchanged,
             0.75 * each.searches + 1.2 * each.checks + 0.55 * each.values + 8 * each.divisions,
             16 * each.waits + 0.24 * each.loaded_lines,
         )
@@ -69,13 +73,17 @@ class _Search:
 
     def fitted(self, choices: Choices) -> Choices:
         """With as many taps written out as suit a thread's results."""
-        choices = choices._replace(unrolled=0, block=Choices(1).block)
+        across = choices.exchange.lanes if choices.exchange else 1
+        block = across * floor_power_of_two(BLOCK // across)
+        choices = choices._replace(unrolled=0, block=block)
         mapping = self.mapping(choices)
         lanes = loaded_together(self.problem, mapping) if self.folds else 1
         return choices._replace(unrolled=_MOST_LOADS * lanes // (mapping.width * mapping.repeat) * self.folds)
 
     def _fits(self, choices: Choices) -> bool:
         mapping, spans = self.mapping(choices), self.problem.spans
+        if mapping.exchanges and mapping.exchanged_words(self.result.dtype.itemsize) > _MOST_EXCHANGED:
+            return False
         if not (self.folds and spans):
             return mapping.width * mapping.repeat <= _MOST_COPIES
         # A loop over a row's taps has few loads in flight, and loops for each place run one after the other.
@@ -95,13 +103,32 @@ class _Search:
             for repeat in ((2, 4, 8) if self.folds else (4, 8, 16))
         ]
         patches: list[_Change] = [
-            {"fastest": ((inner.loop, lanes), (each.loop, _even(each.size, across)))}
+            {"fastest": ((inner.loop, lanes), (each.loop, _even(each.size, across))), "exchange": None}
             for each in dense[:1]
             for lanes, across in ((32, 8), (8, 4), (8, 16), (2, 16))
             if inner.size > lanes
         ]
+        patches += [{"fastest": (), "exchange": each} for each in self._exchanges(dense[:1], inner)]
         rotations = [{"rotates": each} for each in (False, True)[: 1 + self._may_rotate()]]
-        return [widths, [{"fastest": ()}, *patches], [{"repeat": 1, "repeated": None}, *repeats], rotations]
+        return [
+            widths,
+            [{"fastest": (), "exchange": None}, *patches],
+            [{"repeat": 1, "repeated": None}, *repeats],
+            rotations,
+        ]
+
+    def _exchanges(self, dense: list[Dimension], inner: Dimension) -> list[Exchange]:
+        """Across the input's densest dimension; or across the windows of a row, if its taps lie apart."""
+        if not self.exchanges:
+            return []
+        found = [Exchange(each.loop, _even(each.size, lanes)) for each in dense for lanes in (4, 8, 16)]
+        if self.folds and inner.loop == Loop("element", len(self.problem.spans) - 1):
+            span = self.problem.spans[-1]
+            if min(span.axis.stride, span.axis.windows) >= 4 and abs(span.window) < abs(span.tap):
+                found += [
+                    Exchange(inner.loop, _even(span.axis.windows, n), span.axis.stride) for n in (8, 16, 32)
+                ]
+        return found
 
     def _step(self, dimension: Dimension) -> int:
         """In the input."""

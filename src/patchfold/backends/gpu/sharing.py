@@ -68,6 +68,7 @@ def share(dimensions: list[Dimension], result: Operand, choices: Choices, index:
         repeated=Digit(repeated.loop, None, group * repeated.sign) if repeated else None,
         ragged=flat and math.prod(each.size for each in dimensions) % width > 0,
         streaming=choices.streaming,
+        exchanges=choices.exchange is not None,
     )
 
 
@@ -83,7 +84,11 @@ def _width(dimensions: list[Dimension], result: Operand, choices: Choices) -> tu
         // itemsize
     )
     in_rows = math.gcd(aligned, counts[-1], *(stride // itemsize for stride in strides[:-1]))
-    if in_rows < aligned and end - low == math.prod(counts) * itemsize and not choices.fastest:
+    if (
+        in_rows < aligned
+        and end - low == math.prod(counts) * itemsize
+        and not (choices.fastest or choices.exchange)
+    ):
         return aligned, True
     return in_rows, False
 
@@ -102,6 +107,12 @@ def _parts(
         scales[dimensions[-1]] *= width
     wishes = [(each, radix) for loop, radix in choices.fastest for each in dimensions if each.loop == loop]
     parts = []
+    if choices.exchange is not None:
+        loop, lanes, step = choices.exchange
+        each = next(each for each in dimensions if each.loop == loop)
+        parts.append(_Part(each, lanes, scales[each] * step, fixed=True))
+        parts += [_Part(each, step, scales[each], fixed=True)] * (step > 1)
+        scales[each] *= lanes * step
     for each, radix in wishes:
         parts.append(_Part(each, radix, scales[each], fixed=True))
         scales[each] *= radix

@@ -15,7 +15,7 @@ _WARP = 32
 _BURST = 64  # bytes that memory delivers at once
 # The L2 cache keeps the input for a second use while about this much traffic passes.
 _REMEMBERED = 16 * 2**20
-# A weight's load beside an entry's; a conversion to 64 bits beside an addition; a thread's start, in searches.
+# In loads, additions and searches: a weight's load, a conversion to 64 bits, and a thread's start.
 _WEIGHT_LOAD, _WIDENING, _STARTING = 0.65, 4, 9
 
 _Box: TypeAlias = list[tuple[float, float]]  # of (count, stride)
@@ -30,6 +30,7 @@ class Traffic(NamedTuple):
     written_lines: float
     written_sectors: float
     loads: float
+    exchanged: float  # words, through shared memory
     loaded_lines: float  # from the L1 cache
     searches: float  # a digit decoded, or a step of finding an axis's taps
     checks: float  # of whether a tap lands
@@ -69,7 +70,9 @@ class _Counter:
         landing = _WARP * (problem.cols_elements / (problem.image_elements * taps) if self.folds else 1)
         loaded, size = self._one_load(), self.read_size * self.lanes
         stride = loops.image_stride if self.folds else loops.cols_stride
-        stored: _Box = [(each.number, each.scale * stride(problem, each.loop)) for each in self.warp]
+        exchanged = mapping.exchanged_words(self.written_size) * mapping.exchanges
+        storing = self._storing() if exchanged else self.warp
+        stored: _Box = [(each.number, each.scale * stride(problem, each.loop)) for each in storing]
         read_lines = self._fetched(self.block, LINE)
         crowding = (read_lines / self.threads / rounds) ** 2  # The cache has about a line for each thread.
         remembered = self.threads * _REMEMBERED / (problem.image_bytes + problem.cols_bytes)
@@ -85,6 +88,7 @@ class _Counter:
             * mapping.repeat
             * _units(stored, self.written_size * mapping.width, SECTOR),
             loads=loads + warps * taps * apart * (problem.weights is not None) * _WEIGHT_LOAD,
+            exchanged=warps * exchanged,
             loaded_lines=loads * min(landing, _units(loaded, size, LINE)),
             searches=warps * self._searches(apart),
             checks=warps * taps * apart * self.folds,
@@ -97,7 +101,7 @@ class _Counter:
         decodings = self.mapping.width if self.mapping.along is None else 1
         each_axis = (3 if self.folds else 1) * (1 if self.problem.pad_mode == "constant" else 2)
         axes = len(self.problem.spans) * decodings + apart - 1
-        return _STARTING + len(self.mapping.digits) * decodings + axes * each_axis
+        return _STARTING + len(self.mapping.digits) * (decodings + self.mapping.exchanges) + axes * each_axis
 
     def _taps(self) -> tuple[float, float]:
         """How many taps a result tries, and in how many rounds of loops."""
@@ -109,10 +113,16 @@ class _Counter:
             rounds *= 1 + axis.padded * min(1, (axis.before + axis.overhang + spanned) / axis.size)
         return rounds * math.prod(axis.most_taps for axis in axes[self.looped :]), rounds
 
-    def _box(self, threads: float) -> list[_Extent]:
+    def _storing(self) -> list[_Extent]:
+        """What a warp stores at once after an exchange."""
+        lanes, *_ = self.warp
+        rows = self.block / lanes.number
+        return [*self._box(min(_WARP, rows), skipped=1), lanes._replace(number=_WARP / rows)]
+
+    def _box(self, threads: float, skipped: int = 0) -> list[_Extent]:
         """Where so many consecutive threads have their first result."""
         box, step = [], float(self.mapping.width if self.mapping.along is None else 1)
-        for loop, radix, scale in self.mapping.digits:
+        for loop, radix, scale in self.mapping.digits[skipped:]:
             size = cast("int", radix.number) if radix else math.inf
             number = min(threads, max(1, size / step))
             box.append(_Extent(loop, number, round(abs(cast("int", scale)) * step)))
@@ -146,20 +156,29 @@ class _Counter:
         for loop, reach in [*reaches, *((step.loop, number) for step, number in own if step)]:
             spans[loop] = min(max(spans.get(loop, 1), reach), loops.count_of(problem, loop))
         box: _Box = (
-            self._entries(spans)
+            self._entries(spans, self._share_of_phases(threads))
             if self.folds
             else [(n, loops.image_stride(problem, x)) for x, n in spans.items()]
         )
         return _units(box, self.read_size, unit) * self.threads / threads
 
-    def _entries(self, spans: dict[Loop, float]) -> _Box:
+    def _share_of_phases(self, threads: float) -> float:
+        """Of the last axis's stride, if the first digit steps from window to window."""
+        first, *rest = self._box(threads)
+        stepping = self.mapping.exchanges and rest and rest[0].loop == first.loop
+        return min(1, rest[0].number / first.scale) if stepping else 1
+
+    def _entries(self, spans: dict[Loop, float], phases: float) -> _Box:
         """Those that land on a box of the image."""
         box: _Box = [(n, self.problem.planes[x.dim].cols) for x, n in spans.items() if x.role == "plane"]
         for dim, span in enumerate(self.problem.spans):
             own = spans.get(Loop("element", dim), 1) / span.axis.stride
             halo = max(0, span.axis.extent / span.axis.stride - 1) * (abs(span.tap) < abs(span.window))
             windows = max(1, min(own + halo, span.axis.windows))
-            box += [(windows, span.window), (span.axis.kernel * min(1, own / windows), span.tap)]
+            taps = (
+                span.axis.kernel * min(1, own / windows) * (phases if span is self.problem.spans[-1] else 1)
+            )
+            box += [(windows, span.window), (taps, span.tap)]
         return box
 
 

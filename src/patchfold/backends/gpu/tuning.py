@@ -9,8 +9,17 @@ from patchfold.core.problem import Problem
 
 SECTOR, LINE = 32, 128  # bytes that are fetched together, and that are looked up together
 MOST_BYTES = 16  # in one access
+BLOCK = 256  # threads
 # A thread needs about this many loads under way to hide the latency of memory.
 _LOADS_IN_FLIGHT = 8
+
+
+class Exchange(NamedTuple):
+    """The first digit, which a block transposes with the next ones before it stores."""
+
+    loop: Loop
+    lanes: int
+    step: int = 1  # between the lanes, along the loop
 
 
 class Choices(NamedTuple):
@@ -19,13 +28,12 @@ class Choices(NamedTuple):
     width: int  # neighbouring results for each thread
     repeat: int = 1
     repeated: Loop | None = None
-    fastest: tuple[
-        tuple[Loop, int], ...
-    ] = ()  # the first digits, with their radices, if not the result's order
+    fastest: tuple[tuple[Loop, int], ...] = ()  # the first digits and radices, if not in the result's order
     streaming: bool = False
     unrolled: int = 32  # the most taps that are written out
-    block: int = 256
+    block: int = BLOCK
     rotates: bool = False  # see `Fold`
+    exchange: Exchange | None = None  # in place of `fastest`
 
 
 # One thread for each element, and loops over the taps.

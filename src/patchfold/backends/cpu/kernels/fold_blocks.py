@@ -4,6 +4,7 @@ columns   | block | block | block |   ->   finish   ->   image rows
 """
 
 import contextlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from patchfold.backends.codegen.folding import Folder, FoldTypes
@@ -12,7 +13,7 @@ from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Tiling, locate
 from patchfold.backends.cpu.readahead import ReadAhead
-from patchfold.backends.cpu.writer import BurstWriter
+from patchfold.backends.cpu.writer import BURST_BYTES, BurstWriter
 
 
 class BlockDimension(NamedTuple):
@@ -29,6 +30,7 @@ class FoldBlocks(NamedTuple):
     dimensions: tuple[BlockDimension, ...]  # outermost first; the last is the block itself
     burst: int  # how many of the last dimensions are written at once
     streaming: bool
+    long: bool  # a block is streamed in several bursts
     read_ahead_from: "Index | None"  # the columns' lowest byte
     # When accumulating: how far ahead of each vector to prefetch the image and the columns.
     prefetch: "tuple[Index, Index] | None" = None
@@ -44,29 +46,35 @@ class FoldBlocks(NamedTuple):
                     piece.start + index
                     for piece, index in zip(pieces, (*rounds, *[0] * self.burst), strict=True)
                 ]
-                if self.read_ahead_from is not None:
-                    ahead.reach(frame.cols + self.read_ahead_from + self._offset("pace", at))
-                image, size = (
-                    frame.image + self._offset("image", at),
-                    counts[outer] * self.dimensions[outer].image,
-                )
-                with writer.burst(image, size) if writer else contextlib.nullcontext(image) as target:
-                    for inner in b.nest(counts[outer:-1]):
-                        step = [*[0] * outer, *inner, 0]
-                        cols, bias, weight = (
-                            self._offset(side, at) + self._offset(side, step)
-                            for side in ("cols", "bias", "weight")
-                        )
-                        self._finish_block(
-                            b,
-                            counts[-1],
-                            frame.cols + cols,
-                            frame.bias + bias,
-                            frame.weights + weight,
-                            target + self._offset("image", step),
-                        )
+                for first, length in self._pieces(b, counts[outer]):
+                    moved = [*at[:outer], at[outer] + first, *at[outer + 1 :]]
+                    if self.read_ahead_from is not None:
+                        ahead.reach(frame.cols + self.read_ahead_from + self._offset("pace", moved))
+                    self._write(b, frame, writer, moved, [length, *counts[outer + 1 :]])
         if writer:
             writer.close()
+
+    def _pieces(self, b: VectorBuilder, count: Index) -> Iterable[tuple[Index, Index]]:
+        """Of the outermost dimension of a burst."""
+        return (
+            memory.pieces(b, count, BURST_BYTES // 2 // self.types.image.itemsize)
+            if self.long
+            else [(0, count)]
+        )
+
+    def _write(
+        self, b: VectorBuilder, frame: Frame, writer: BurstWriter | None, at: list[Index], counts: list[Index]
+    ) -> None:
+        """One burst, of so many rounds of the last dimensions."""
+        image, size = frame.image + self._offset("image", at), counts[0] * self.dimensions[-len(counts)].image
+        with writer.burst(image, size) if writer else contextlib.nullcontext(image) as target:
+            for inner in b.nest(counts[:-1]):
+                step = [*[0] * (len(at) - len(counts)), *inner, 0]
+                cols, bias, weights = (
+                    base + self._offset(side, at) + self._offset(side, step)
+                    for side, base in (("cols", frame.cols), ("bias", frame.bias), ("weight", frame.weights))
+                )
+                self._finish_block(b, counts[-1], cols, bias, weights, target + self._offset("image", step))
 
     def _offset(self, side: str, indices: list[Index]) -> Index:
         return total(

@@ -45,9 +45,7 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     pieces = contiguous_bytes(inward, block.image)
     burst = sum(size <= BURST_BYTES for size in pieces)
     large = tuning.is_large(problem)
-    streaming = (
-        large and burst > 0 and pieces[-1] >= tuning.streamed_piece and not types.arithmetic.accumulate
-    )
+    streaming = large and dense and pieces[-1] >= tuning.streamed_piece and not types.arithmetic.accumulate
     lowest, end = byte_span(*problem.dimensions("cols"), block.cols)
     paces = contiguous_strides([plane.size for plane in planes], block.cols)
     step = Baking(tiny=False).step
@@ -64,7 +62,7 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     ]
     if block.size == inward[0][1] <= _MOST_BAKED_BLOCK:
         dimensions[-1] = dimensions[-1]._replace(tiling=Tiling(block.size))
-    reads_ahead = large and burst > 0 and end - lowest == problem.cols_bytes
+    reads_ahead = large and (burst > 0 or streaming) and end - lowest == problem.cols_bytes
     prefetch = _prefetch(planes) if types.arithmetic.accumulate else None
     reads_ahead = reads_ahead and prefetch is None
     schedule = FoldBlocks(
@@ -72,6 +70,7 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
         tuple(dimensions),
         max(burst, 1) if dense else 1,
         streaming,
+        streaming and not burst,
         Late(lowest) if reads_ahead else None,
         prefetch,
     )

@@ -19,8 +19,8 @@ _RECORD, _RECORD_BYTES = 4, 16
 # No search is made for a better tile than one that takes this long, over the time to move its bytes. It takes
 # a millisecond or two, which a small problem of a new size would feel.
 _FAIR, _FAIR_IF_SMALL = 1.15, 2.5
-# How much slower a kernel is if its tile outgrows the L1 cache.
-_L2_COST = 1.1
+# How much slower a kernel is if its tile outgrows the L1 cache: if each tap sweeps it, and if not.
+_SWEPT_L2_COST, _L2_COST = 1.2, 1.08
 
 
 def access(dimensions: Iterable[tuple[float, int]], itemsize: int, each_piece: int) -> float:
@@ -36,6 +36,7 @@ def cut(
     cost: Callable[[], float],
     tuning: Tuning,
     large: bool,
+    swept: bool,
 ) -> None:
     """Cut the tile to fit the L1 cache, or the L2 cache if that costs much less.
 
@@ -47,5 +48,5 @@ def cut(
     if small != whole and small_cost > fair:
         tiles.update(whole)
         shrink_cheaply(tiles, functools.partial(excess, tuning.tile), cost, fair)
-        if cost() * _L2_COST > small_cost:
+        if cost() * (_SWEPT_L2_COST if swept else _L2_COST) > small_cost:
             tiles.update(small)

@@ -11,7 +11,7 @@ from patchfold.backends.cpu.frame import Job
 from patchfold.backends.cpu.kernels.unfold_stage import STAGE_OFFSET, Level, Stage, StagedAxis, Transposing
 from patchfold.backends.cpu.kernels.unfold_tiles import UnfoldTiles
 from patchfold.backends.cpu.memory import SHUFFLED_STEPS
-from patchfold.backends.cpu.nest import nest_of
+from patchfold.backends.cpu.nest import is_swept, nest_of
 from patchfold.backends.cpu.pad_value import PadValue
 from patchfold.backends.cpu.planning import costs
 from patchfold.backends.cpu.planning.tuning import (
@@ -78,7 +78,12 @@ class _Planner:
         direct = self._reads_in_place(large)
         if large or not direct:
             costs.cut(
-                self.tiles, lambda budget: self._staged_bytes() / budget, self._cost, self.tuning, large
+                self.tiles,
+                lambda budget: self._staged_bytes() / budget,
+                self._cost,
+                self.tuning,
+                large,
+                is_swept(self.problem, self.nest),
             )
         # Even a call that is only just worth its threads should have tiles for all of them.
         traffic = min(

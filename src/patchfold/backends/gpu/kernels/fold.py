@@ -11,6 +11,7 @@ In "rows", the same tap of neighbouring elements lies in different windows, a ca
 the last axis can be loaded in a rotated order, in which neighbours read one window, and then added in turn.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import Condition, Index, Value, every, total
 from patchfold.backends.codegen.walks import Contribution, Lattice, Spanning
 from patchfold.backends.gpu.builder import Buffer, KernelBuilder, elements_of, words_of
-from patchfold.backends.gpu.kernels.mapping import Point, Threads
+from patchfold.backends.gpu.kernels.mapping import Point, Results, Threads
 
 # Rounds that the compiler writes out of an innermost loop with too many taps to write out whole.
 _UNROLLED_ROUNDS = 8
@@ -50,21 +51,19 @@ class Fold(NamedTuple):
     image: tuple[tuple[Loop, Index], ...]
 
     def emit(self, b: KernelBuilder) -> None:
-        with b.when(b.thread() < self.mapping.threads):
-            folder, repeats = Folder(b, self.types), self.mapping.points(b)
-            tallies = [[Tally(folder) for _ in points] for points in repeats]
-            repeated = self.mapping.repeated
-            # Repeats along a plane take the same taps too, so they share the loops.
-            together = len(repeats) if repeated is None or repeated.loop.role == "plane" else 1
-            for first, at in itertools.product(
-                range(0, len(repeats), together), range(0, self.mapping.width, self.lanes)
-            ):
-                rows = range(first, first + together)
-                self._gather(
-                    b, folder, [(repeats[row][at], tallies[row][at : at + self.lanes]) for row in rows]
-                )
-            for points, sums in zip(repeats, tallies, strict=True):
-                self._finish(b, points, sums)
+        self.mapping.fill(b, self.buffers[0], self.image, functools.partial(self._results, b))
+
+    def _results(self, b: KernelBuilder, repeats: list[list[Point]]) -> Results:
+        folder, repeated = Folder(b, self.types), self.mapping.repeated
+        tallies = [[Tally(folder) for _ in points] for points in repeats]
+        # Repeats along a plane take the same taps too, so they share the loops.
+        together = len(repeats) if repeated is None or repeated.loop.role == "plane" else 1
+        for first, at in itertools.product(
+            range(0, len(repeats), together), range(0, self.mapping.width, self.lanes)
+        ):
+            rows = range(first, first + together)
+            self._gather(b, folder, [(repeats[row][at], tallies[row][at : at + self.lanes]) for row in rows])
+        return [self._finish(b, points, sums) for points, sums in zip(repeats, tallies, strict=True)]
 
     def _buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)
@@ -152,7 +151,7 @@ class Fold(NamedTuple):
             values = [b.select(valid, value, folder.identity) for value in values]
         return values, share
 
-    def _finish(self, b: KernelBuilder, points: list[Point], tallies: list[Tally]) -> None:
+    def _finish(self, b: KernelBuilder, points: list[Point], tallies: list[Tally]) -> list[list[Value]]:
         image, index = self.buffers[0], points[0].offset(self.image)
         words = []
         for at, (point, tally) in enumerate(zip(points, tallies, strict=True)):
@@ -167,4 +166,4 @@ class Fold(NamedTuple):
                 else None
             )
             words.append(words_of([tally.finish(bias, old)], image.itemsize))
-        self.mapping.store(b, image, index, points, words)
+        return words

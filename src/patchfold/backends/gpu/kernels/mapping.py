@@ -5,15 +5,21 @@
 
 A thread's number is a mixed-radix number whose digits are coordinates. If the rows are not a multiple of the
 width, the result is taken as one flat array and each neighbour gets digits of its own.
+
+Where the input is dense across the result's rows, the first digit runs that way, so that loads are close
+together. A block can then exchange its results through shared memory, so that stores are too:
+
+    computed by   t0 t4 t8 ..       stored by   t0  t1  t2 ..
+                  t1 t5 t9 ..                   t32 t33 t34 ..
 """
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import U32, Condition, Index, Value, every, total
-from patchfold.backends.gpu.builder import Buffer, KernelBuilder, words_of
+from patchfold.backends.gpu.builder import Buffer, KernelBuilder, elements_of, words_of
 
 
 class Divisor(NamedTuple):
@@ -71,6 +77,10 @@ class Point(NamedTuple):
         )
 
 
+# The words of each neighbour of each repeat.
+Results: TypeAlias = list[list[list[Value]]]
+
+
 class Threads(NamedTuple):
     threads: Index
     digits: tuple[Digit, ...]  # fastest first
@@ -82,13 +92,53 @@ class Threads(NamedTuple):
     repeated: Digit | None
     ragged: bool  # the last thread's neighbours may pass the end
     streaming: bool
+    exchanges: bool  # The block is then a whole number of rounds of the first digit.
 
-    def points(self, b: KernelBuilder) -> list[list[Point]]:
-        """For each repeat, the neighbours. The caller has checked that the thread is one of `threads`."""
+    def fill(
+        self,
+        b: KernelBuilder,
+        buffer: Buffer,
+        strides: Sequence[tuple[Loop, Index]],
+        compute: Callable[[list[list[Point]]], Results],
+    ) -> None:
+        """The whole kernel, given how to compute the results at some points."""
+        if not self.exchanges:
+            with b.when(b.thread() < self.threads):
+                repeats = self._points(b, b.thread())
+                self._store_all(b, buffer, strides, repeats, compute(repeats))
+            return
+        assert self.digits[0].radix is not None
+        lanes, own = cast("int", self.digits[0].radix.number), b.thread() % b.block
+        # An odd pitch spreads both the rows and the columns over the banks.
+        pitch, rows, count = lanes | 1, b.block // lanes, self.exchanged_words(buffer.itemsize)
+        shared = b.shared(count * rows * pitch)
+        with b.when(b.thread() < self.threads):
+            flat = [word for row in compute(self._points(b, b.thread())) for each in row for word in each]
+            for at, word in enumerate(words_of(flat, min(buffer.itemsize, 4))):
+                shared.set(own // lanes * pitch + own % lanes + at * rows * pitch, word)
+        b.barrier()
+        other = b.thread() - own + own % rows * lanes + own // rows
+        with b.when(other < self.threads):
+            words = [shared.get(own % rows * pitch + own // rows + at * rows * pitch) for at in range(count)]
+            self._store_all(
+                b, buffer, strides, self._points(b, other), self._unpacked(words, buffer.itemsize)
+            )
+
+    def exchanged_words(self, itemsize: int) -> int:
+        """For each thread."""
+        return -(-self.repeat * self.width * itemsize // 4)
+
+    def _unpacked(self, words: list[Value], itemsize: int) -> Results:
+        each = max(1, itemsize // 4)
+        rest = iter(elements_of(words, min(itemsize, 4), self.repeat * self.width * each))
+        return [[[next(rest) for _ in range(each)] for _ in range(self.width)] for _ in range(self.repeat)]
+
+    def _points(self, b: KernelBuilder, thread: Value) -> list[list[Point]]:
+        """For each repeat, the neighbours."""
         if self.along is None:
-            bases = [self._decode(b, b.thread() * self.width + at) for at in range(self.width)]
+            bases = [self._decode(b, thread * self.width + at) for at in range(self.width)]
         else:
-            first, loop = self._decode(b, b.thread()), self.along.loop
+            first, loop = self._decode(b, thread), self.along.loop
             bases = [{**first, loop: first[loop] + at * self.along.scale} for at in range(self.width)]
         moves = (
             [{}]
@@ -108,7 +158,18 @@ class Threads(NamedTuple):
         point = Point(base, moved, True)
         return point._replace(exists=every(b.within(point(loop), count) for loop, count in self.limits))
 
-    def store(
+    def _store_all(
+        self,
+        b: KernelBuilder,
+        buffer: Buffer,
+        strides: Sequence[tuple[Loop, Index]],
+        repeats: list[list[Point]],
+        results: Results,
+    ) -> None:
+        for points, words in zip(repeats, results, strict=True):
+            self._store(b, buffer, points[0].offset(strides), points, words)
+
+    def _store(
         self, b: KernelBuilder, buffer: Buffer, index: Index, points: list[Point], words: list[list[Value]]
     ) -> None:
         """Store neighbours, given the words of each, from the first one's index."""

@@ -30,12 +30,13 @@ class Unfold(NamedTuple):
     pad_words: tuple[Index, ...]
 
     def emit(self, b: KernelBuilder) -> None:
-        with b.when(b.thread() < self.mapping.threads):
-            repeats = self.mapping.points(b)
-            # All loads come before the first store, so that they are in flight together.
-            loaded = [[self._load(b, point) for point in points] for points in repeats]
-            for points, words in zip(repeats, loaded, strict=True):
-                self.mapping.store(b, self.buffers[1], points[0].offset(self.cols), points, words)
+        # All loads come before the first store, so that they are in flight together.
+        self.mapping.fill(
+            b,
+            self.buffers[1],
+            self.cols,
+            lambda repeats: [[self._load(b, each) for each in row] for row in repeats],
+        )
 
     def _load(self, b: KernelBuilder, point: Point) -> list[Value]:
         index: Index = 0
