@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 # Small enough that arrays of a few kilobytes are cut into tiles, streamed and read ahead.
 SMALL = Tuning(
-    swept_tile=2048, tile=12288, tile_traffic=2**15, streaming=0, streamed_piece=0, stream=64, read_ahead=64
+    small_tile=2048, tile=12288, tile_traffic=2**15, streaming=0, streamed_piece=0, stream=64, read_ahead=64
 )
 CACHED = SMALL._replace(streaming=2**40)
 GENERAL = Tuning(elementwise=True)
@@ -275,7 +275,7 @@ def test_random_calls_with_tiny_tiles(level):
     def run(case):
         rng = random.Random(case.seed)
         tuning = rng.choice([SMALL, CACHED])._replace(
-            swept_tile=rng.choice([64, 600]), tile=rng.choice([600, 3000, 12288])
+            small_tile=rng.choice([64, 600]), tile=rng.choice([600, 3000, 12288])
         )
         cols_type, image_type, options = cases.fold_options(rng, case, cases.FOLDABLE)
         plan = case.plan

@@ -18,6 +18,9 @@ from patchfold.core.problem import Views
 from patchfold.core.protocols import Adapter
 from patchfold.core.view import HOST, View, host_array, host_view
 
+# The C library recycles smaller blocks, and takes larger ones from the system each time.
+_FRESH_BYTES = 32 * 2**20
+
 
 class Argument(NamedTuple):
     array: Any
@@ -167,9 +170,12 @@ def destination(out: Any) -> Argument:
 
 def allocate(source: Argument, shape: tuple[int, ...], dtype: DType) -> View:
     """New memory of the same kind as ``source``, on its device."""
+    size = math.prod(count or 1 for count in shape) * dtype.itemsize
     try:
-        if math.prod(count or 1 for count in shape) * dtype.itemsize <= sys.maxsize:
-            return source.adapter.empty(source.view, shape, dtype)
+        if size <= sys.maxsize:
+            view = source.adapter.empty(source.view, shape, dtype)
+            fresh = size >= _FRESH_BYTES and view.form.device == HOST
+            return view._replace(form=view.form._replace(fresh=True)) if fresh else view
     except MemoryError:
         pass
     raise recipes.cannot_allocate(shape, dtype, source.view.form.device)

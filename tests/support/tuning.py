@@ -16,7 +16,7 @@ def random_thresholds(rng):
     if rng.random() < 0.15:
         return {"elementwise": rng.random() < 0.3}
     return {
-        "swept_tile": rng.choice([64, 600, 2048, 2048, 8192]),
+        "small_tile": rng.choice([64, 600, 2048, 2048, 8192]),
         "tile": rng.choice([600, 3000, 12288, 12288, 40000]),
         "tile_traffic": rng.choice([2**13, 2**15, 2**22]),
         "streaming": rng.choice([0, 0, 2**40]),

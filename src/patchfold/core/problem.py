@@ -38,6 +38,7 @@ class Operand(NamedTuple):
     offset: int = 0  # from the view's address to the problem's element 0
     misalignment: int = 0  # of the view's address
     on_host: bool = True
+    fresh: bool = False
 
 
 class Problem(NamedTuple):

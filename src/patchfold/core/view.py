@@ -31,6 +31,7 @@ class Form(NamedTuple):
     dtype: DType
     device: Device
     misalignment: int = 0  # the address modulo MAX_ALIGNMENT
+    fresh: bool = False  # new pages, which the system clears as they are first written
 
 
 class View(NamedTuple):

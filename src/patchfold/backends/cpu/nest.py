@@ -6,6 +6,9 @@ from patchfold.backends.codegen.loops import Loop, column_order, count_of
 from patchfold.core.geometry import Axis
 from patchfold.core.problem import Problem, Span
 
+# A shorter plane is better transposed with the rows than made one.
+_SHORTEST_ROW = 8
+
 
 class Nest(NamedTuple):
     """The order of the loops, and what the innermost ones are."""
@@ -29,17 +32,12 @@ def nest_of(problem: Problem, short_run: int = 0) -> tuple[Problem, Nest]:
     return problem, Nest(tuple(order), order[-1] if order[-1].role == "plane" else None, major)
 
 
-def is_swept(problem: Problem, nest: Nest) -> bool:
-    """Whether several taps each pass over all of a tile."""
-    return nest.major.role == "window" and problem.cols_elements > 3 * problem.image_elements
-
-
 def _with_axis(problem: Problem) -> Problem:
     """Make the plane along which the image is densest an axis with a kernel of one tap."""
     candidates = [plane for plane in problem.planes if not plane.bias]
     if not candidates:
         return problem._replace(spans=(Span(Axis(1, 1, 1, 1, 0, 0), 0, 0, 0),))
-    chosen = min(candidates, key=lambda plane: abs(plane.image))
+    chosen = min(candidates, key=lambda plane: (plane.size < _SHORTEST_ROW, abs(plane.image)))
     planes = list(problem.planes)
     planes.remove(chosen)
     span = Span(Axis(chosen.size, 1, 1, 1, 0, 0), chosen.image, 0, chosen.cols)

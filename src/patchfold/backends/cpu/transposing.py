@@ -51,16 +51,16 @@ def transpose(
     fields: Side,
     splits: bool,
     step: int = 1,
-    before_block: Callable[[Index, Index], None] = lambda record, field: None,
+    before_records: Callable[[Index], None] = lambda first: None,
 ) -> None:
     """``counts`` are the records and the fields. Within a record that is split, fields are ``step`` apart."""
     itemsize = records.dtype.itemsize
 
     def blocks(size: Block) -> None:
         for record in _starts(b, counts[0], size.records):
+            if size == block:
+                before_records(record)
             for field in _starts(b, counts[1], size.fields):
-                if size == block:
-                    before_block(record, field)
                 narrow = records.address + record * records.pitch + field * (step * itemsize)
                 wide = fields.address + field * fields.pitch + record * itemsize
                 if splits:

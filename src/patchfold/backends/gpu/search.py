@@ -62,8 +62,8 @@ class _Search:
         each = traffic.count(self.problem, mapping, choices)
         parts = (
             _CYCLES_PER_BYTE * each.dram,
-            each.read_lines + 0.2 * each.evicted + 2.9 * each.written_lines + 0.4 * each.written_sectors,
-            3.5 * each.loads + 2.5 * each.exchanged,
+            each.read_lines + 0.16 * each.evicted + 2.9 * each.written_lines + 0.4 * each.written_sectors,
+            3.4 * each.loads + 3.2 * each.exchanged,
             0.75 * each.searches + 1.2 * each.checks + 0.55 * each.values + 8 * each.divisions,
             16 * each.waits + 0.24 * each.loaded_lines,
         )

@@ -99,9 +99,10 @@ class _Counter:
 
     def _searches(self, apart: int) -> float:
         decodings = self.mapping.width if self.mapping.along is None else 1
+        starting = _STARTING * (3 if self.mapping.exchanges else 1)
         each_axis = (3 if self.folds else 1) * (1 if self.problem.pad_mode == "constant" else 2)
         axes = len(self.problem.spans) * decodings + apart - 1
-        return _STARTING + len(self.mapping.digits) * (decodings + self.mapping.exchanges) + axes * each_axis
+        return starting + len(self.mapping.digits) * (decodings + self.mapping.exchanges) + axes * each_axis
 
     def _taps(self) -> tuple[float, float]:
         """How many taps a result tries, and in how many rounds of loops."""

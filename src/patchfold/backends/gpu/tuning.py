@@ -82,6 +82,12 @@ def for_fold(problem: Problem, order: list[Loop]) -> Choices:
         )
     if inner.role == "plane" and steps[inner] == itemsize and loops.count_of(problem, inner) % 2 == 0:
         return Choices(MOST_BYTES // itemsize)
+    if inner.role == "plane" and steps[inner] == itemsize and _has_long_rows_of_pixels(problem, inner):
+        # A warp reads a row of one window, and of few others.
+        row = Loop("element", len(problem.spans) - 1)
+        return Choices(
+            1, fastest=((inner, 4), (row, 8)), unrolled=problem.spans[-1].axis.most_taps, rotates=True
+        )
     loads = problem.cols_elements / problem.image_elements
     if loads < _LOADS_IN_FLIGHT:
         return Choices(2 * _per_word(itemsize), 2, _outermost_plane(order))
@@ -90,6 +96,15 @@ def for_fold(problem: Problem, order: list[Loop]) -> Choices:
         # Hundreds of taps leave few threads, so each needs many loads in flight, at some compile time.
         return Choices(_per_word(itemsize), unrolled=256 // _per_word(itemsize), block=1024)
     return Choices(_per_word(itemsize), unrolled=64 // _per_word(itemsize) if plain else 32)
+
+
+def _has_long_rows_of_pixels(problem: Problem, depth: Loop) -> bool:
+    """Whether windows of three channels overlap in rows of about a cache line."""
+    pixel = loops.count_of(problem, depth) * problem.cols.dtype.itemsize
+    return loops.count_of(problem, depth) == 3 and any(
+        span.tap == pixel and LINE // 2 <= span.axis.most_taps * pixel <= 2 * LINE
+        for span in problem.spans[-1:]
+    )
 
 
 def cols_step(problem: Problem, loop: Loop) -> int:

@@ -77,7 +77,9 @@ def _unfold(w: Workload, functional: bool) -> Operation:
             for axis, (k, s, d) in enumerate(zip(w.kernel, w.stride, w.dilation, strict=True), 2):
                 x = x.unfold(axis, d * (k - 1) + 1, s)
             x = x[taps]
-        return x.permute(order).contiguous().view(cols_shape)
+        x = x.permute(order)  # This may still be the input itself, in order.
+        x = x.contiguous() if functional or pads_first else x.clone(memory_format=torch.contiguous_format)
+        return x.view(cols_shape)
 
     return unfold
 

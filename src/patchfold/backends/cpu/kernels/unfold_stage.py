@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from patchfold.backends.codegen import axes
 from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.codegen.values import I64, Condition, Index, Value, total
+from patchfold.backends.codegen.values import Condition, Index, Value, total
 from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Piece, Tiling
 from patchfold.backends.cpu.pad_value import PadValue
 from patchfold.backends.cpu.readahead import PIECE_BYTES, NextTile, ReadAhead
-from patchfold.backends.cpu.target import LINE
 from patchfold.backends.cpu.transposing import Block, Side, transpose
 from patchfold.backends.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.core import dtypes
@@ -232,25 +231,9 @@ class Stager:
         _, block, step = transposing
         records = Side(source, axis.cell_step * axis.image, self.dtype)
 
-        # The records' lines are prefetched a few before each block, so that the waits pass during the work.
-        lines, blocks = b.variable(b.value(0)), (fields + block.fields - 1) // block.fields
-        dense = isinstance(records.pitch, int) and 0 < records.pitch <= 2 * LINE
-        each = 1 if dense else (fields * (step * self.dtype.itemsize) + 2 * LINE - 2) // LINE
-        count = block.records * records.pitch // LINE + 1 if dense else block.records * each
-        row, pitch = b.variable(b.value(0)), LINE if dense else records.pitch
-        share = (count + blocks - 1) // blocks
-
-        def prefetch(first: Index, field: Index) -> None:
-            if self.following.lead is None:
-                return
-            with b.when(b.value(field).equals(0)):
-                row.set(0)
-                lines.set(0)
-            for _ in b.loop(0, share):
-                self.following.touch(source + first * records.pitch + row.get() * pitch + lines.get() * LINE)
-                ends = (lines.get() + 1).equals(each)
-                row.set(row.get() + ends.to(I64))
-                lines.set(b.select(ends, 0, lines.get() + 1))
+        def prefetch(first: Index) -> None:
+            length = fields * (step * self.dtype.itemsize)
+            self.following.rows(source + first * records.pitch, block.records, records.pitch, length)
 
         target = Side(staged, pitch, dtypes.native(self.dtype))
         transpose(b, block, (cells, fields), records, target, True, step, prefetch)
@@ -260,9 +243,8 @@ class Stager:
         assert self.plan.transposing is not None
         block, itemsize = self.plan.transposing.block, self.dtype.itemsize
 
-        def prefetch(first: Index, field: Index) -> None:
-            for at in range(block.fields):
-                self.following.touch(source + (first + block.records) * itemsize - 1 + (field + at) * pitch)
+        def prefetch(first: Index) -> None:
+            self.following.rows(source + first * itemsize, depth, pitch, 1)
 
         records = Side(staged, self.plan.axes[-1].cell_pitch, dtypes.native(self.dtype))
         transpose(self.b, block, (cells, depth), records, Side(source, pitch, self.dtype), False, 1, prefetch)

@@ -45,7 +45,8 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     pieces = contiguous_bytes(inward, block.image)
     burst = sum(size <= BURST_BYTES for size in pieces)
     large = tuning.is_large(problem)
-    streaming = large and dense and pieces[-1] >= tuning.streamed_piece and not types.arithmetic.accumulate
+    streaming = tuning.streams(problem) and dense and not types.arithmetic.accumulate
+    streaming = streaming and pieces[-1] >= tuning.streamed_piece
     lowest, end = byte_span(*problem.dimensions("cols"), block.cols)
     paces = contiguous_strides([plane.size for plane in planes], block.cols)
     step = Baking(tiny=False).step

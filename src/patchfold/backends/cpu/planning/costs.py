@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable, Iterable
 
 from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.cpu.nest import Nest
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import LINE
+from patchfold.core.problem import Problem
 from patchfold.core.tiles import cut_up, shrink_cheaply
 
 # Starting a contiguous piece of memory: a line is wasted, and a written piece shares one with its neighbour.
@@ -19,8 +21,8 @@ _RECORD, _RECORD_BYTES = 4, 16
 # No search is made for a better tile than one that takes this long, over the time to move its bytes. It takes
 # a millisecond or two, which a small problem of a new size would feel.
 _FAIR, _FAIR_IF_SMALL = 1.15, 2.5
-# How much slower a kernel is if its tile outgrows the L1 cache: if each tap sweeps it, and if not.
-_SWEPT_L2_COST, _L2_COST = 1.2, 1.08
+# Beyond so many entries for each element, the time goes to the columns.
+_OVERLAPPING = 3
 
 
 def access(dimensions: Iterable[tuple[float, int]], itemsize: int, each_piece: int) -> float:
@@ -34,19 +36,29 @@ def cut(
     tiles: dict[Loop, int],
     excess: Callable[[int], float],
     cost: Callable[[], float],
+    problem: Problem,
+    nest: Nest,
     tuning: Tuning,
-    large: bool,
-    swept: bool,
 ) -> None:
-    """Cut the tile to fit the L1 cache, or the L2 cache if that costs much less.
+    """Cut the tile to fit the L1 cache, or the L2 cache if that costs less.
 
     ``excess`` is its size over a budget, and ``cost`` its time over that of moving its bytes.
     """
-    whole, fair = dict(tiles), _FAIR if large else _FAIR_IF_SMALL
-    shrink_cheaply(tiles, functools.partial(excess, tuning.swept_tile), cost, fair)
+    whole, fair = dict(tiles), _FAIR if tuning.is_large(problem) else _FAIR_IF_SMALL
+    in_l2 = _slowdown_in_l2(problem, nest)
+    shrink_cheaply(
+        tiles, functools.partial(excess, tuning.small_tile if in_l2 > 1 else tuning.tile), cost, fair
+    )
     small, small_cost = dict(tiles), cost()
-    if small != whole and small_cost > fair:
+    if in_l2 > 1 and small != whole and small_cost > fair:
         tiles.update(whole)
         shrink_cheaply(tiles, functools.partial(excess, tuning.tile), cost, fair)
-        if cost() * (_SWEPT_L2_COST if swept else _L2_COST) > small_cost:
+        if cost() * in_l2 > small_cost:
             tiles.update(small)
+
+
+def _slowdown_in_l2(problem: Problem, nest: Nest) -> float:
+    if problem.cols_elements <= _OVERLAPPING * problem.image_elements:
+        return 1.12  # The tile is filled and read back about once.
+    # Each tap sweeps all of it; or the windows move on slowly, and keep what they need in L1 anyway.
+    return 1.2 if nest.major.role == "window" else 1

@@ -52,7 +52,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
         relay=tiles.relay(),
         finishes_along=strategy.finishes_along,
         dense_rows=_dense_rows(tiles),
-        streaming=tuning.is_large(problem) and _can_stream(tiles),
+        streaming=tuning.streams(problem) and _can_stream(tiles),
         pace=pace,
         prefetch=prefetch,
         prefetches_tile=prefetches_tile,
@@ -88,7 +88,8 @@ def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> tuple[Pace | None, int | 
 def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
     """If a tile's columns are one long range: the outermost loop that goes up it in short steps."""
     strategy, natural = tiles.strategy, tiles.strategy.nest.order
-    inward = [(strategy.count(x), _rounds_in_tile(tiles, x), abs(strategy.cols(x))) for x in natural[::-1]]
+    rounds = tiles.entries()
+    inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in natural[::-1]]
     if max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0) < tiles.tuning.read_ahead:
         return None
 
@@ -100,18 +101,6 @@ def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
         if 0 < strategy.cols(loop) <= 3 * PIECE_BYTES:
             return Pace(loop, strategy.baking.step(strategy.cols(loop)))
     return None
-
-
-def _rounds_in_tile(tiles: Tiles, loop: Loop) -> int:
-    if loop.role == "plane":
-        return tiles.sizes[loop]
-    element, axis, count = (
-        Loop("element", loop.dim),
-        tiles.problem.spans[loop.dim].axis,
-        tiles.strategy.count(loop),
-    )
-    step = axis.dilation if loop.role == "tap" else axis.stride
-    return count if tiles.is_whole(element) else min(count, -(-tiles.sizes[element] // step))
 
 
 def _pace_by_planes(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:

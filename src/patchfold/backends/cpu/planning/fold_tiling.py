@@ -7,7 +7,6 @@ from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.kernels.fold_layout import Carry, Relay, Scratch
 from patchfold.backends.cpu.kernels.fold_taps import most_shift
-from patchfold.backends.cpu.nest import is_swept
 from patchfold.backends.cpu.planning import costs
 from patchfold.backends.cpu.planning.fold_strategy import Strategy
 from patchfold.backends.cpu.planning.tuning import Tuning, off_page, round_up
@@ -45,14 +44,7 @@ class Tiles:
         def excess(budget: int) -> float:
             return max(self.pitches()[1] / budget, self.traffic / tuning.tile_traffic)
 
-        costs.cut(
-            self.sizes,
-            excess,
-            self._cost,
-            tuning,
-            tuning.is_large(self.problem),
-            is_swept(self.problem, strategy.nest),
-        )
+        costs.cut(self.sizes, excess, self._cost, self.problem, strategy.nest, tuning)
         for loop in loops.loops_of(self.problem, "element"):
             # Tiles that start alike share their divisors, and fused taps need them to start in one phase.
             stride, size = self.problem.spans[loop.dim].axis.stride, self.sizes[loop]

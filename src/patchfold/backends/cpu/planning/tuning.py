@@ -14,9 +14,9 @@ from patchfold.core.problem import Problem, Span
 class Tuning(NamedTuple):
     """Sizes in bytes. The tests shrink them, so that small arrays cross every boundary."""
 
-    # A tile that is swept once for each tap must stay in a 32 kB L1 cache, beside the passing streams.
-    swept_tile: int = 20 * 2**10
-    # Any other tile only has to stay in L2, of which cores have 512 kB or more.
+    # A tile is best kept in a 32 kB L1 cache, beside the passing streams.
+    small_tile: int = 20 * 2**10
+    # Otherwise it has to stay in L2, of which cores have 512 kB or more, beside the next one's input.
     tile: int = 160 * 2**10
     # The most that one tile reads or writes of the columns, so that threads finish together.
     tile_traffic: int = 4 * 2**20
@@ -33,6 +33,10 @@ class Tuning(NamedTuple):
 
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
+
+    def streams(self, problem: Problem) -> bool:
+        """A fresh page is in the cache, from being cleared, and streaming would have to evict it first."""
+        return self.is_large(problem) and not (problem.image if problem.arithmetic else problem.cols).fresh
 
 
 # Loops up to this long cost more in overhead than in work, and there are too few such lengths to matter.

@@ -1,5 +1,6 @@
 """Planning a tiled im2col."""
 
+import functools
 import math
 from typing import NamedTuple, cast
 
@@ -11,7 +12,7 @@ from patchfold.backends.cpu.frame import Job
 from patchfold.backends.cpu.kernels.unfold_stage import STAGE_OFFSET, Level, Stage, StagedAxis, Transposing
 from patchfold.backends.cpu.kernels.unfold_tiles import UnfoldTiles
 from patchfold.backends.cpu.memory import SHUFFLED_STEPS
-from patchfold.backends.cpu.nest import is_swept, nest_of
+from patchfold.backends.cpu.nest import nest_of
 from patchfold.backends.cpu.pad_value import PadValue
 from patchfold.backends.cpu.planning import costs
 from patchfold.backends.cpu.planning.tuning import (
@@ -77,14 +78,8 @@ class _Planner:
         large = self.tuning.is_large(self.problem)
         direct = self._reads_in_place(large)
         if large or not direct:
-            costs.cut(
-                self.tiles,
-                lambda budget: self._staged_bytes() / budget,
-                self._cost,
-                self.tuning,
-                large,
-                is_swept(self.problem, self.nest),
-            )
+            excess = functools.partial(self._excess, direct)
+            costs.cut(self.tiles, excess, self._cost, self.problem, self.nest, self.tuning)
         # Even a call that is only just worth its threads should have tiles for all of them.
         traffic = min(
             self.tuning.tile_traffic, max(self.problem.cols_bytes // 32, self.tuning.tile_traffic // 8)
@@ -97,7 +92,7 @@ class _Planner:
         inward = [(self.counts[x], self.tiles[x], abs(self._cols(x))) for x in reversed(self.nest.order)]
         pieces = contiguous_bytes(inward, self.itemsize)
         aligned = self.problem.alignment("cols") >= self.itemsize
-        streaming = large and aligned and pieces[-1] >= self.tuning.streamed_piece
+        streaming = self.tuning.streams(self.problem) and aligned and pieces[-1] >= self.tuning.streamed_piece
         short = streaming and pieces[run - 1] < _LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
         extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
@@ -145,6 +140,10 @@ class _Planner:
             stride(self.problem, major) == self.counts[depth] * stride(self.problem, depth) > 0
             for stride in sides
         )
+
+    def _excess(self, direct: bool, budget: int) -> float:
+        """Read in place, a tile is only how far to prefetch."""
+        return self._staged_bytes() / (self.tuning.tile if direct else budget)
 
     def _cost(self) -> float:
         """The time that the present tiles take, over that of moving both arrays once."""
