@@ -16,6 +16,7 @@ from support.cases import random_values
 from support.memory import assert_same_bits
 
 import patchfold as pf
+from patchfold import calls
 from patchfold.backends.cpu import backend as cpu
 from patchfold.backends.cpu import threads
 
@@ -110,6 +111,15 @@ def test_memory_is_the_result_and_cache_sized_scratch(replan, options):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert result.nbytes <= peak < result.nbytes + 2**20
+
+
+@pytest.mark.parametrize(("layout", "size"), [("columns", 256), ("rows", 256), ("columns", 17)])
+def test_a_result_on_fresh_pages_has_the_same_bits(layout, size):
+    x = random_values((2**20 // size**2, 1, size, size), "float32")
+    plan = pf.plan(x.shape, 3, padding=1, layout=layout)
+    cols = plan.im2col(x)
+    assert cols.nbytes >= calls._FRESH_BYTES
+    assert_same_bits(cols, plan.im2col(x, np.empty_like(cols)))
 
 
 def test_images_of_many_sizes_share_a_few_kernels(replan):

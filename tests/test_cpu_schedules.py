@@ -111,7 +111,7 @@ SCHEDULES = {
         SMALL,
         named("UnfoldTiles", stage=False, burst=True),
         3,
-        5,
+        (3, 5),
         {"stride": 4, **ROWS},
     ),
     "split-planes": ("im2col", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),

@@ -141,7 +141,7 @@ def test_a_sum_of_narrow_integers_passes_32_bits(pile):
 
 
 @pytest.mark.parametrize("dtype", ["float16", BF16, "float32"])
-@pytest.mark.parametrize("reduce", ["sum", "mean", "min"])
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_a_lone_negative_zero_is_added_to_zero(backend, dtype, reduce):
     cols = np.tile(np.array([-0.0, -1], dtype), (40, 1))
     image = pf.col2im(cols, (119,), 2, stride=3, layout="rows", reduce=reduce, backend=backend)

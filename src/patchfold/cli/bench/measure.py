@@ -14,8 +14,8 @@ from patchfold.cli.bench.workloads import Workload
 from patchfold.core.dtypes import Array, float_limits, is_integer
 from patchfold.core.errors import BackendError
 
-# A peer slower than this gets only three rounds; the spread of its times is small beside its ratio.
-_SLOW_SECONDS, _SLOW_ROUNDS = 0.1, 3
+# A peer stops once up to three rounds have taken this long; its spread is small beside its ratio.
+_ENOUGH_SECONDS = 0.3
 # Peers add in other orders, and some in the storage type; a wrong index costs far more ulps than this.
 _PEER_ULPS = 64
 # Of a peer's result, about this many elements are compared.
@@ -79,9 +79,13 @@ def interleaved(timers: list[Callable[[], float]], rounds: int, patient: int) ->
     samples: list[list[float]] = [[] for _ in timers]
     for _ in range(rounds):
         for position, (timer, taken) in enumerate(zip(timers, samples, strict=True)):
-            if position < patient or len(taken) < _SLOW_ROUNDS or min(taken) < _SLOW_SECONDS:
+            if position < patient or not _is_slow(taken):
                 taken.append(timer())
     return [statistics.median(taken) for taken in samples]
+
+
+def _is_slow(taken: list[float]) -> bool:
+    return bool(taken) and min(taken) * min(len(taken), 3) >= _ENOUGH_SECONDS
 
 
 def _checked(peer: peers.Peer, expected: Array, rounded: bool) -> Callable[[], float]:

@@ -45,8 +45,7 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     pieces = contiguous_bytes(inward, block.image)
     burst = sum(size <= BURST_BYTES for size in pieces)
     large = tuning.is_large(problem)
-    streaming = tuning.streams(problem) and dense and not types.arithmetic.accumulate
-    streaming = streaming and pieces[-1] >= tuning.streamed_piece
+    streaming = dense and not types.arithmetic.accumulate and tuning.streams(problem, pieces[-1])
     lowest, end = byte_span(*problem.dimensions("cols"), block.cols)
     paces = contiguous_strides([plane.size for plane in planes], block.cols)
     step = Baking(tiny=False).step

@@ -52,7 +52,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
         relay=tiles.relay(),
         finishes_along=strategy.finishes_along,
         dense_rows=_dense_rows(tiles),
-        streaming=tuning.streams(problem) and _can_stream(tiles),
+        streaming=_streams(tiles),
         pace=pace,
         prefetch=prefetch,
         prefetches_tile=prefetches_tile,
@@ -119,7 +119,7 @@ def _dense_rows(tiles: Tiles) -> bool:
     return not plane.bias and tiles.strategy.row_span.image == plane.size * plane.image
 
 
-def _can_stream(tiles: Tiles) -> bool:
+def _streams(tiles: Tiles) -> bool:
     strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.finishes_along
     itemsize = problem.image.dtype.itemsize
     # A line overshoots its run, which a table of biases does not allow.
@@ -138,7 +138,7 @@ def _can_stream(tiles: Tiles) -> bool:
         and problem.alignment("image") >= itemsize
         and pieces[_dense_rows(tiles)]
         >= (LINE if strategy.depth in (None, depth) else tiles.tuning.stream // 16)
-        and pieces[-1] >= tiles.tuning.streamed_piece
+        and tiles.tuning.streams(problem, pieces[-1])
     )
 
 

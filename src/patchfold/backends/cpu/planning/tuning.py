@@ -24,6 +24,8 @@ class Tuning(NamedTuple):
     streaming: int = 16 * 2**20
     # A streamed piece starts and ends in a shared line; a shorter one would have few lines of its own.
     streamed_piece: int = 128
+    # Plain stores in shorter pieces wait for each line, even on fresh pages.
+    fresh_piece: int = 2 * 2**10
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.
@@ -34,9 +36,14 @@ class Tuning(NamedTuple):
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
 
-    def streams(self, problem: Problem) -> bool:
-        """A fresh page is in the cache, from being cleared, and streaming would have to evict it first."""
-        return self.is_large(problem) and not (problem.image if problem.arithmetic else problem.cols).fresh
+    def streams(self, problem: Problem, piece: int, needs_buffer: bool = False) -> bool:
+        """Whether to write contiguous pieces of so many bytes past the caches.
+
+        A fresh page is in the cache, from being cleared, and streaming would have to evict it first.
+        """
+        fresh = (problem.image if problem.arithmetic else problem.cols).fresh
+        cached = fresh and piece >= self.fresh_piece and not needs_buffer
+        return self.is_large(problem) and piece >= self.streamed_piece and not cached
 
 
 # Loops up to this long cost more in overhead than in work, and there are too few such lengths to matter.

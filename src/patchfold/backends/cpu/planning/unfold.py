@@ -92,7 +92,9 @@ class _Planner:
         inward = [(self.counts[x], self.tiles[x], abs(self._cols(x))) for x in reversed(self.nest.order)]
         pieces = contiguous_bytes(inward, self.itemsize)
         aligned = self.problem.alignment("cols") >= self.itemsize
-        streaming = self.tuning.streams(self.problem) and aligned and pieces[-1] >= self.tuning.streamed_piece
+        # Only a buffer lets a run of a length not yet known be copied as one vector.
+        ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
+        streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged)
         short = streaming and pieces[run - 1] < _LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
         extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
