@@ -15,7 +15,7 @@ from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Job
 from patchfold.backends.cpu.planning import choice
 from patchfold.backends.cpu.planning.tuning import Tuning
-from patchfold.backends.cpu.target import PAGE, Target
+from patchfold.backends.cpu.target import LINE, PAGE, Target
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import BackendError
 from patchfold.core.problem import Problem, Views
@@ -50,6 +50,8 @@ def status() -> Status:
 
 def prepare(problem: Problem) -> Launch:
     chosen = target.current()
+    if problem.arithmetic is None:  # Copies are unaligned, and then every access of 64 bytes spans two lines.
+        chosen = chosen._replace(vector_bytes=min(chosen.vector_bytes, LINE // 2))
     return _Launch([Part(part, job, chosen) for part, job in choice.plan(problem, chosen, TUNING)])
 
 

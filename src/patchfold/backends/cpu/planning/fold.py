@@ -89,6 +89,8 @@ def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
     """If a tile's columns are one long range: the outermost loop that goes up it in short steps."""
     strategy, natural = tiles.strategy, tiles.strategy.nest.order
     rounds = tiles.entries()
+    # Only the few windows at a tile's ends are clipped.
+    rounds |= {x: strategy.count(x) for x in natural if x.role == "tap" and 2 * rounds[x] > strategy.count(x)}
     inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in natural[::-1]]
     if max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0) < tiles.tuning.read_ahead:
         return None
