@@ -180,7 +180,9 @@ def _case(rng, family):
         case = Case(
             shape, base.kernel, base.options | {"padding": padding}, base.channels, rng.randrange(2**32)
         )
-        if scale < 0.01 or max(math.prod(case.plan.cols_shape), 2 * math.prod(shape)) <= most:
+        # Even an empty array is laid out in a buffer that has room for its other axes.
+        cols, image = (math.prod(size or 1 for size in each) for each in (case.plan.cols_shape, shape))
+        if scale < 0.01 or max(cols, 2 * image) <= most:
             break
     return case
 

@@ -12,8 +12,8 @@ from patchfold.core.dtypes import Array
 
 # Calls between the two events. Back to back, each pays for writing back what the last left in the L2 cache.
 _CALLS = 4
-# Copies queued first, which keep the GPU busy while Python launches those calls.
-_HEAD_START = 3
+# Copies queued first, which keep the GPU busy while Python launches those calls, even on a loaded host.
+_HEAD_START = 12
 
 
 class CudaRig(Rig):
