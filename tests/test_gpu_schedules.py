@@ -1,6 +1,7 @@
 """Every GPU schedule: right at sizes around its widths, free of races and stray accesses, and of spills."""
 
 import itertools
+import math
 import os
 import random
 import re
@@ -45,8 +46,11 @@ def test_schedule_as_the_search_may_change_it(gpu, name, replan):
 
     def any_change(problem, dimensions, ruled, exchanges):
         finder = search._Search(problem, dimensions, exchanges)
-        changes = itertools.chain.from_iterable(rng.choice(kind).items() for kind in finder.changes())
-        return finder.fitted(ruled._replace(**dict(changes)))
+        while True:
+            changes = itertools.chain.from_iterable(rng.choice(kind).items() for kind in finder.changes())
+            choices = finder.fitted(ruled._replace(**dict(changes)))
+            if finder.cost(choices) < math.inf:
+                return choices
 
     with mock.patch.object(search, "improved", any_change):
         for size in (SIZES[4], SIZES[6]):
