@@ -11,14 +11,19 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from support import kinds, tuning
 from support.gpu_schedules import CALLS, EXCHANGES, SIZES, Call, check_exchange
 
 import patchfold as pf
 from patchfold import backends
-from patchfold.backends.codegen.values import I64
+from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.codegen.values import I32, I64
 from patchfold.backends.gpu import dialects, launch, nvrtc, planning, search
+from patchfold.backends.gpu.tuning import Choices
+from patchfold.core.problem import Operand, Plane, Problem
+from patchfold.core.view import HOST
 
 GPUS = [name for name, entry in backends.BACKENDS.items() if entry.module.startswith("gpu.")]
 
@@ -73,6 +78,15 @@ def test_rotated_taps_are_added_in_ascending_order(gpu, fold, replan):
 @pytest.mark.parametrize("gpu", ["cuda", "opencl"])
 def test_results_exchanged_within_a_block(gpu, name, replan):
     check_exchange(kinds.require(gpu), name)
+
+
+def test_threads_that_outnumber_the_results_get_64_bit_numbers():
+    byte, rows = Operand(np.dtype("u1")), 40_000_000
+    problem = Problem((Plane(rows, 1, 33), Plane(33, rows, 1)), (), byte, byte, HOST, pad_value=b"\0")
+    assert planning.index_kind(problem) == I32
+    with mock.patch.object(search, "improved", return_value=Choices(1, fastest=((Loop("plane", 1), 32),))):
+        job = planning.plan(problem, planning.Abilities())
+    assert (job.threads, job.index_kind) == (64 * rows, I64)
 
 
 class Compiler(launch.Runtime):

@@ -15,6 +15,7 @@ from patchfold.backends.codegen.walks import classic_walk
 from patchfold.backends.gpu import search, tuning
 from patchfold.backends.gpu.builder import Buffer
 from patchfold.backends.gpu.kernels.fold import Fold, FoldAxis
+from patchfold.backends.gpu.kernels.mapping import Threads
 from patchfold.backends.gpu.kernels.unfold import Unfold, UnfoldAxis
 from patchfold.backends.gpu.sharing import Dimension, depth_of, loaded_together, looped_axes, share
 from patchfold.backends.gpu.staging import result_name
@@ -23,6 +24,9 @@ from patchfold.core.narrowing import narrowed
 from patchfold.core.problem import Problem, Span, Views
 from patchfold.core.simplify import deepened, interleaved, simplify
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
+
+# What 32 bits count to, with room for the threads that fill the last block.
+_NARROW = 2**31 - 2**28
 
 
 class Job(NamedTuple):
@@ -60,7 +64,7 @@ def _for_shaders(choices: tuning.Choices, itemsize: int) -> tuning.Choices:
 
 
 def index_kind(problem: Problem) -> Kind:
-    """32 bits unless something could pass them; threads past the end stay within the factor of two."""
+    """32 bits unless an offset or a position could pass them."""
     numbers = [problem.image_elements, problem.cols_elements]
     for name, operand in zip(Views._fields, problem.operands(), strict=True):
         if operand is not None:
@@ -69,7 +73,16 @@ def index_kind(problem: Problem) -> Kind:
     for span in problem.spans:
         axis = span.axis
         numbers.append(2 * (axis.size + abs(axis.before)) + axis.reach + max(axis.stride, axis.dilation))
-    return I32 if max(numbers) < 2**31 - 2**28 else I64
+    return I32 if max(numbers) < _NARROW else I64
+
+
+def _mapped(problem: Problem, dimensions: list[Dimension], choices: tuning.Choices) -> tuple[Threads, Kind]:
+    """Digits that pass the ends of their dimensions can take more threads than there are results."""
+    result, index = getattr(problem, result_name(problem)), index_kind(problem)
+    mapping = share(dimensions, result, choices, index)
+    if index == I32 and cast("int", mapping.threads) >= _NARROW:
+        return share(dimensions, result, choices, I64), I64
+    return mapping, index
 
 
 def buffers(problem: Problem) -> tuple[Buffer, ...]:
@@ -127,7 +140,7 @@ def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
     problem = max(
         _widened(problem), _widened(interleaved(problem)), key=lambda each: each.cols.dtype.itemsize
     )
-    itemsize, index = problem.cols.dtype.itemsize, index_kind(problem)
+    itemsize = problem.cols.dtype.itemsize
     every_loop = loops.loops_of(problem, "plane", "tap", "window")
     dimensions = _dimensions(problem, every_loop, loops.cols_stride)
     choices = tuning.for_unfold(problem, [dimension.loop for dimension in dimensions])
@@ -135,7 +148,7 @@ def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
         choices = _for_shaders(choices, itemsize)
     else:
         choices = search.improved(problem, dimensions, choices, abilities.exchanges)
-    mapping = share(dimensions, problem.cols, choices, index)
+    mapping, index = _mapped(problem, dimensions, choices)
     words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
     image, cols = buffers(problem)
     schedule = Unfold(
@@ -157,7 +170,7 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
     types, classic = FoldTypes.of(problem), problem.algorithm != "auto"
     deep = deepened(problem, MAX_ALIGNMENT // types.cols.itemsize)
     problem = deep if not classic and depth_of(deep, ("image", "cols")) > 1 else problem
-    planes, index = loops.loops_of(problem, "plane"), index_kind(problem)
+    planes = loops.loops_of(problem, "plane")
     every_loop = loops.loops_of(problem, "plane", "element")
     dimensions = _dimensions(problem, every_loop, loops.image_stride)
     choices = tuning.CLASSIC if classic else tuning.for_fold(problem, [each.loop for each in dimensions])
@@ -165,7 +178,7 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
         choices = _for_shaders(choices, types.image.itemsize)
     elif not classic:
         choices = search.improved(problem, dimensions, choices, abilities.exchanges)
-    mapping = share(dimensions, problem.image, choices, index)
+    mapping, index = _mapped(problem, dimensions, choices)
     axes = tuple(_fold_axis(problem, span) for span in problem.spans)
     looped = looped_axes(problem, choices.unrolled)
     bias_size = 1 if types.bias is None else types.bias.itemsize

@@ -16,6 +16,8 @@ from patchfold.core.problem import Problem
 LARGE = 16 * 2**20
 # The model is rough, so the rules' choice stands unless another promises to be this much faster.
 _RULES_BIAS = 0.93
+# It flatters rotated taps by about this much more.
+_ROTATION_BIAS = 0.9
 # No search is made if the rules come within this factor of the time that memory takes.
 _FAIR = 1.2
 # Beyond these a thread runs out of registers, and its code takes long to compile.
@@ -45,7 +47,7 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
             choices = min((search.fitted(choices._replace(**change)) for change in kind), key=search.cost)
         found.append(choices)
     best = min(found, key=search.cost)
-    return best if search.cost(best) < to_beat else ruled
+    return best if search.cost(best) < to_beat * (_ROTATION_BIAS if best.rotates else 1) else ruled
 
 
 class _Search:
