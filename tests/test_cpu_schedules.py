@@ -25,7 +25,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 # Small enough that arrays of a few kilobytes are cut into tiles, streamed and read ahead.
 SMALL = Tuning(
-    small_tile=2048, tile=12288, tile_traffic=2**15, streaming=0, streamed_piece=0, stream=64, read_ahead=64
+    small_tile=2048,
+    tile=12288,
+    tile_traffic=2**15,
+    streaming=0,
+    streamed_piece=0,
+    scattered_piece=4,
+    ordered_piece=32,
+    stream=64,
+    read_ahead=64,
 )
 CACHED = SMALL._replace(streaming=2**40)
 GENERAL = Tuning(elementwise=True)
@@ -152,7 +160,16 @@ SCHEDULES = {
         (3, 5),
         {"padding": 1, **ROWS},
     ),
-    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.loops[-2].role == "window", 2, 2, LAST),
+    "staged-pixels": ("col2im", SMALL, named("FoldTiles", staging=True), 1, (1, 5), {"padding": 1, **LAST}),
+    "staged-patches": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", staging=True),
+        50,
+        3,
+        {"padding": 1, "stride": 2, **ROWS},
+    ),
+    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.loops[-2].role == "window", 4, 3, LAST),
     "merge-planes": ("col2im", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
     "merge-phases": ("col2im", SMALL, transposes(None), 1, (2, 9), {"stride": (1, 7), "padding": 4}),
     "lone-entries": (
@@ -164,7 +181,30 @@ SCHEDULES = {
         {"stride": 4, "padding": 1, **ROWS},
     ),
     "blocks": ("col2im", SMALL, named("FoldBlocks", streaming=True), 2, (1, 8), {"stride": (1, 8), **ROWS}),
-    "borders": ("col2im", SMALL, named("FoldElementwise"), 2, 3, {"padding": 2, "pad_mode": "symmetric"}),
+    "borders": (
+        "col2im",
+        SMALL._replace(thin_border=1),
+        named("FoldElementwise"),
+        2,
+        3,
+        {"padding": 2, "pad_mode": "symmetric"},
+    ),
+    "mirrored-taps": (
+        "col2im",
+        SMALL,
+        named("FoldMirrors"),
+        2,
+        5,
+        {"padding": 5, "stride": 2, "pad_mode": "reflect"},
+    ),
+    "mirrored-pixels": (
+        "col2im",
+        SMALL,
+        named("FoldMirrors"),
+        5,
+        3,
+        {"padding": 2, "pad_mode": "symmetric", **LAST},
+    ),
     "scatter": ("col2im", SMALL, named("Scatter"), 2, 3, {"padding": 2, "stride": 2}),
     "gather-each": (
         "col2im",

@@ -21,6 +21,9 @@ def random_thresholds(rng):
         "tile_traffic": rng.choice([2**13, 2**15, 2**22]),
         "streaming": rng.choice([0, 0, 2**40]),
         "streamed_piece": rng.choice([0, 0, 256]),
+        "scattered_piece": rng.choice([4, 4, 512]),
+        "ordered_piece": rng.choice([32, 32, 4096]),
+        "thin_border": rng.choice([0, 0, 1]),
         "stream": rng.choice([64, 64, 8192]),
         "read_ahead": rng.choice([64, 64, 2**15]),
     }

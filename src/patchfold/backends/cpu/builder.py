@@ -265,9 +265,10 @@ class VectorBuilder(Builder):
         self._call(name, ir.VoidType(), value.handle, pointer, alignment, mask.handle)
 
     def prefetch(self, address: Index) -> None:
-        for_reading, into_all_levels, data = (ir.Constant(_type(I32), flag) for flag in (0, 3, 1))
+        """Into the L2 cache. Fetching into L1 would hold one of its few buffers, and evict the tile."""
+        for_reading, into_l2, data = (ir.Constant(_type(I32), flag) for flag in (0, 2, 1))
         pointer = self._pointer(address, ir.IntType(8))
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_all_levels, data)
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, data)
 
     def _call(self, intrinsic: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

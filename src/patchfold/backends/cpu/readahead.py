@@ -55,13 +55,21 @@ class NextTile:
         for lane in range(lanes - 1, -1, -every) if lanes > 1 else ():
             self.touch(address + lane * step)
 
-    def rows(self, address: Index, count: Index, pitch: Index, length: Index) -> None:
+    def block(
+        self, address: Index, count: int, pitch: Index, along: Index, width: Index, length: Index
+    ) -> None:
+        """A sweep along ``count`` rows of ``length`` bytes now reads ``width`` of each, at ``along``.
+
+        Only a line of each row is asked for at once, since processors drop the prefetches of a long burst.
+        """
         b = self.b
         if self.lead is None:
             return
         if isinstance(pitch, int) and 0 < pitch <= 2 * LINE:
-            count, length = 1, count * pitch
-        for row in b.loop(0, count):
-            start = address + row * pitch + self.lead
-            for line in b.loop(b.number(b.value(start)) & -LINE, start + length, LINE):
-                b.prefetch(line)
+            with b.when(b.value(along).equals(0)):
+                for at in range(0, count * pitch, LINE):
+                    self.touch(address + at)
+            return
+        with b.when((b.value(along) % LINE < width) | (b.value(along) + width >= length)):
+            for row in b.loop(0, count, unroll=_STREAMS):
+                self.touch(address + along + row * pitch)

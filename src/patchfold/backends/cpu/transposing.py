@@ -21,18 +21,26 @@ from patchfold.core.dtypes import DType
 _SHUFFLED_BYTES = 16
 # Each record of a block has a load or a store of its own in the code.
 _MOST_RECORDS = 32
+# Whole vectors of short records are shuffled instead, at a cost that grows as the square of their fields.
+_MOST_PACKED, _PACKED_BYTES = 7, 24
 
 
 class Block(NamedTuple):
-    """Both are powers of two."""
+    """Both are powers of two, except that a ``packed`` block has whole records, which follow each other."""
 
     records: int
     fields: int
+    packed: bool = False
 
     @staticmethod
-    def of(records: int, fields: int, itemsize: int, vector_bytes: int) -> "Block | None":
+    def of(
+        records: int, fields: int, itemsize: int, vector_bytes: int, packed: bool = False
+    ) -> "Block | None":
         """The largest within so many of each; None if that is no better than single elements."""
-        records = floor_power_of_two(max(1, min(records, vector_bytes // itemsize, _MOST_RECORDS)))
+        lanes = floor_power_of_two(max(1, min(records, vector_bytes // itemsize)))
+        if packed and lanes > 1 and 1 < fields <= _MOST_PACKED and fields * itemsize <= _PACKED_BYTES:
+            return Block(lanes, fields, packed)
+        records = min(lanes, _MOST_RECORDS)
         fields = floor_power_of_two(max(1, min(fields, records, _SHUFFLED_BYTES // itemsize)))
         return Block(records, fields) if fields > 1 else None
 
@@ -51,16 +59,16 @@ def transpose(
     fields: Side,
     splits: bool,
     step: int = 1,
-    before_records: Callable[[Index], None] = lambda first: None,
+    before_block: Callable[[Index, Index], None] = lambda record, field: None,
 ) -> None:
     """``counts`` are the records and the fields. Within a record that is split, fields are ``step`` apart."""
     itemsize = records.dtype.itemsize
 
     def blocks(size: Block) -> None:
         for record in _starts(b, counts[0], size.records):
-            if size == block:
-                before_records(record)
             for field in _starts(b, counts[1], size.fields):
+                if size == block:
+                    before_block(record, field)
                 narrow = records.address + record * records.pitch + field * (step * itemsize)
                 wide = fields.address + field * fields.pitch + record * itemsize
                 if splits:
@@ -84,6 +92,12 @@ def _starts(b: VectorBuilder, count: Index, width: int) -> Iterator[Index]:
 
 def _split(b: VectorBuilder, block: Block, records: Side, step: int, fields: Side) -> None:
     dtype, kind = records.dtype, memory.bits_kind(records.dtype)
+    if block.packed:
+        whole_records = memory.load(b, records.address, dtype, block.records * block.fields, dtype.itemsize)
+        for at in range(block.fields):
+            field = b.shuffle([whole_records], range(at, whole_records.lanes, block.fields))
+            b.store(fields.address + at * fields.pitch, field)
+        return
     addresses = [records.address + at * records.pitch for at in range(block.records)]
     # A short record is inserted straight from memory if it is loaded as one number.
     whole, group = Kind("uint", kind.bits * block.fields), _group(block, dtype)
@@ -115,6 +129,9 @@ def _merge(b: VectorBuilder, block: Block, fields: Side, records: Side) -> None:
         memory.load(b, fields.address + at * fields.pitch, dtype, block.records, dtype.itemsize)
         for at in range(block.fields)
     ]
+    if block.packed:
+        b.store(records.address, b.interleave(vectors))
+        return
     group = _group(block, dtype)
     for vector, held in zip(_zipped(b, vectors, group, block.fields), _places(block, group), strict=True):
         for place, at in enumerate(held):

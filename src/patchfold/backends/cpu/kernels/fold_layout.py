@@ -41,6 +41,7 @@ class Scratch(NamedTuple):
     rows: Index  # a row of totals and one of divisors, in the image's order
     row_bytes: Index
     masks: Index
+    staged: Index
 
 
 class Fusion(NamedTuple):
@@ -63,6 +64,25 @@ class Pace(NamedTuple):
     loop: Loop
     step: Index
     lead: Index = 0
+
+
+class Reading(NamedTuple):
+    """How the columns are fetched ahead: in one of three ways, or not at all."""
+
+    pace: Pace | None = None
+    distance: "Index | None" = None  # from each load
+    next_tile: bool = False  # the same place in it
+
+
+class Staging(NamedTuple):
+    """A row of windows is transposed in scratch before it is added."""
+
+    outside: int  # how many of the loops go around that
+    steps: tuple[tuple[Loop, Index], ...]  # the loops within a patch, and their strides in entries
+    group: "Index | None"  # if the first of those is a plane, how many of it are staged at once
+    entries: Index  # of a whole patch
+    block: Block
+    pitch: Index  # in scratch, between two entries of a patch
 
 
 class Relay(NamedTuple):
@@ -88,14 +108,13 @@ class FoldLayout(NamedTuple):
     carry: Carry | None
     fused: Fusion | None  # taps along a row are summed in registers
     transposes: bool  # patches are added across the depth
+    staging: Staging | None
     alone: bool  # no element has more than one entry
     relay: Relay | None
     finishes_along: Loop | None  # a plane along which the image is denser than along a row
     dense_rows: bool  # a row's elements and that plane are one run in the image
     streaming: bool
-    pace: Pace | None
-    prefetch: "Index | None"  # without a pace, how far from each load to prefetch
-    prefetches_tile: bool  # or else whether to prefetch the same place in the next tile
+    reading: Reading
     scratch: Scratch
 
     def tiling(self, loop: Loop) -> Tiling:

@@ -39,9 +39,9 @@ class RunAdder:
         self.b, self.frame, self.layout, self.folder = b, frame, layout, folder
         self.itemsize = folder.kind.bits // 8
         self.lanes = b.lanes_of(self.itemsize)
-        self.ahead = None if layout.pace is None else ReadAhead(b)
-        self.following = NextTile(b, layout.prefetch)
-        self._paced_outside = layout.pace is not None and layout.pace.loop in layout.loops[: -layout.run]
+        pace, distance, _ = layout.reading
+        self.ahead, self.following = None if pace is None else ReadAhead(b), NextTile(b, distance)
+        self._paced_outside = pace is not None and pace.loop in layout.loops[: -layout.run]
 
     def begin(self, tile: Tile) -> None:
         """Prepare for a tile."""
@@ -51,9 +51,13 @@ class RunAdder:
         layout = self.layout
         if shares:  # They outlast this tile, which may be short of planes.
             tile = tile._replace(planes=[Piece(0, plane.tiling.most) for plane in layout.planes])
-        outer = [loop for loop in layout.loops[: -layout.run] if not (shares and loop.role == "plane")]
-        for cursor in self._loops(outer, tile, Cursor(self.frame.cols, totals, self.frame.weights, {})):
-            self._add_innermost(tile, cursor, shares)
+        self.add_inside(0, tile, Cursor(self.frame.cols, totals, self.frame.weights, {}), shares)
+
+    def add_inside(self, outside: int, tile: Tile, cursor: Cursor, shares: bool = False) -> None:
+        """The same within so many loops, which the caller has opened."""
+        loops = self.layout.loops[outside : -self.layout.run]
+        for inner in self._loops([x for x in loops if not (shares and x.role == "plane")], tile, cursor):
+            self._add_innermost(tile, inner, shares)
 
     def _loops(self, loops: list[Loop], tile: Tile, cursor: Cursor) -> Iterator[Cursor]:
         if not loops:
@@ -68,7 +72,7 @@ class RunAdder:
         ):
             index = start + stop - 1 - rounds if descends else rounds
             inside = self._advanced(cursor, loop, index, tile)
-            pace = self.layout.pace
+            pace = self.layout.reading.pace
             if self.ahead is not None and pace is not None and loop == pace.loop:
                 rounds = tile.planes[loop.dim].start + index if loop.role == "plane" else index
                 self.ahead.reach(cursor.cols + pace.lead + rounds * pace.step)
@@ -180,7 +184,7 @@ class RunAdder:
 
         def values(start: Index, width: int) -> Value:
             entries, weights = cursor.cols + start * cols_step, cursor.weight + start * weight_step
-            if not shares and (width >= self.lanes or self.layout.prefetches_tile):
+            if not shares and (width >= self.lanes or self.layout.reading.next_tile):
                 self._prefetch(entries, width)
             return self._values(entries, cols_step, weights, weight_step, width, shares)
 

@@ -64,14 +64,10 @@ class TapAdder(RunAdder):
         return (cells.stop - cells.origin + width - 1) // width * self.lanes
 
     def _add_innermost(self, tile: Tile, cursor: Cursor, shares: bool) -> None:
-        b, layout, axis = self.b, self.layout, self.layout.axes[self.layout.row_axis]
-        cells, shift, itemsize = self._cells(tile), most_shift(axis.shape), layout.types.cols.itemsize
-        row = cursor._replace(cols=cursor.cols + self._first_window(tile) * itemsize)
-        assert layout.fused is not None
-        last_tap = (axis.shape.kernel - 1) * axis.tap
-        lowest = self.frame.cols + layout.fused.lowest + shift * itemsize - b.minimum(last_tap, 0)
-        highest = self.frame.cols + layout.fused.end - (cells + 1) * itemsize - b.maximum(last_tap, 0)
-        readable = shares or b.within(row.cols - lowest, b.maximum(highest - lowest + 1, 0))
+        b, layout = self.b, self.layout
+        cells = self._cells(tile)
+        row = cursor._replace(cols=cursor.cols + self._first_window(tile) * layout.types.cols.itemsize)
+        readable = shares or layout.staging is not None or self._readable(row.cols, cells)
         with b.when(readable, likely=True):
             for phase, taps in self._passes():
                 totals = row.totals + phase * layout.scratch.phase_pitch
@@ -84,6 +80,15 @@ class TapAdder(RunAdder):
         if isinstance(readable, Value):
             with b.when(readable.equals(0), likely=False):
                 self._add_singly(tile, cursor)
+
+    def _readable(self, row: Index, cells: Index) -> Value:
+        """Whether all that the taps of a row load lies within the array."""
+        b, fused, axis = self.b, self.layout.fused, self.layout.axes[self.layout.row_axis]
+        assert fused is not None
+        itemsize, last_tap = self.layout.types.cols.itemsize, (axis.shape.kernel - 1) * axis.tap
+        lowest = self.frame.cols + fused.lowest + most_shift(axis.shape) * itemsize - b.minimum(last_tap, 0)
+        highest = self.frame.cols + fused.end - (cells + 1) * itemsize - b.maximum(last_tap, 0)
+        return b.within(row - lowest, b.maximum(highest - lowest + 1, 0))
 
     def _passes(self) -> Iterator[tuple[int, list[_Tap]]]:
         """Each phase, with its taps from the last, a few at a time."""

@@ -20,6 +20,7 @@ from patchfold.backends.cpu.kernels.fold_layout import Carry, FoldLayout, Tile
 from patchfold.backends.cpu.kernels.fold_patches import PatchAdder
 from patchfold.backends.cpu.kernels.fold_rows import RowFinisher
 from patchfold.backends.cpu.kernels.fold_runs import RunAdder
+from patchfold.backends.cpu.kernels.fold_stage import StagingAdder
 from patchfold.backends.cpu.kernels.fold_taps import TapAdder
 from patchfold.backends.cpu.readahead import NextTile
 from patchfold.backends.cpu.target import LINE
@@ -30,16 +31,14 @@ class FoldTiles(FoldLayout):
 
     def emit(self, b: VectorBuilder, frame: Frame) -> None:
         folder = Folder(b, self.types)
-        adder = (TapAdder if self.fused else PatchAdder if self.transposes else RunAdder)(
-            b, frame, self, folder
-        )
+        adder = self.adder(b, frame, folder)
         finisher = RowFinisher(b, frame, self, folder)
         last_places = [b.variable(b.value(-(2**63))) for _ in self.axes]
         last_item = b.variable(b.value(-2))
         for item in frame.claimed(b):
             tile = self._tile(b, item)
-            if self.prefetches_tile:
-                adder.following = NextTile(b, self._offset(self._tile(b, item + 1)) - self._offset(tile))
+            if self.reading.next_tile:
+                adder.following = NextTile(b, self.offset(self._tile(b, item + 1)) - self.offset(tile))
             adder.begin(tile)
             moved = self._moved(b, tile, last_places) if self.types.needs_divisor or self.alone else True
             if self.types.needs_divisor:
@@ -63,11 +62,15 @@ class FoldTiles(FoldLayout):
             finisher.finish(tile)
         finisher.close()
 
+    def adder(self, b: VectorBuilder, frame: Frame, folder: Folder) -> RunAdder:
+        in_place = TapAdder if self.fused else PatchAdder if self.transposes else RunAdder
+        return (StagingAdder if self.staging else in_place)(b, frame, self, folder)
+
     def _tile(self, b: VectorBuilder, item: Index) -> Tile:
         pieces = locate(b, item, [self.tiling(loop) for loop in self.tile_order])
         return Tile.of(b, self, dict(zip(self.tile_order, pieces, strict=True)))
 
-    def _offset(self, tile: Tile) -> Index:
+    def offset(self, tile: Tile) -> Index:
         """Roughly where a tile's entries start in the columns."""
         offsets = [piece.start * plane.cols for piece, plane in zip(tile.planes, self.planes, strict=True)]
         for piece, axis in zip(tile.elements, self.axes, strict=True):

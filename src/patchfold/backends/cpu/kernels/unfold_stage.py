@@ -231,9 +231,11 @@ class Stager:
         _, block, step = transposing
         records = Side(source, axis.cell_step * axis.image, self.dtype)
 
-        def prefetch(first: Index) -> None:
-            length = fields * (step * self.dtype.itemsize)
-            self.following.rows(source + first * records.pitch, block.records, records.pitch, length)
+        def prefetch(record: Index, field: Index) -> None:
+            along, width, length = (n * (step * self.dtype.itemsize) for n in (field, block.fields, fields))
+            self.following.block(
+                source + record * records.pitch, block.records, records.pitch, along, width, length
+            )
 
         target = Side(staged, pitch, dtypes.native(self.dtype))
         transpose(b, block, (cells, fields), records, target, True, step, prefetch)
@@ -243,8 +245,9 @@ class Stager:
         assert self.plan.transposing is not None
         block, itemsize = self.plan.transposing.block, self.dtype.itemsize
 
-        def prefetch(first: Index) -> None:
-            self.following.rows(source + first * itemsize, depth, pitch, 1)
+        def prefetch(record: Index, field: Index) -> None:
+            along, width, length = (n * itemsize for n in (record, block.records, cells))
+            self.following.block(source + field * pitch, block.fields, pitch, along, width, length)
 
         records = Side(staged, self.plan.axes[-1].cell_pitch, dtypes.native(self.dtype))
         transpose(self.b, block, (cells, depth), records, Side(source, pitch, self.dtype), False, 1, prefetch)

@@ -33,7 +33,7 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     if types.arithmetic.in_order:
         planes, cut = list(blocks), _disjoint(blocks)
     elif dense and block.size >= _LEAST_BLOCK:
-        planes, cut = _ordered(blocks, tuning.stream // 2), len(blocks)
+        planes, cut = _ordered(blocks, tuning.ordered_piece), len(blocks)
     else:
         return None
     counts = {Loop("plane", dim): plane.size for dim, plane in enumerate(planes)}

@@ -1,9 +1,11 @@
 """Which schedules a problem runs on."""
 
+import math
+
 from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.cpu.frame import Job
-from patchfold.backends.cpu.planning import blocks, fold, general, planes, unfold
+from patchfold.backends.cpu.planning import blocks, fold, general, mirrors, planes, unfold
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.geometry import Axis
@@ -21,14 +23,8 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
         return [(problem, general.scatter(problem))]
     if problem.algorithm != "auto" or tuning.elementwise:
         return [(problem, general.fold(problem))]
-    if problem.pad_mode == "constant":
-        return _fold(problem, target, tuning)
     problem = narrowed(problem, divides_exactly=True)
-    interior = [_unmirrored(span.axis, problem.pad_mode) for span in problem.spans]
-    if not all(interior):
-        return [(problem, general.fold(problem))]
-    borders = [(problem, general.fold(problem, box)) for box in _around(problem, interior)]
-    return [*_fold(_cropped(problem, interior), target, tuning), *borders]
+    return (_fold if problem.pad_mode == "constant" else _fold_mirrored)(problem, target, tuning)
 
 
 def _unfold(problem: Problem, target: Target, tuning: Tuning) -> Job:
@@ -42,7 +38,7 @@ def _unfold(problem: Problem, target: Target, tuning: Tuning) -> Job:
 
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
     """With constant padding."""
-    problem = as_bits(narrowed(problem, divides_exactly=True))
+    problem = as_bits(problem)
     if FoldTypes.of(problem).two_words:
         return [(problem, general.fold(problem))]
     if direct := blocks.plan(problem, tuning):
@@ -51,6 +47,18 @@ def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Proble
         last = problem.some_planes(0, range(problem.planes[0].size)[-1:])
         return [(problem, most), (last, general.fold(last))]
     return [(problem, fold.plan(problem, target, tuning))]
+
+
+def _fold_mirrored(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
+    """Thin borders go an element at a time, and leave the interior to the faster constant padding."""
+    interior = [_unmirrored(span.axis, problem.pad_mode) for span in problem.spans]
+    inside = math.prod(len(kept) / span.axis.size for kept, span in zip(interior, problem.spans, strict=True))
+    if 1 - inside > tuning.thin_border and (whole := mirrors.plan(problem, target, tuning)):
+        return [(problem, whole)]
+    if not all(interior):
+        return [(problem, general.fold(problem))]
+    borders = [(problem, general.fold(problem, box)) for box in _around(problem, interior)]
+    return [*_fold(_cropped(problem, interior), target, tuning), *borders]
 
 
 def _unmirrored(axis: Axis, pad_mode: str) -> range:

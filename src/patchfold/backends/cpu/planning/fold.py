@@ -7,7 +7,7 @@ from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.frame import Job
-from patchfold.backends.cpu.kernels.fold_layout import Fusion, Pace, TiledAxis, TiledPlane
+from patchfold.backends.cpu.kernels.fold_layout import Fusion, Pace, Reading, TiledAxis, TiledPlane
 from patchfold.backends.cpu.kernels.fold_tiles import FoldTiles
 from patchfold.backends.cpu.planning.fold_strategy import Strategy
 from patchfold.backends.cpu.planning.fold_tiling import Tiles
@@ -27,11 +27,24 @@ _PREFETCHED_TILES = 2
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
-    strategy = Strategy(problem, target, tuning)
-    problem, tiles = strategy.problem, Tiles(strategy, tuning)
+    tiles = tiles_of(problem, target, tuning)
+    schedule, scratch_bytes = schedule_of(tiles, tiles.counts, tiles.sizes)
+    return Job(schedule, tile_count(tiles.counts, tiles.sizes), scratch_bytes, schedule.carry is not None)
+
+
+def tiles_of(problem: Problem, target: Target, tuning: Tuning, carries: bool = True) -> Tiles:
+    tiles = Tiles(Strategy(problem, target, tuning), tuning, carries)
+    if tiles.strategy.transposes and not tiles.is_whole(tiles.strategy.depth):
+        # Patches would be read in slivers, and the halos of their tile would crowd out its own rows.
+        return Tiles(Strategy(problem, target, tuning, may_transpose=False), tuning, carries)
+    return tiles
+
+
+def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> tuple[FoldTiles, int]:
+    """With the size of its scratch. The image that it writes has ``counts``, and is cut into ``sizes``."""
+    problem, strategy = tiles.problem, tiles.strategy
     order, run = strategy.order(tiles.is_whole(strategy.depth))
     (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
-    pace, prefetch, prefetches_tile = _reading(tiles, order)
     lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
     schedule = FoldTiles(
         types=strategy.types,
@@ -48,52 +61,55 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
         carry=tiles.carry(),
         fused=Fusion(Late(lowest), Late(end)) if strategy.fused else None,
         transposes=strategy.transposes,
+        staging=tiles.stage.staging(order),
         alone=strategy.alone,
         relay=tiles.relay(),
         finishes_along=strategy.finishes_along,
         dense_rows=_dense_rows(tiles),
-        streaming=_streams(tiles),
-        pace=pace,
-        prefetch=prefetch,
-        prefetches_tile=prefetches_tile,
+        streaming=_streams(tiles, counts, sizes),
+        reading=_reading(tiles, order),
         scratch=scratch,
     )
-    return Job(schedule, tile_count(tiles.counts, tiles.sizes), scratch_bytes, schedule.carry is not None)
+    return schedule, scratch_bytes
 
 
-def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> tuple[Pace | None, int | None, bool]:
-    """How the columns are fetched ahead: at a pace, at a distance, or a tile at a time."""
+def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
     strategy, tuning, entries = tiles.strategy, tiles.tuning, tiles.entries()
     if not tuning.is_large(tiles.problem):
-        return None, _PREFETCH_BYTES, False
+        return Reading(distance=_PREFETCH_BYTES)
     if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
-        return pace, None, False
+        return Reading(pace)
     piece, _ = cut_up(
         ((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize, LINE - 1
     )
     if piece >= tuning.stream:
-        return None, _PREFETCH_BYTES, False
+        return Reading(distance=_PREFETCH_BYTES)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
-        return None, None, True
+        return Reading(next_tile=True)
     # Some rounds on, in the innermost loop that steps from one piece to another.
+    if strategy.stages:
+        return Reading(distance=Late(math.ceil(_PREFETCHED_PIECES / piece) * strategy.row_span.window))
     stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece and x.role != "window"]
     if not stepping or piece >= _PREFETCHED_PIECES:
-        return None, _PREFETCH_BYTES, False
+        return Reading(distance=_PREFETCH_BYTES)
     loop = stepping[-1]
     downward = loop.role == "tap" and order.index(loop) < order.index(Loop("window", loop.dim))
     rounds = max(math.ceil(_PREFETCHED_PIECES / piece), strategy.row_shape.kernel * strategy.fused)
-    return None, Late(rounds * strategy.cols(loop) * (-1 if downward else 1)), False
+    return Reading(distance=Late(rounds * strategy.cols(loop) * (-1 if downward else 1)))
 
 
 def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
     """If a tile's columns are one long range: the outermost loop that goes up it in short steps."""
-    strategy, natural = tiles.strategy, tiles.strategy.nest.order
+    strategy, natural = tiles.strategy, tiles.strategy.natural
     rounds = tiles.entries()
     # Only the few windows at a tile's ends are clipped.
     rounds |= {x: strategy.count(x) for x in natural if x.role == "tap" and 2 * rounds[x] > strategy.count(x)}
     inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in natural[::-1]]
     if max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0) < tiles.tuning.read_ahead:
         return None
+
+    if strategy.stages:
+        return Pace(strategy.nest.major, strategy.baking.step(strategy.row_span.window))
 
     def ascends(loop: Loop) -> bool:
         return loop.role != "tap" or natural.index(Loop("window", loop.dim)) < natural.index(loop)
@@ -121,7 +137,7 @@ def _dense_rows(tiles: Tiles) -> bool:
     return not plane.bias and tiles.strategy.row_span.image == plane.size * plane.image
 
 
-def _streams(tiles: Tiles) -> bool:
+def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> bool:
     strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.finishes_along
     itemsize = problem.image.dtype.itemsize
     # A line overshoots its run, which a table of biases does not allow.
@@ -131,15 +147,13 @@ def _streams(tiles: Tiles) -> bool:
         loop for loop in loops.loops_of(problem, "plane", "element") if loop not in (depth, strategy.row)
     ]
     inward = [*([] if depth is None else [depth]), strategy.row, *reversed(outer)]
-    pieces = contiguous_bytes(
-        [(tiles.counts[x], tiles.sizes[x], strategy.image(x)) for x in inward], itemsize
-    )
+    pieces = contiguous_bytes([(counts[x], sizes[x], strategy.image(x)) for x in inward], itemsize)
     return (
         not strategy.types.arithmetic.accumulate
         and strategy.image(inward[0]) == itemsize
         and problem.alignment("image") >= itemsize
         and pieces[_dense_rows(tiles)]
-        >= (LINE if strategy.depth in (None, depth) else tiles.tuning.stream // 16)
+        >= (LINE if strategy.depth in (None, depth) else tiles.tuning.scattered_piece)
         and tiles.tuning.streams(problem, pieces[-1])
     )
 

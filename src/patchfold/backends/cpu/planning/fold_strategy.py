@@ -9,7 +9,7 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import floor_power_of_two
 from patchfold.backends.cpu.kernels.fold_patches import TAP_GROUP
 from patchfold.backends.cpu.kernels.fold_taps import TAPS_PER_PASS, most_shift
-from patchfold.backends.cpu.nest import nest_of
+from patchfold.backends.cpu.nest import Nest, nest_of
 from patchfold.backends.cpu.planning.tuning import Baking, Tuning
 from patchfold.backends.cpu.target import LINE, Target
 from patchfold.core.narrowing import most_contributions
@@ -32,20 +32,27 @@ _FEW_STREAMS = 4
 _SHORT_RUN = 8
 # A patch of more entries gives the stores of one window time to finish before the next loads them.
 _SMALL_PATCH = 64
+# A load, an add and a store for so few bytes cost more than transposing them.
+_TINY_RUN_BYTES = 12
 
 
 class Strategy:
-    def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
+    def __init__(self, problem: Problem, target: Target, tuning: Tuning, may_transpose: bool = True) -> None:
         (self.problem, self.nest), self.target = nest_of(problem, _SHORT_RUN), target
         self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
-        order, major = self.nest.order, self.nest.major
+        self.natural = self.nest.order
         # The loops inside the last window loop.
-        self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", order[::-1]))[::-1]
+        self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", self.natural[::-1]))[::-1]
         self.alone = most_contributions(self.problem) == 1
-        self.transposed_axes = self._transposed_axes(tuning)
-        self.transposes = self.transposed_axes > 0
+        patch_axes = self._transposed_axes(tuning)
+        self.stages = self._can_stage() and (not may_transpose if patch_axes else self._has_tiny_runs())
+        if self.stages:
+            *outer, windows = self.natural[: -len(self.patch)]
+            self.nest = Nest((*outer, *self.patch, windows), None, windows)
+        major = self.nest.major
+        self.transposed_axes = 0 if self.stages else patch_axes
         self.depth = self.patch[0] if self.transposes else self.nest.depth
         self.row = Loop("element", major.dim)
         self.row_span = self.problem.spans[major.dim]
@@ -61,6 +68,10 @@ class Strategy:
         rank = len(self.problem.spans)
         self.with_halo = tuple(range(rank - self.transposed_axes, rank)) or (major.dim,) * narrow
 
+    @property
+    def transposes(self) -> bool:
+        return self.transposed_axes > 0
+
     def count(self, loop: Loop) -> int:
         return loops.count_of(self.problem, loop)
 
@@ -69,6 +80,22 @@ class Strategy:
 
     def image(self, loop: Loop) -> int:
         return loops.image_stride(self.problem, loop)
+
+    def _can_stage(self) -> bool:
+        """Whether each row of windows is a matrix, worth transposing for the sake of its overlap."""
+        patch, counts = self.patch, [self.count(loop) for loop in self.patch]
+        taps = {loop for loop in loops.loops_of(self.problem, "tap") if self.count(loop) > 1}
+        dense = tuple(map(self.cols, patch)) == contiguous_strides(counts, self.types.cols.itemsize)
+        if not (patch and dense and taps <= set(patch)):
+            return False
+        axis = self.problem.spans[self.natural[-len(patch) - 1].dim].axis
+        return axis.windows >= _SHORT_RUN and axis.most_taps > 1 and axis.stride <= _MOST_FUSED_PHASES
+
+    def _has_tiny_runs(self) -> bool:
+        run = math.prod(map(self.count, self.patch[-2:] if self._merges() else self.patch[-1:]))
+        adjacent = self.problem.spans[self.nest.major.dim].axis.dilation == 1
+        stalls = math.prod(map(self.count, self.patch)) <= _SHORT_RUN  # Each window waits for the last.
+        return adjacent and (stalls or run * self.types.cols.itemsize <= _TINY_RUN_BYTES)
 
     def _transposed_axes(self, tuning: Tuning) -> int:
         """How many of the last axes have their taps transposed with the channels; 0 if that does not pay."""
@@ -92,7 +119,7 @@ class Strategy:
         shape, later = self.row_shape, self.problem.spans[self.row.dim + 1 :]
         return (
             self.nest.order[-1] == Loop("window", self.row.dim)
-            and self.row_span.window == self.types.cols.itemsize
+            and (self.stages or self.row_span.window == self.types.cols.itemsize)
             and self.phases == shape.stride
             and shape.tap_step <= _MOST_FUSED_PHASES
             and shape.most_taps > 1
@@ -154,11 +181,12 @@ class Strategy:
 
     def _merges(self) -> bool:
         """Whether the depth and the loop around it are one run, in the columns and in the totals."""
-        depth, major, shape = self.depth, self.nest.major, self.row_shape
+        depth, major = self.nest.depth, self.nest.major
         if depth is None or self.nest.order[-2] != major:
             return False
+        axis = self.problem.spans[major.dim].axis
         adjacent = (
-            shape.stride == 1 if major.role == "window" else shape.dilation == 1 and not self.problem.weights
+            axis.stride == 1 if major.role == "window" else axis.dilation == 1 and not self.problem.weights
         )
         return adjacent and self.cols(major) == self.count(depth) * self.cols(depth)
 
@@ -170,6 +198,7 @@ class Strategy:
             return self.lanes
         length = math.prod(map(self.count, run[-1:] if self.fused else run))
         per_line = LINE // self.types.cols.itemsize
-        if self.cols(run[-1]) != self.types.cols.itemsize or length < 2 * per_line:
+        dense = self.stages or self.cols(run[-1]) == self.types.cols.itemsize
+        if not dense or length < 2 * per_line:
             return self.lanes
         return min(max(per_line, self.lanes), 4 * self.lanes)

@@ -8,6 +8,7 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.kernels.fold_layout import Carry, Relay, Scratch
 from patchfold.backends.cpu.kernels.fold_taps import most_shift
 from patchfold.backends.cpu.planning import costs
+from patchfold.backends.cpu.planning.fold_staging import Stage
 from patchfold.backends.cpu.planning.fold_strategy import Strategy
 from patchfold.backends.cpu.planning.tuning import Tuning, off_page, round_up
 from patchfold.backends.cpu.target import LINE
@@ -23,26 +24,27 @@ _SHUFFLED_PHASES = 4
 
 
 class Tiles:
-    def __init__(self, strategy: Strategy, tuning: Tuning) -> None:
+    def __init__(self, strategy: Strategy, tuning: Tuning, carries: bool) -> None:
         self.strategy, self.tuning, self.problem = strategy, tuning, strategy.problem
+        self.carries = carries  # whether a tile may hand rows on to the next
         # Tiles follow the columns: an axis stands where its window loop does.
         kept = (loop for loop in strategy.nest.order if loop.role != "tap")
         self.order = tuple(Loop("element", loop.dim) if loop.role == "window" else loop for loop in kept)
         self.counts = {loop: strategy.count(loop) for loop in self.order}
-        self.sizes = dict(self.counts)
-        self._cut()
+        # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
+        apart = [x for x in self.order if x.role == "plane" and abs(strategy.cols(x)) >= tuning.read_ahead]
+        self.sizes = {loop: self.counts[loop] for loop in (*apart, *self.order)}
+        self.stage = Stage(strategy, self.sizes, tuning)
+        self._cut(apart)
 
     def is_whole(self, loop: Loop | None) -> bool:
         return loop is None or self.sizes[loop] == self.counts[loop]
 
-    def _cut(self) -> None:
+    def _cut(self, apart: list[Loop]) -> None:
         strategy, tuning = self.strategy, self.tuning
-        # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
-        apart = [x for x in self.order if x.role == "plane" and abs(strategy.cols(x)) >= tuning.read_ahead]
-        self.sizes = {loop: self.counts[loop] for loop in (*apart, *self.order)}
 
         def excess(budget: int) -> float:
-            return max(self.pitches()[1] / budget, self.traffic / tuning.tile_traffic)
+            return max(self.pitches()[1] / budget, self.traffic / tuning.tile_traffic, self.stage.excess())
 
         costs.cut(self.sizes, excess, self._cost, self.problem, strategy.nest, tuning)
         for loop in loops.loops_of(self.problem, "element"):
@@ -77,7 +79,7 @@ class Tiles:
 
     def entries(self) -> dict[Loop, float]:
         """The rounds that each loop over the columns makes for a tile, on average."""
-        strategy, order, carry = self.strategy, self.strategy.nest.order, self.carry()
+        strategy, order, carry = self.strategy, self.strategy.natural, self.carry()
         rounds: dict[Loop, float] = {loop: size for loop, size in self.sizes.items() if loop.role == "plane"}
         for dim, span in enumerate(self.problem.spans):
             axis, size, tap, window = (
@@ -92,7 +94,8 @@ class Tiles:
             else:
                 reaching = max(1, min(axis.windows, own + max(0, axis.extent / axis.stride - 1)))
             rounds[window] = reaching
-            rounds[tap] = axis.kernel * (1 if dim in strategy.with_halo else min(1, own / reaching))
+            whole = strategy.stages or dim in strategy.with_halo
+            rounds[tap] = axis.kernel * (1 if whole else min(1, own / reaching))
         return rounds
 
     def _cost(self) -> float:
@@ -119,7 +122,10 @@ class Tiles:
             return None
         fields = strategy.phases if across is None else self.sizes[across]
         cells = self.sizes[strategy.row] if depth else max(cells, _SHUFFLED_PHASES)
-        block = Block.of(cells, fields, strategy.itemsize, strategy.target.vector_bytes) or Block(1, 1)
+        packed = across is None or (self.is_whole(across) and (across == depth or strategy.phases == 1))
+        block = Block.of(cells, fields, strategy.itemsize, strategy.target.vector_bytes, packed) or Block(
+            1, 1
+        )
         if across is not None and across == depth:
             return Relay(across, block, strategy.baking.size(off_page(cells * strategy.itemsize)))
         return Relay(across, block, strategy.baking.step(fields * strategy.itemsize))
@@ -128,7 +134,8 @@ class Tiles:
     def short_plane_bytes(self) -> int:
         """One plane's columns, if they are contiguous and each tap has too few for a stream, or 0."""
         problem, strategy = self.problem, self.strategy
-        if not (problem.planes and strategy.row.dim and strategy.fused and self.tuning.is_large(problem)):
+        in_place = strategy.fused and not strategy.stages
+        if not (problem.planes and strategy.row.dim and in_place and self.tuning.is_large(problem)):
             return 0
         per_plane = problem.cols_bytes // math.prod(plane.size for plane in problem.planes)
         per_tap = per_plane // math.prod(span.axis.kernel for span in problem.spans)
@@ -143,7 +150,8 @@ class Tiles:
         """Clipping windows to a tile would read "rows" in slivers, so they are added whole and handed on."""
         first, order, axis = Loop("element", 0), self.strategy.nest.order, self.problem.spans[0].axis
         carries = (
-            self.strategy.row != first
+            self.carries
+            and self.strategy.row != first
             and order.index(Loop("window", 0)) < order.index(Loop("tap", 0))
             and axis.stride < axis.extent <= _CARRIED_EXTENT
             and not self.is_whole(first)
@@ -195,7 +203,13 @@ class Tiles:
         masks = phase_pitch + most_shift(strategy.row_shape) * strategy.itemsize if strategy.fused else 0
         slack = OVERSHOOT * strategy.itemsize  # around each part, for vectors that pass its ends
         offsets = [BUFFER_BYTES + slack]
-        for part in (masks, 2 * row_bytes, plane_bytes * strategy.types.needs_divisor, tile_bytes):
+        for part in (
+            masks,
+            2 * row_bytes,
+            plane_bytes * strategy.types.needs_divisor,
+            tile_bytes,
+            self.stage.room(),
+        ):
             offsets.append(offsets[-1] + round_up(part, LINE) + slack)
         size = strategy.baking.size
         scratch = Scratch(
@@ -203,6 +217,7 @@ class Tiles:
             rows=size(offsets[1]),
             divisors=size(offsets[2]),
             totals=size(offsets[3]),
+            staged=Late(offsets[4] + self.stage.margin()),
             row_bytes=size(row_bytes),
             plane_bytes=Late(plane_bytes),
             phase_pitch=size(phase_pitch),

@@ -24,12 +24,18 @@ class Tuning(NamedTuple):
     streaming: int = 16 * 2**20
     # A streamed piece starts and ends in a shared line; a shorter one would have few lines of its own.
     streamed_piece: int = 128
+    # Or this long, if the next piece is far away: the rows of a tile that is summed across its channels.
+    scattered_piece: int = 512
+    # Where either side could be walked in order, the result is until its pieces fill a page.
+    ordered_piece: int = 4 * 2**10
     # Plain stores in shorter pieces wait for each line, even on fresh pages.
     fresh_piece: int = 2 * 2**10
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.
     read_ahead: int = 32 * 2**10
+    # Up to this share of the image, mirrored elements cost less one by one than a second pass over all.
+    thin_border: float = 0.02
     # Whether to use the general schedules for everything.
     elementwise: bool = False
 

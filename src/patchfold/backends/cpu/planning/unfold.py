@@ -279,7 +279,9 @@ class _Planner:
         # Padding leaves fewer cells to transpose than a row has.
         axis = problem.spans[row.major.dim].axis
         inside = (axis.size - (row.phases - 1) * row.phase_step * (across is None)) // row.cell_step
-        block = Block.of(min(row.cells, inside), fields, self.itemsize, self.target.vector_bytes)
+        whole = across is None or self.tiles[across] == self.counts[across]
+        packed = whole and step == 1 and (depth is not None or cell == fields * self.itemsize)
+        block = Block.of(min(row.cells, inside), fields, self.itemsize, self.target.vector_bytes, packed)
         return Transposing(across, block, step) if block and 0 < step <= SHUFFLED_STEPS else None
 
     def _level(self, loop: Loop, source: _Source | None) -> Level:

@@ -1,0 +1,60 @@
+"""Planning a sum under a pad mode that repeats the image."""
+
+import math
+
+from patchfold.backends.codegen import loops
+from patchfold.backends.codegen.folding import FoldTypes
+from patchfold.backends.codegen.late import Late
+from patchfold.backends.cpu.frame import Job, Tiling
+from patchfold.backends.cpu.kernels.fold_mirrors import FoldMirrors, MirroredAxis
+from patchfold.backends.cpu.planning import fold
+from patchfold.backends.cpu.planning.tuning import Tuning
+from patchfold.backends.cpu.target import LINE, Target
+from patchfold.core.geometry import Axis
+from patchfold.core.problem import Problem
+from patchfold.core.tiles import tile_count
+
+# Every cell is summed, even if no tap reaches it, so there may be only so many for each element.
+_MOST_CELLS = 8
+
+
+def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
+    axes = [span.axis for span in problem.spans]
+    padded = problem._replace(
+        spans=tuple(span._replace(axis=_padded(span.axis)) for span in problem.spans), pad_mode="constant"
+    )
+    if (
+        FoldTypes.of(problem).two_words
+        or any(axis.before < 0 or (axis.size == 1 and axis.padded) for axis in axes)
+        or padded.image_elements > max(_MOST_CELLS * problem.image_elements, problem.cols_elements)
+    ):
+        return None
+    # The cells' sums and the elements' totals share the cache.
+    halved = tuning._replace(small_tile=tuning.small_tile // 2)
+    tiles = fold.tiles_of(padded, target, halved, carries=False)
+    counts, sizes, mirrored = dict(tiles.counts), dict(tiles.sizes), []
+    for loop, axis in zip(loops.loops_of(problem, "element"), axes, strict=True):
+        multiple = tiles.strategy.phases if tiles.strategy.fused and loop == tiles.strategy.row else 1
+        whole = tiles.is_whole(loop)
+        counts[loop], sizes[loop] = (
+            axis.size,
+            axis.size if whole else min(axis.size, sizes[loop] - multiple + 1),
+        )
+        tiling = Tiling(Late(axis.size), None if whole else Late(sizes[loop]))
+        first, last = _copies(axis, problem.pad_mode)
+        mirrored.append(MirroredAxis(tiling, Late(axis.before), Late(first), Late(last), multiple))
+    layout, scratch_bytes = fold.schedule_of(tiles, counts, sizes)
+    schedule = FoldMirrors(layout, problem.pad_mode, tuple(mirrored), Late(scratch_bytes))
+    return Job(schedule, tile_count(counts, sizes), scratch_bytes + tiles.pitches()[1] + 2 * LINE)
+
+
+def _padded(axis: Axis) -> Axis:
+    """The axis of the cells, up to the last that a window or the image reaches."""
+    size = max(axis.reach, axis.before + axis.size)
+    return axis._replace(size=size, before=0, after=axis.reach - size)
+
+
+def _copies(axis: Axis, pad_mode: str) -> tuple[int, int]:
+    """The numbers of the first and last copy of the image; under "edge" each cell of the padding is one."""
+    length = 1 if pad_mode == "edge" else max(1, axis.size - (pad_mode == "reflect"))
+    return -math.ceil(axis.before / length), math.ceil(max(axis.overhang, 0) / length)
