@@ -196,6 +196,22 @@ def test_tapers_are_outer_products_formed_in_float64(backend, name, profile):
     assert_same_bits(image, expected.astype(np.float32))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "uint8", "int16", "int32", BF16])
+@pytest.mark.parametrize("taper", ["hann", "gaussian"])
+def test_a_taper_on_lone_entries_keeps_the_references_bits(dtype, taper):
+    """Every 16-bit pattern, under every weight. Only bfloat16 has the range to underflow."""
+    plan, values = (
+        pf.plan((2**16, 1, 9, 9), 9),
+        np.arange(2**16).astype(f"u{np.dtype(dtype).itemsize}").view(dtype),
+    )
+    cols = np.broadcast_to(values[:, None, None], plan.cols_shape)
+    got, expected = (
+        plan.col2im(cols, reduce="mean", weights=taper, backend=name) for name in ("cpu", "reference")
+    )
+    assert_same_bits(got, expected, nans_alike=True)
+    assert (got[1] == values[1]).all() == (dtype != BF16 or taper == "hann")
+
+
 def test_bias_comes_before_the_old_value(pile):
     assert pile([[1]], "float32", bias=[1], out=np.float32([2**24]), accumulate=True).tolist() == [2**24 + 2]
 

@@ -139,7 +139,8 @@ def fold(
         table and _as_operand(table, arithmetic.accumulator),
         offsets and _as_operand(offsets.view, arithmetic.accumulator),
     )
-    forms = views.weights and views.weights.form, views.bias and views.bias.form
+    weights_form = views.weights and views.weights.form._replace(taper=isinstance(weights, str))
+    forms = weights_form, views.bias and views.bias.form
     recipe = recipes.fold(
         geometry, image.form, source.form, arithmetic, *forms, hashable(algorithm), hashable(backend)
     )

@@ -57,7 +57,7 @@ def without_skipped(problem: Problem) -> Problem:
 
 
 def _operand(form: Form, offset: int = 0) -> Operand:
-    return Operand(form.dtype, offset, form.misalignment, form.device == HOST, form.fresh)
+    return Operand(form.dtype, offset, form.misalignment, form.device == HOST, form.fresh, form.taper)
 
 
 def _lower(geometry: Geometry, image: Form, cols: Form) -> Problem:

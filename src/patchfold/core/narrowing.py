@@ -24,6 +24,30 @@ def _most_along(axis: Axis, pad_mode: str) -> int:
     return on_a_cell * repeats
 
 
+def without_idle_taper(problem: Problem) -> Problem:
+    """The mean of one entry is w·x / w. That is x to within an ulp, which storing it as x's type rounds away.
+
+    It takes a type much narrower than the accumulator, in range too, so that w·x cannot underflow.
+    """
+    arithmetic, dtype = problem.arithmetic, dtypes.native(problem.cols.dtype)
+    whole = dtypes.is_integer(dtype)
+    if (
+        arithmetic is None
+        or not (problem.weights and problem.weights.taper and arithmetic.reduce == "mean")
+        or not (dtype.itemsize <= 4 if whole else dtype == np.float16)
+        or dtype != dtypes.native(problem.image.dtype)
+        or arithmetic.accumulate
+        or problem.bias is not None
+        or most_contributions(problem) > 1
+    ):
+        return problem
+    return problem._replace(
+        spans=tuple(span._replace(weight=0) for span in problem.spans),
+        weights=None,
+        arithmetic=arithmetic._replace(accumulator=np.dtype(np.int64) if whole else arithmetic.accumulator),
+    )
+
+
 def narrowed(problem: Problem, divides_exactly: bool) -> Problem:
     """``divides_exactly``: the device rounds a quotient of floats correctly."""
     arithmetic, most = problem.arithmetic, most_contributions(problem)

@@ -39,6 +39,7 @@ class Operand(NamedTuple):
     misalignment: int = 0  # of the view's address
     on_host: bool = True
     fresh: bool = False
+    taper: bool = False
 
 
 class Problem(NamedTuple):

@@ -32,6 +32,7 @@ class Form(NamedTuple):
     device: Device
     misalignment: int = 0  # the address modulo MAX_ALIGNMENT
     fresh: bool = False  # new pages, which the system clears as they are first written
+    taper: bool = False  # named weights, which lie between 1e-25 and 1
 
 
 class View(NamedTuple):

@@ -44,6 +44,7 @@ class StagedAxis(NamedTuple):
     dim: int
     size: Index
     before: Index
+    near: bool  # as in `Window`
     stride: int
     dilation: int
     image: Index
@@ -81,6 +82,7 @@ class Stager:
         self.following = NextTile(b, None)
         self.b, self.frame, self.plan, self.dtype = b, frame, stage, dtype
         self.levels = {level.loop: level for level in levels}
+        self.mirrored = stage.pad_mode not in (None, "constant")
         self.tile = frame.scratch + STAGE_OFFSET
         self.lanes = b.lanes_of(self.dtype.itemsize)
         self.ahead = ReadAhead(b) if stage.reads_ahead else None
@@ -149,59 +151,58 @@ class Stager:
         ):
             for phase in b.loop(0, axis.phases):
                 position = origins[at] + phase * axis.phase_step + cell * axis.cell_step
-                mirrored = plan.pad_mode not in (None, "constant")
-                with b.when(mirrored or b.within(position, axis.size)):
-                    if mirrored:
-                        position = axes.source(b, position, axis.size, str(plan.pad_mode))
+                with b.when(self.mirrored or b.within(position, axis.size)):
+                    position = self._source(axis, position) if self.mirrored else position
                     staged = tile + phase * axis.phase_pitch + cell * axis.cell_pitch
                     yield from self._rows(at + 1, origins, image + position * axis.image, staged)
 
+    def _source(self, axis: StagedAxis, position: Index) -> Index:
+        """The element that a position repeats. The last tile has cells past the padding, of any value."""
+        b = self.b
+        element = axes.source(b, position, axis.size, str(self.plan.pad_mode), axis.near)
+        return b.minimum(b.maximum(element, 0), axis.size - 1) if axis.near else element
+
     def _stage_row(self, origin: Index, depth: Index, row: Index, tile: Index) -> None:
-        b, plan, axis = self.b, self.plan, self.plan.axes[-1]
-        together = None
+        plan, axis = self.plan, self.plan.axes[-1]
         if plan.transposing is not None and plan.transposing.across is None:
-            # The cells that lie inside the image in every phase.
-            first, _ = self._inside(origin)
-            _, stop = self._inside(origin + (axis.phases - 1) * axis.phase_step)
-            together = first, b.maximum(first, stop)
-            source = row + (origin + first * axis.cell_step) * axis.image
-            target = tile + first * axis.cell_pitch
-            self._split(together[1] - first, axis.phases, source, target, axis.phase_pitch)
-        with b.when(together is None or b.value(together[1] - together[0]) < axis.cells):
-            for phase in b.loop(0, axis.phases, unroll=2):
-                position, staged = origin + phase * axis.phase_step, tile + phase * axis.phase_pitch
-                first, stop = self._inside(position)
-                if together is None:
-                    inside = row + (position + first * axis.cell_step) * axis.image
-                    self._stage_cells(stop - first, depth, inside, staged + first * axis.cell_pitch)
-                if plan.pad_mode not in (None, "constant"):
-                    self._stage_rest((0, axis.cells), together or (first, stop), position, depth, row, staged)
-                elif together is not None:
-                    self._stage_rest((first, stop), together, position, depth, row, staged)
+            self._split_row(origin, row, tile)
+            return
+        for phase in self.b.loop(0, axis.phases, unroll=2):
+            position, staged = origin + phase * axis.phase_step, tile + phase * axis.phase_pitch
+            first, stop = self._inside(position, axis.cell_step, axis.cells)
+            inside = row + (position + first * axis.cell_step) * axis.image
+            self._stage_cells(stop - first, depth, inside, staged + first * axis.cell_pitch)
+            for cell in self._other_cells(first, stop) if self.mirrored else ():
+                element = self._source(axis, position + cell * axis.cell_step)
+                self._stage_cells(1, depth, row + element * axis.image, staged + cell * axis.cell_pitch)
 
-    def _inside(self, position: Index) -> tuple[Index, Index]:
-        """The cells of a phase that lie in the image."""
+    def _split_row(self, origin: Index, row: Index, tile: Index) -> None:
+        """The cells that lie inside the image in every phase are transposed, and the others go one by one."""
         b, axis = self.b, self.plan.axes[-1]
-        first, stop = (b.ceil_div(edge - position, axis.cell_step) for edge in (0, axis.size))
-        return b.minimum(first, axis.cells), b.minimum(stop, axis.cells)
+        first, _ = self._inside(origin, axis.cell_step, axis.cells)
+        _, stop = self._inside(origin + (axis.phases - 1) * axis.phase_step, axis.cell_step, axis.cells)
+        stop, source = b.maximum(first, stop), row + (origin + first * axis.cell_step) * axis.image
+        self._split(stop - first, axis.phases, source, tile + first * axis.cell_pitch, axis.phase_pitch)
+        for cell in self._other_cells(first, stop):
+            position, staged = origin + cell * axis.cell_step, tile + cell * axis.cell_pitch
+            phases = (
+                (0, axis.phases) if self.mirrored else self._inside(position, axis.phase_step, axis.phases)
+            )
+            for phase in b.loop(*phases):
+                element = position + phase * axis.phase_step
+                element = self._source(axis, element) if self.mirrored else element
+                bits = memory.load(b, row + element * axis.image, self.dtype)
+                b.store(staged + phase * axis.phase_pitch, bits)
 
-    def _stage_rest(
-        self,
-        wanted: tuple[Index, Index],
-        done: tuple[Index, Index],
-        position: Index,
-        depth: Index,
-        row: Index,
-        staged: Index,
-    ) -> None:
-        """One by one, the wanted cells of a phase that are not yet done."""
-        b, axis, pad_mode = self.b, self.plan.axes[-1], self.plan.pad_mode
-        for rounds in b.loop(wanted[0], wanted[1] - (done[1] - done[0])):
-            cell = b.select(rounds < done[0], rounds, rounds + (done[1] - done[0]))
-            element: Index = position + cell * axis.cell_step
-            if pad_mode not in (None, "constant"):
-                element = axes.source(b, element, axis.size, str(pad_mode))
-            self._stage_cells(1, depth, row + element * axis.image, staged + cell * axis.cell_pitch)
+    def _inside(self, position: Index, step: int, count: Index) -> tuple[Index, Index]:
+        """Of so many steps along a row, those that lie in the image."""
+        first, stop = (self.b.ceil_div(edge - position, step) for edge in (0, self.plan.axes[-1].size))
+        return self.b.minimum(first, count), self.b.minimum(stop, count)
+
+    def _other_cells(self, first: Index, stop: Index) -> Iterator[Index]:
+        """Loop over the cells of a row that lie before and after a range."""
+        for rounds in self.b.loop(0, self.plan.axes[-1].cells - (stop - first)):
+            yield self.b.select(rounds < first, rounds, rounds + (stop - first))
 
     def _stage_cells(self, cells: Index, depth: Index, source: Index, staged: Index) -> None:
         plan, axis = self.plan, self.plan.axes[-1]

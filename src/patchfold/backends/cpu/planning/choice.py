@@ -9,14 +9,14 @@ from patchfold.backends.cpu.planning import blocks, fold, general, mirrors, plan
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.geometry import Axis
-from patchfold.core.narrowing import as_bits, narrowed
+from patchfold.core.narrowing import as_bits, narrowed, without_idle_taper
 from patchfold.core.problem import Problem
 from patchfold.core.simplify import simplify
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
-    problem = simplify(problem)
+    problem = simplify(without_idle_taper(problem))
     if problem.arithmetic is None:
         return [(problem, _unfold(problem, target, tuning))]
     if problem.algorithm == "scatter":

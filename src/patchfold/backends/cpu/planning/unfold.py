@@ -237,6 +237,7 @@ class _Planner:
             dim=phasing.major.dim,
             size=baking.size(span.axis.size),
             before=baking.size(span.axis.before),
+            near=self.padded and self.problem.pad_mode != "constant" and span.axis.near,
             stride=span.axis.stride,
             dilation=span.axis.dilation,
             image=baking.step(span.image),
