@@ -300,6 +300,35 @@ def test_transposing_between_the_channel_orders(level, dtype):
     }
 
 
+@pytest.mark.parametrize(("dtype", "reduce"), [("float32", "sum"), ("uint8", "mean"), ("float64", "max")])
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(11, 5, 5), (5, 6, 2), (40, 40, 0)])
+def test_rows_of_few_windows(level, dtype, reduce, kernel, stride, padding):
+    with forced(SMALL._replace(tile=2**16)) as schedules:
+        for windows in (3, 4, 7, 16, 17):
+            width = (windows - 1) * stride + kernel - 2 * padding + 1
+            plan = pf.plan((2, 2, 19, width), (2, kernel), stride=(3, stride), padding=(1, padding))
+            image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+            check(plan.im2col, image, cols)
+            check(functools.partial(plan.col2im, reduce=reduce), cols, image)
+    rows = [each.axes[-1].shape.windows for each in schedules if named("FoldTiles")(each)]
+    assert {count for count in rows if not isinstance(count, late.Late)} >= {7}
+
+
+@pytest.mark.parametrize("pad_mode", ["edge", "reflect", "symmetric", "wrap"])
+@pytest.mark.parametrize("options", [{"stride": 2}, {"stride": 3, "dilation": 2, **ROWS}, LAST])
+def test_mirrors_of_cut_and_whole_axes(pad_mode, options):
+    """Some paddings are wider than the image, which then repeats several times."""
+    with forced(SMALL) as schedules:
+        for height, width in [(4, 40), (70, 5), (23, 24), (5, 900)]:
+            shape = (2, height, width, 3) if options is LAST else (2, 3, height, width)
+            plan = pf.plan(shape, (3, 4), padding=((9, 2), (3, 11)), pad_mode=pad_mode, **options)
+            check(plan.col2im, random_values(plan.cols_shape, "float32"), random_values(shape, "float32"))
+    cuts = {
+        axis.tiling.tile is None for each in filter(named("FoldMirrors"), schedules) for axis in each.axes
+    }
+    assert cuts == {True, False}
+
+
 def test_divisors_serve_every_tile_of_a_cut_depth():
     plan = pf.plan((1, 5, 5, 1300), 3, **LAST)
     with forced(SMALL) as schedules:

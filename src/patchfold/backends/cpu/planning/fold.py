@@ -65,7 +65,7 @@ def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -
         alone=strategy.alone,
         relay=tiles.relay(),
         finishes_along=strategy.finishes_along,
-        dense_rows=_dense_rows(tiles),
+        dense_rows=tiles.dense_rows(),
         streaming=_streams(tiles, counts, sizes),
         reading=_reading(tiles, order),
         scratch=scratch,
@@ -129,14 +129,6 @@ def _pace_by_planes(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
     return Pace(first, Late(per_plane // tiles.strategy.count(first)), Late(per_plane))
 
 
-def _dense_rows(tiles: Tiles) -> bool:
-    along = tiles.strategy.finishes_along
-    if along is None or not tiles.is_whole(along):
-        return False
-    plane = tiles.problem.planes[along.dim]
-    return not plane.bias and tiles.strategy.row_span.image == plane.size * plane.image
-
-
 def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> bool:
     strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.finishes_along
     itemsize = problem.image.dtype.itemsize
@@ -152,7 +144,7 @@ def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> b
         not strategy.types.arithmetic.accumulate
         and strategy.image(inward[0]) == itemsize
         and problem.alignment("image") >= itemsize
-        and pieces[_dense_rows(tiles)]
+        and pieces[tiles.dense_rows()]
         >= (LINE if strategy.depth in (None, depth) else tiles.tuning.scattered_piece)
         and tiles.tuning.streams(problem, pieces[-1])
     )
@@ -179,4 +171,5 @@ def _axis(tiles: Tiles, loop: Loop, pitch: int) -> TiledAxis:
     image, tap, window, weight = (stride if baking.tiny else baking.step(stride) for stride in span[1:])
     if loop != strategy.row or not tiles.is_whole(strategy.depth):
         pitch = baking.size(pitch)
-    return TiledAxis(baking.window(span), tiling, image, tap, window, weight, pitch, halo)
+    shape = strategy.row_shape if loop == strategy.row else baking.window(span)
+    return TiledAxis(shape, tiling, image, tap, window, weight, pitch, halo)

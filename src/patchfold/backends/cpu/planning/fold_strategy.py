@@ -26,19 +26,30 @@ _WIDENED_TAPS = 8
 _MOST_FUSED_SHIFT = 1024
 # Windows up to this wide are added whole, so that their runs have one known length.
 _HALO_EXTENT = 64
+# So is a row of few windows, if a tile has room for this many such rows.
+_HALO_ROWS = 8
 # A core needs more streams than this to reach its bandwidth.
 _FEW_STREAMS = 4
 # A run shorter than this costs less than one round of a loop with run-time bounds.
 _SHORT_RUN = 8
+# Beyond this stride, splitting a row of few windows into phases costs more than gathering it.
+_WIDE_STRIDE = 32
 # A patch of more entries gives the stores of one window time to finish before the next loads them.
 _SMALL_PATCH = 64
 # A load, an add and a store for so few bytes cost more than transposing them.
 _TINY_RUN_BYTES = 12
 
 
+def _gathered_row(problem: Problem) -> int:
+    """A row of fewer windows than this is better gathered, along the loop around it."""
+    return (
+        _SHORT_RUN if any(span.axis.stride > _WIDE_STRIDE for span in problem.spans[-1:]) else _SHORT_RUN // 2
+    )
+
+
 class Strategy:
     def __init__(self, problem: Problem, target: Target, tuning: Tuning, may_transpose: bool = True) -> None:
-        (self.problem, self.nest), self.target = nest_of(problem, _SHORT_RUN), target
+        (self.problem, self.nest), self.target = nest_of(problem, _gathered_row(problem)), target
         self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
@@ -63,10 +74,15 @@ class Strategy:
         )
         self.fused = self._fuses()
         self.finishes_along = self._denser_than_rows()
-        narrow = major.role == "tap" and self.row_shape.extent <= _HALO_EXTENT
-        narrow = narrow and self.cols(major) <= LINE
+        self.short_rows = tuning.has_short_rows(self.problem, major) and self.depth is None and not self.fused
+        self.short_rows &= self.row_span.axis.reach * self.itemsize <= tuning.tile // _HALO_ROWS
+        if self.short_rows:
+            self.row_shape = self.row_shape._replace(windows=self.row_span.axis.windows)
+        narrow = major.role == "tap" and self.row_shape.extent <= _HALO_EXTENT and self.cols(major) <= LINE
         rank = len(self.problem.spans)
-        self.with_halo = tuple(range(rank - self.transposed_axes, rank)) or (major.dim,) * narrow
+        self.with_halo = tuple(range(rank - self.transposed_axes, rank)) or (major.dim,) * (
+            narrow or self.short_rows
+        )
 
     @property
     def transposes(self) -> bool:

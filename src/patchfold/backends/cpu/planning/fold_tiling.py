@@ -106,7 +106,7 @@ class Tiles:
         each_tile = costs.TILE + costs.access(read, strategy.types.cols.itemsize, costs.READ_PIECE)
         each_tile += costs.access(written, strategy.types.image.itemsize, costs.WRITTEN_PIECE)
         depth, major = 1 if strategy.depth is None else sizes[strategy.depth], strategy.nest.major
-        runs = math.prod(sizes.values()) / (sizes[strategy.row] * depth)
+        runs = math.prod(sizes.values()) / self._finished_run()
         if major.role == "window" or major.dim not in strategy.with_halo or strategy.transposes:
             taps_at_once = strategy.row_shape.most_taps if strategy.fused else 1
             runs += math.prod(entries.values()) / (max(1, entries[major]) * depth * taps_at_once)
@@ -114,6 +114,19 @@ class Tiles:
         each_tile += costs.SCRATCH * (self.pitches()[1] - math.prod(sizes.values()) * strategy.itemsize)
         share = math.prod(sizes.values()) / problem.image_elements
         return (each_tile + costs.RUN * runs) / share / (problem.image_bytes + problem.cols_bytes)
+
+    def _finished_run(self) -> int:
+        """How many elements of the image are written in one loop."""
+        along, row = self.strategy.finishes_along, self.sizes[self.strategy.row]
+        return row if along is None else self.sizes[along] * (row if self.dense_rows() else 1)
+
+    def dense_rows(self) -> bool:
+        """Whether a row's elements, and the plane that they are finished along, are one run in the image."""
+        along = self.strategy.finishes_along
+        if along is None or not self.is_whole(along):
+            return False
+        plane = self.problem.planes[along.dim]
+        return not plane.bias and self.strategy.row_span.image == plane.size * plane.image
 
     def relay(self) -> Relay | None:
         strategy, depth, cells = self.strategy, self.strategy.depth, self._phase_cells()

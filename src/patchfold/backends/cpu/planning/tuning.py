@@ -36,11 +36,17 @@ class Tuning(NamedTuple):
     read_ahead: int = 32 * 2**10
     # Up to this share of the image, mirrored elements cost less one by one than a second pass over all.
     thin_border: float = 0.02
+    # A large problem compiles in a row of up to so many windows, which then needs no loop.
+    few_windows: int = 16
     # Whether to use the general schedules for everything.
     elementwise: bool = False
 
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
+
+    def has_short_rows(self, problem: Problem, major: Loop) -> bool:
+        windows = problem.spans[major.dim].axis.windows
+        return major.role == "window" and windows <= self.few_windows and self.is_large(problem)
 
     def streams(self, problem: Problem, piece: int, needs_buffer: bool = False) -> bool:
         """Whether to write contiguous pieces of so many bytes past the caches.

@@ -8,7 +8,7 @@ from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import floor_power_of_two
-from patchfold.backends.cpu.frame import Job
+from patchfold.backends.cpu.frame import Job, Tiling
 from patchfold.backends.cpu.kernels.unfold_stage import STAGE_OFFSET, Level, Stage, StagedAxis, Transposing
 from patchfold.backends.cpu.kernels.unfold_tiles import UnfoldTiles
 from patchfold.backends.cpu.memory import SHUFFLED_STEPS
@@ -183,7 +183,8 @@ class _Planner:
         period, shift = (step // math.gcd(*steps) for step in steps)
         rounds, cells = self.tiles[other], self.tiles[major]
         # Along a row it is quicker to stage short gaps too than to step over them.
-        gap = LINE // self.itemsize if dim == self.nest.major.dim and self.nest.depth is None else 0
+        depth = 1 if self.nest.depth is None else self.counts[self.nest.depth]
+        gap = LINE // (self.itemsize * depth) if dim == self.nest.major.dim else 0
         if shift < cells + min(gap, cells):
             shared = cells + (rounds - 1) // period * shift
             return _Phasing(major, other, *steps, min(rounds, period), shared, period, shift)
@@ -283,11 +284,15 @@ class _Planner:
         whole = across is None or self.tiles[across] == self.counts[across]
         packed = whole and step == 1 and (depth is not None or cell == fields * self.itemsize)
         block = Block.of(min(row.cells, inside), fields, self.itemsize, self.target.vector_bytes, packed)
+        if across is None and row.phases > row.cells:  # Even one by one, the long loop should be inside.
+            block = block or Block(1, 1)
         return Transposing(across, block, step) if block and 0 < step <= SHUFFLED_STEPS else None
 
     def _level(self, loop: Loop, source: _Source | None) -> Level:
         baking, innermost = self.baking, loop in (self.nest.order[-1], self.nest.major)
         tiling = baking.tiling(loop, self.counts[loop], self.tiles[loop], innermost)
+        if loop == self.nest.major and tiling.tile is None and self.tuning.has_short_rows(self.problem, loop):
+            tiling = Tiling(self.counts[loop])
         image, cols = baking.step(loops.image_stride(self.problem, loop)), self._cols(loop)
         step, period, carry = source or _Source(image)
         fixed_cols = cols if self._in_patch(loop) else baking.size(cols)
