@@ -311,7 +311,7 @@ def test_rows_of_few_windows(level, dtype, reduce, kernel, stride, padding):
             check(plan.im2col, image, cols)
             check(functools.partial(plan.col2im, reduce=reduce), cols, image)
     rows = [each.axes[-1].shape.windows for each in schedules if named("FoldTiles")(each)]
-    assert {count for count in rows if not isinstance(count, late.Late)} >= {7}
+    assert [isinstance(count, late.Late) for count in rows[-4:]] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("pad_mode", ["edge", "reflect", "symmetric", "wrap"])

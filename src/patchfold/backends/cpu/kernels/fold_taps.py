@@ -10,7 +10,7 @@ windows exist. The few rows whose dots would lie outside the array go one elemen
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from patchfold.backends.codegen import axes
 from patchfold.backends.codegen.values import Index, Kind, Value
@@ -29,6 +29,12 @@ class _Tap(NamedTuple):
 
 def most_shift(shape: axes.Window) -> int:
     return (shape.extent - 1) // shape.stride
+
+
+def _taps_per_pass(shape: axes.Window) -> int:
+    """The most that make for the fewest passes, counting one for each tap that is left over."""
+    counts = [len(range(lowest, shape.kernel, shape.tap_step)) for lowest in range(shape.tap_step)]
+    return min(range(TAPS_PER_PASS, 0, -1), key=lambda taps: sum(sum(divmod(n, taps)) for n in counts))
 
 
 def fill_masks(
@@ -90,23 +96,25 @@ class TapAdder(RunAdder):
         highest = self.frame.cols + fused.end - (cells + 1) * itemsize - b.maximum(last_tap, 0)
         return b.within(row - lowest, b.maximum(highest - lowest + 1, 0))
 
-    def _passes(self) -> Iterator[tuple[int, list[_Tap]]]:
-        """Each phase, with its taps from the last, a few at a time."""
-        shape = self.layout.axes[self.layout.row_axis].shape
-        for lowest in range(min(shape.tap_step, shape.kernel)):
-            shift, phase = divmod(lowest * shape.dilation - self.layout.skew, shape.stride)
+    def _passes(self) -> Iterator[tuple[Index, list[_Tap]]]:
+        """Each phase, with its taps from the last. A wide kernel has the code of one pass, and of one tap."""
+        b, shape = self.b, self.layout.axes[self.layout.row_axis].shape
+        narrow, phases = shape.kernel <= TAPS_PER_PASS, min(shape.tap_step, shape.kernel)
+        for lowest in b.loop(0, phases, unroll=phases if narrow else 1):
+            cell = lowest * shape.dilation + (shape.stride - self.layout.skew)
+            phase, count = cell % shape.stride, b.ceil_div(shape.kernel - lowest, shape.tap_step)
 
-            def taps(first: Index, count: int, lowest: int = lowest, shift: int = shift) -> list[_Tap]:
-                steps = [first + at for at in reversed(range(count))]
+            def taps(first: Index, count: int, lowest: Index = lowest, cell: Index = cell) -> list[_Tap]:
+                shift, steps = cell // shape.stride - 1, [first + at for at in reversed(range(count))]
                 return [
                     _Tap(lowest + step * shape.tap_step, shift + step * shape.window_step) for step in steps
                 ]
 
-            passes, left = divmod(len(range(lowest, shape.kernel, shape.tap_step)), TAPS_PER_PASS)
-            if left:
-                yield phase, taps(passes * TAPS_PER_PASS, left)
-            for done in self.b.loop(0, passes):
-                yield phase, taps((passes - 1 - done) * TAPS_PER_PASS, TAPS_PER_PASS)
+            together = cast("int", count) if narrow else _taps_per_pass(shape)
+            for done in b.loop(0, count % together):
+                yield phase, taps(count - 1 - done, 1)
+            for done in b.loop(0, count // together):
+                yield phase, taps((count // together - 1 - done) * together, together)
 
     def _add_taps(
         self, row: Cursor, totals: Index, cell: Index, lanes: int, taps: list[_Tap], shares: bool
