@@ -329,6 +329,19 @@ def test_mirrors_of_cut_and_whole_axes(pad_mode, options):
     assert cuts == {True, False}
 
 
+@pytest.mark.parametrize("options", [{}, {"stride": 4}, ROWS])
+def test_code_does_not_grow_with_the_taps(options):
+    def lines(taps):
+        plan = pf.plan((1, 1, 40 * taps), (taps,), padding=1, **options)
+        with forced(Tuning()) as schedules:
+            plan.col2im(plan.im2col(np.ones(plan.shape, np.float32)))
+        return np.array(
+            [cpu.generate(late.split(each)[0], target.native()).count("\n") for each in schedules]
+        )
+
+    assert (np.maximum(lines(63), lines(255)) < 2 * lines(15)).all()
+
+
 def test_divisors_serve_every_tile_of_a_cut_depth():
     plan = pf.plan((1, 5, 5, 1300), 3, **LAST)
     with forced(SMALL) as schedules:

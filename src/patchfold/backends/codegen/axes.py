@@ -7,8 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.values import Builder, Index
 from patchfold.backends.codegen.walks import Lattice
+from patchfold.core.geometry import Axis
 
 
 class Window(NamedTuple):
@@ -21,6 +23,12 @@ class Window(NamedTuple):
     before: Index
     windows: Index
     near: bool = False  # the padding is shorter than the image, so it repeats no element twice on one side
+
+    @staticmethod
+    def of(axis: Axis, pad_mode: str) -> "Window":
+        """With all sizes late."""
+        sizes = Late(axis.size), Late(axis.before), Late(axis.windows)
+        return Window(axis.kernel, axis.stride, axis.dilation, *sizes, pad_mode != "constant" and axis.near)
 
     @property
     def extent(self) -> int:

@@ -1,7 +1,7 @@
 """What every CPU kernel is called with, and how it takes its share of the work."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from patchfold.backends.codegen.values import Index, Value
 from patchfold.backends.cpu.builder import VectorBuilder
@@ -31,14 +31,8 @@ class Frame(NamedTuple):
             yield from b.loop(first, b.minimum(first + self.chunk, self.items))
 
 
-class Schedule(Protocol):
-    """A named tuple of all that a generator needs to know."""
-
-    def emit(self, b: VectorBuilder, frame: Frame) -> None: ...
-
-
 class Job(NamedTuple):
-    schedule: Any  # a `Schedule`
+    schedule: Any  # a named tuple of all that its generator, `emit(builder, frame)`, needs to know
     items: int
     scratch_bytes: int = 0
     chained: bool = False  # an item is cheaper on the thread that did the one before

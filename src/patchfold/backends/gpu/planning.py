@@ -99,14 +99,6 @@ def _step(stride: int, itemsize: int) -> int:
     return stride // itemsize if abs(stride) in (0, itemsize) else Late(stride // itemsize)
 
 
-def _window(problem: Problem, span: Span) -> Window:
-    axis = span.axis
-    sizes = Late(axis.size), Late(axis.before), Late(axis.windows)
-    return Window(
-        axis.kernel, axis.stride, axis.dilation, *sizes, problem.pad_mode != "constant" and axis.near
-    )
-
-
 def _strides(
     problem: Problem, which: list[Loop], stride: Callable[[Problem, Loop], int], itemsize: int
 ) -> tuple[tuple[Loop, int], ...]:
@@ -156,7 +148,7 @@ def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
         mapping=mapping,
         planes=_strides(problem, loops.loops_of(problem, "plane"), loops.image_stride, itemsize),
         axes=tuple(
-            UnfoldAxis(_window(problem, span), _step(span.image, itemsize), span.axis.padded)
+            UnfoldAxis(Window.of(span.axis, problem.pad_mode), _step(span.image, itemsize), span.axis.padded)
             for span in problem.spans
         ),
         cols=_strides(problem, every_loop, loops.cols_stride, itemsize),
@@ -202,4 +194,4 @@ def _fold_axis(problem: Problem, span: Span) -> FoldAxis:
     tap, window = (_step(stride, problem.cols.dtype.itemsize) for stride in (span.tap, span.window))
     weight = 0 if problem.weights is None else _step(span.weight, problem.weights.dtype.itemsize)
     walk = None if problem.algorithm == "auto" else classic_walk(problem.algorithm, span.axis)
-    return FoldAxis(_window(problem, span), tap, window, weight, walk)
+    return FoldAxis(Window.of(span.axis, problem.pad_mode), tap, window, weight, walk)

@@ -15,7 +15,7 @@ from patchfold.backends.cpu.transposing import Block
 _LEAST_STAGED_BYTES = 32
 
 
-class Stage:
+class StagePlanner:
     """It follows ``sizes``, the tile, as that is cut. If the strategy stages nothing, it takes no room."""
 
     def __init__(self, strategy: Strategy, sizes: dict[Loop, int], tuning: Tuning) -> None:

@@ -42,9 +42,8 @@ _TINY_RUN_BYTES = 12
 
 def _gathered_row(problem: Problem) -> int:
     """A row of fewer windows than this is better gathered, along the loop around it."""
-    return (
-        _SHORT_RUN if any(span.axis.stride > _WIDE_STRIDE for span in problem.spans[-1:]) else _SHORT_RUN // 2
-    )
+    wide = any(span.axis.stride > _WIDE_STRIDE for span in problem.spans[-1:])
+    return _SHORT_RUN if wide else _SHORT_RUN // 2
 
 
 class Strategy:
@@ -74,15 +73,12 @@ class Strategy:
         )
         self.fused = self._fuses()
         self.finishes_along = self._denser_than_rows()
-        self.short_rows = tuning.has_short_rows(self.problem, major) and self.depth is None and not self.fused
-        self.short_rows &= self.row_span.axis.reach * self.itemsize <= tuning.tile // _HALO_ROWS
-        if self.short_rows:
+        short_rows = tuning.has_short_rows(self.problem, major) and self._holds_rows(tuning)
+        if short_rows:
             self.row_shape = self.row_shape._replace(windows=self.row_span.axis.windows)
         narrow = major.role == "tap" and self.row_shape.extent <= _HALO_EXTENT and self.cols(major) <= LINE
-        rank = len(self.problem.spans)
-        self.with_halo = tuple(range(rank - self.transposed_axes, rank)) or (major.dim,) * (
-            narrow or self.short_rows
-        )
+        rank, row_halo = len(self.problem.spans), (major.dim,) if narrow or short_rows else ()
+        self.with_halo = tuple(range(rank - self.transposed_axes, rank)) or row_halo
 
     @property
     def transposes(self) -> bool:
@@ -97,12 +93,20 @@ class Strategy:
     def image(self, loop: Loop) -> int:
         return loops.image_stride(self.problem, loop)
 
+    def _holds_rows(self, tuning: Tuning) -> bool:
+        """Whether runs of windows can be added whole, onto rows that have room for the padding."""
+        fits = self.row_span.axis.reach * self.itemsize * _HALO_ROWS <= tuning.tile
+        return fits and self.depth is None and not self.fused
+
+    def _is_dense(self, nested: list[Loop]) -> bool:
+        strides = contiguous_strides([self.count(loop) for loop in nested], self.types.cols.itemsize)
+        return tuple(map(self.cols, nested)) == strides
+
     def _can_stage(self) -> bool:
         """Whether each row of windows is a matrix, worth transposing for the sake of its overlap."""
-        patch, counts = self.patch, [self.count(loop) for loop in self.patch]
+        patch = self.patch
         taps = {loop for loop in loops.loops_of(self.problem, "tap") if self.count(loop) > 1}
-        dense = tuple(map(self.cols, patch)) == contiguous_strides(counts, self.types.cols.itemsize)
-        if not (patch and dense and taps <= set(patch)):
+        if not (patch and self._is_dense(patch) and taps <= set(patch)):
             return False
         axis = self.problem.spans[self.natural[-len(patch) - 1].dim].axis
         return axis.windows >= _SHORT_RUN and axis.most_taps > 1 and axis.stride <= _MOST_FUSED_PHASES
@@ -122,7 +126,7 @@ class Strategy:
         axes = next((n for n in range(1, len(counts)) if math.prod(counts[-n:]) >= TAP_GROUP), 0)
         smallest_tile = math.prod(2 * span.axis.extent for span in self.problem.spans[-axes:]) * LINE
         suits = (
-            tuple(map(self.cols, patch)) == contiguous_strides(counts, self.types.cols.itemsize)
+            self._is_dense(patch)
             and counts[0] >= TAP_GROUP
             and counts[-1] < _SHORT_RUN
             and not self.alone

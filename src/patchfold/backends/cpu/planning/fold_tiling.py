@@ -8,7 +8,7 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.kernels.fold_layout import Carry, Relay, Scratch
 from patchfold.backends.cpu.kernels.fold_taps import most_shift
 from patchfold.backends.cpu.planning import costs
-from patchfold.backends.cpu.planning.fold_staging import Stage
+from patchfold.backends.cpu.planning.fold_staging import StagePlanner
 from patchfold.backends.cpu.planning.fold_strategy import Strategy
 from patchfold.backends.cpu.planning.tuning import Tuning, off_page, round_up
 from patchfold.backends.cpu.target import LINE
@@ -34,7 +34,7 @@ class Tiles:
         # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
         apart = [x for x in self.order if x.role == "plane" and abs(strategy.cols(x)) >= tuning.read_ahead]
         self.sizes = {loop: self.counts[loop] for loop in (*apart, *self.order)}
-        self.stage = Stage(strategy, self.sizes, tuning)
+        self.stage = StagePlanner(strategy, self.sizes, tuning)
         self._cut(apart)
 
     def is_whole(self, loop: Loop | None) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from patchfold.backends.codegen import loops
+from patchfold.backends.codegen.axes import Window
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
@@ -22,7 +23,6 @@ from patchfold.backends.cpu.kernels.elementwise import (
 from patchfold.backends.cpu.kernels.scatter import Scatter
 from patchfold.backends.cpu.nest import nest_of
 from patchfold.backends.cpu.pad_value import PadValue
-from patchfold.backends.cpu.planning.tuning import Baking
 from patchfold.backends.cpu.target import LINE
 from patchfold.core.problem import Problem
 from patchfold.core.view import contiguous_strides
@@ -95,9 +95,7 @@ def _strides(problem: Problem) -> tuple[tuple[PlaneStrides, ...], tuple[AxisStri
     axes = []
     for span in problem.spans:
         image, tap, window, weight = map(Late, span[1:])
-        shape = (
-            Baking(tiny=False).window(span)._replace(near=problem.pad_mode != "constant" and span.axis.near)
-        )
+        shape = Window.of(span.axis, problem.pad_mode)
         walk = classic_walk(problem.algorithm, span.axis) if problem.algorithm in ("gather", "gcd") else None
         axes.append(AxisStrides(shape, image, tap, window, weight, walk))
     return tuple(PlaneStrides(*map(Late, plane[1:])) for plane in problem.planes), tuple(axes)

@@ -30,6 +30,8 @@ class Tuning(NamedTuple):
     ordered_piece: int = 4 * 2**10
     # Plain stores in shorter pieces wait for each line, even on fresh pages.
     fresh_piece: int = 2 * 2**10
+    # A tile that spans more of a fresh result clears more pages at once than the last-level cache keeps.
+    fresh_span: int = 8 * 2**20
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.
@@ -48,13 +50,13 @@ class Tuning(NamedTuple):
         windows = problem.spans[major.dim].axis.windows
         return major.role == "window" and windows <= self.few_windows and self.is_large(problem)
 
-    def streams(self, problem: Problem, piece: int, needs_buffer: bool = False) -> bool:
+    def streams(self, problem: Problem, piece: int, even_if_fresh: bool = False) -> bool:
         """Whether to write contiguous pieces of so many bytes past the caches.
 
         A fresh page is in the cache, from being cleared, and streaming would have to evict it first.
         """
         fresh = (problem.image if problem.arithmetic else problem.cols).fresh
-        cached = fresh and piece >= self.fresh_piece and not needs_buffer
+        cached = fresh and piece >= self.fresh_piece and not even_if_fresh
         return self.is_large(problem) and piece >= self.streamed_piece and not cached
 
 
