@@ -18,8 +18,8 @@ from patchfold.core.problem import Problem
 from patchfold.core.tiles import cut_up, tile_count
 from patchfold.core.view import byte_span
 
-# Several streams at once are best prefetched only a little ahead.
-_PREFETCH_BYTES = 512
+# Several streams at once are prefetched this far ahead; short ones less, since it runs past their ends.
+_STREAM_PREFETCH_BYTES, _PREFETCH_BYTES = 2048, 512
 # Short pieces are prefetched so many bytes of work ahead, which covers the wait for memory.
 _PREFETCHED_PIECES = 4096
 # The columns of a tile are prefetched whole if they take no more of the L2 cache than so many tiles.
@@ -83,7 +83,7 @@ def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
         ((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize, LINE - 1
     )
     if piece >= tuning.stream:
-        return Reading(distance=_PREFETCH_BYTES)
+        return Reading(distance=_STREAM_PREFETCH_BYTES)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
         return Reading(next_tile=True)
     # Some rounds on, in the innermost loop that steps from one piece to another.
