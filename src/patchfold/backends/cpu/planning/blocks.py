@@ -6,9 +6,11 @@ import math
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.cpu import readahead
 from patchfold.backends.cpu.frame import Job, Tiling
 from patchfold.backends.cpu.kernels.fold_blocks import BlockDimension, FoldBlocks
 from patchfold.backends.cpu.planning.tuning import Baking, Tuning, contiguous_bytes
+from patchfold.backends.cpu.target import LINE
 from patchfold.backends.cpu.writer import BUFFER_BYTES, BURST_BYTES
 from patchfold.core.problem import Problem
 from patchfold.core.simplify import Block, as_blocks
@@ -34,6 +36,12 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
         planes, cut = list(blocks), _disjoint(blocks)
     elif dense and block.size >= _LEAST_BLOCK:
         planes, cut = _ordered(blocks, tuning.ordered_piece), len(blocks)
+        if (
+            tuning.is_large(problem)
+            and _outruns_read_ahead(planes, blocks)
+            and not types.arithmetic.accumulate
+        ):
+            return None
     else:
         return None
     counts = {Loop("plane", dim): plane.size for dim, plane in enumerate(planes)}
@@ -75,6 +83,15 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
         prefetch,
     )
     return Job(schedule, tile_count(counts, tiles), BUFFER_BYTES)
+
+
+def _outruns_read_ahead(planes: list[Block], natural: tuple[Block, ...]) -> bool:
+    """Whether short, ragged blocks of narrow elements are picked from more columns than were prefetched."""
+    moved = [plane for plane, own in zip(planes, natural, strict=True) if plane != own]
+    span = max((plane.size * abs(plane.cols) for plane in moved), default=0)
+    block = planes[-1]
+    ragged = block.cols < 4 and block.size.bit_count() > 1 and block.size * block.cols < 2 * LINE
+    return ragged and span > readahead.BLOCK_BYTES // 2
 
 
 def _disjoint(blocks: tuple[Block, ...]) -> int:
