@@ -169,7 +169,7 @@ SCHEDULES = {
         3,
         {"padding": 1, "stride": 2, **ROWS},
     ),
-    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.loops[-2].role == "window", 4, 3, LAST),
+    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.loops[-2].role == "window", 2, 2, LAST),
     "merge-planes": ("col2im", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
     "merge-phases": ("col2im", SMALL, transposes(None), 1, (2, 9), {"stride": (1, 7), "padding": 4}),
     "lone-entries": (
@@ -183,7 +183,7 @@ SCHEDULES = {
     "blocks": ("col2im", SMALL, named("FoldBlocks", streaming=True), 2, (1, 8), {"stride": (1, 8), **ROWS}),
     "borders": (
         "col2im",
-        SMALL._replace(thin_border=1),
+        SMALL._replace(thin_border=2**40),
         named("FoldElementwise"),
         2,
         3,
@@ -340,6 +340,20 @@ def test_code_does_not_grow_with_the_taps(options):
         )
 
     assert (np.maximum(lines(63), lines(255)) < 2 * lines(15)).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((1, 1, 30_001, 40), (30_000, 2), ROWS),
+        ((1, 1, 20, 9000), (2, 3), {"padding": (1, 9000), "pad_mode": "edge"}),
+    ],
+)
+def test_a_huge_patch_or_padding_keeps_scratch_and_work_small(shape, kernel, options):
+    plan = pf.plan(shape, kernel, **options)
+    with forced(Tuning()) as schedules:
+        assert plan.col2im(np.ones(plan.cols_shape, np.float32)).sum() == np.prod(plan.cols_shape)
+    assert not any(named("FoldMirrors")(each) or getattr(each, "staging", None) for each in schedules)
 
 
 def test_divisors_serve_every_tile_of_a_cut_depth():

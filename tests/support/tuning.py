@@ -23,7 +23,7 @@ def random_thresholds(rng):
         "streamed_piece": rng.choice([0, 0, 256]),
         "scattered_piece": rng.choice([4, 4, 512]),
         "ordered_piece": rng.choice([32, 32, 4096]),
-        "thin_border": rng.choice([0, 0, 1]),
+        "thin_border": rng.choice([0, 0, 2**40]),
         "stream": rng.choice([64, 64, 8192]),
         "read_ahead": rng.choice([64, 64, 2**15]),
     }

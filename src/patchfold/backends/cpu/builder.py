@@ -264,11 +264,12 @@ class VectorBuilder(Builder):
         name = f"llvm.masked.store.v{value.lanes}i8.p0"
         self._call(name, ir.VoidType(), value.handle, pointer, alignment, mask.handle)
 
-    def prefetch(self, address: Index) -> None:
-        """Into the L2 cache. Fetching into L1 would hold one of its few buffers, and evict the tile."""
-        for_reading, into_l2, data = (ir.Constant(_type(I32), flag) for flag in (0, 2, 1))
-        pointer = self._pointer(address, ir.IntType(8))
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_l2, data)
+    def prefetch(self, address: Index, into_l1: bool = False) -> None:
+        """From memory the L2 cache is the better goal: L1 would hold one of its few buffers all the way."""
+        for_reading, level, data = (ir.Constant(_type(I32), flag) for flag in (0, 3 if into_l1 else 2, 1))
+        self._call(
+            "llvm.prefetch.p0", ir.VoidType(), self._pointer(address, ir.IntType(8)), for_reading, level, data
+        )
 
     def _call(self, intrinsic: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

@@ -42,12 +42,12 @@ class NextTile:
     That follows pieces of any length, which the hardware cannot. With no lead, nothing is prefetched.
     """
 
-    def __init__(self, b: VectorBuilder, lead: "Index | None") -> None:
-        self.b, self.lead = b, lead
+    def __init__(self, b: VectorBuilder, lead: "Index | None", cached: bool = False) -> None:
+        self.b, self.lead, self.cached = b, lead, cached
 
     def touch(self, address: Index) -> None:
         if self.lead is not None:
-            self.b.prefetch(address + self.lead)
+            self.b.prefetch(address + self.lead, into_l1=self.cached)
 
     def vector(self, address: Index, lanes: int, step: Index) -> None:
         """The lines of a vector, but for the first, which the vector before it ended in."""

@@ -72,6 +72,7 @@ class Reading(NamedTuple):
     pace: Pace | None = None
     distance: "Index | None" = None  # from each load
     next_tile: bool = False  # the same place in it
+    cached: bool = False  # they may well be in a cache already
 
 
 class Staging(NamedTuple):

@@ -39,8 +39,8 @@ class RunAdder:
         self.b, self.frame, self.layout, self.folder = b, frame, layout, folder
         self.itemsize = folder.kind.bits // 8
         self.lanes = b.lanes_of(self.itemsize)
-        pace, distance, _ = layout.reading
-        self.ahead, self.following = None if pace is None else ReadAhead(b), NextTile(b, distance)
+        pace, distance, _, cached = layout.reading
+        self.ahead, self.following = None if pace is None else ReadAhead(b), NextTile(b, distance, cached)
         self._paced_outside = pace is not None and pace.loop in layout.loops[: -layout.run]
 
     def begin(self, tile: Tile) -> None:

@@ -53,7 +53,8 @@ def _fold_mirrored(problem: Problem, target: Target, tuning: Tuning) -> list[tup
     """Thin borders go an element at a time, and leave the interior to the faster constant padding."""
     interior = [_unmirrored(span.axis, problem.pad_mode) for span in problem.spans]
     inside = math.prod(len(kept) / span.axis.size for kept, span in zip(interior, problem.spans, strict=True))
-    if 1 - inside > tuning.thin_border and (whole := mirrors.plan(problem, target, tuning)):
+    entries = (1 - inside) * max(1, problem.cols_elements / problem.image_elements)
+    if entries > tuning.thin_border and (whole := mirrors.plan(problem, target, tuning)):
         return [(problem, whole)]
     if not all(interior):
         return [(problem, general.fold(problem))]

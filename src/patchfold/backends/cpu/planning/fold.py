@@ -76,7 +76,7 @@ def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -
 def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
     strategy, tuning, entries = tiles.strategy, tiles.tuning, tiles.entries()
     if not tuning.is_large(tiles.problem):
-        return Reading(distance=_PREFETCH_BYTES)
+        return Reading(distance=_PREFETCH_BYTES, cached=True)
     if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
         return Reading(pace)
     piece, _ = cut_up(
@@ -86,9 +86,9 @@ def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
         return Reading(distance=_STREAM_PREFETCH_BYTES)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
         return Reading(next_tile=True)
-    # Some rounds on, in the innermost loop that steps from one piece to another.
-    if strategy.stages:
+    if strategy.stages:  # Some windows on.
         return Reading(distance=Late(math.ceil(_PREFETCHED_PIECES / piece) * strategy.row_span.window))
+    # Some rounds on, in the innermost loop that steps from one piece to another.
     stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece and x.role != "window"]
     if not stepping or piece >= _PREFETCHED_PIECES:
         return Reading(distance=_PREFETCH_BYTES)

@@ -20,17 +20,14 @@ class StagePlanner:
 
     def __init__(self, strategy: Strategy, sizes: dict[Loop, int], tuning: Tuning) -> None:
         self.strategy, self.sizes, self.itemsize = strategy, sizes, strategy.types.cols.itemsize
-        # Scattered stores should find their lines in L1. Only a row of totals is in use beside them.
-        self.budget, self.row_budget = tuning.small_tile * 3 // 2, tuning.tile
+        self.budget, self.row_budget = tuning.stage, tuning.tile
 
     def excess(self) -> float:
         """Over their budgets: the least that can be staged at once, or a row of windows as it waits in L2."""
         if not self.strategy.stages:
             return 0
-        least, all_planes = (
-            self._entries(self._least_group()),
-            self._entries(self.sizes.get(self.strategy.patch[0], 1)),
-        )
+        least = self._entries(self._least_group())
+        all_planes = self._entries(self.sizes.get(self.strategy.patch[0], 1))
         return self._windows() * self.itemsize * max(least / self.budget, all_planes / self.row_budget)
 
     def margin(self) -> int:

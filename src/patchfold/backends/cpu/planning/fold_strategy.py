@@ -36,8 +36,8 @@ _SHORT_RUN = 8
 _WIDE_STRIDE = 32
 # A patch of more entries gives the stores of one window time to finish before the next loads them.
 _SMALL_PATCH = 64
-# A load, an add and a store for so few bytes cost more than transposing them.
-_TINY_RUN_BYTES = 12
+# Widening and adding so few bytes costs more than transposing them, if a row has this many windows.
+_TINY_RUN_BYTES, _LONG_ROW = 12, 48
 
 
 def _gathered_row(problem: Problem) -> int:
@@ -57,7 +57,7 @@ class Strategy:
         self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", self.natural[::-1]))[::-1]
         self.alone = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
-        self.stages = self._can_stage() and (not may_transpose if patch_axes else self._has_tiny_runs())
+        self.stages = self._can_stage(tuning) and (not may_transpose if patch_axes else self._has_tiny_runs())
         if self.stages:
             *outer, windows = self.natural[: -len(self.patch)]
             self.nest = Nest((*outer, *self.patch, windows), None, windows)
@@ -102,20 +102,27 @@ class Strategy:
         strides = contiguous_strides([self.count(loop) for loop in nested], self.types.cols.itemsize)
         return tuple(map(self.cols, nested)) == strides
 
-    def _can_stage(self) -> bool:
+    def _can_stage(self, tuning: Tuning) -> bool:
         """Whether each row of windows is a matrix, worth transposing for the sake of its overlap."""
         patch = self.patch
         taps = {loop for loop in loops.loops_of(self.problem, "tap") if self.count(loop) > 1}
-        if not (patch and self._is_dense(patch) and taps <= set(patch)):
+        if not (tuning.is_large(self.problem) and patch and self._is_dense(patch) and taps <= set(patch)):
             return False
         axis = self.problem.spans[self.natural[-len(patch) - 1].dim].axis
-        return axis.windows >= _SHORT_RUN and axis.most_taps > 1 and axis.stride <= _MOST_FUSED_PHASES
+        # A plane's patch is staged whole, for a run of windows and those that overlap it.
+        entries = math.prod(map(self.count, patch[patch[0].role == "plane" :]))
+        least = entries * self.types.cols.itemsize * (_SHORT_RUN + axis.extent // axis.stride)
+        fuses = axis.most_taps > 1 and axis.stride <= _MOST_FUSED_PHASES
+        return fuses and axis.windows >= _SHORT_RUN and 2 * least <= tuning.stage
 
     def _has_tiny_runs(self) -> bool:
         run = math.prod(map(self.count, self.patch[-2:] if self._merges() else self.patch[-1:]))
         adjacent = self.problem.spans[self.nest.major.dim].axis.dilation == 1
         stalls = math.prod(map(self.count, self.patch)) <= _SHORT_RUN  # Each window waits for the last.
-        return adjacent and (stalls or run * self.types.cols.itemsize <= _TINY_RUN_BYTES)
+        narrow = (
+            self.types.cols.itemsize < self.itemsize and run * self.types.cols.itemsize <= _TINY_RUN_BYTES
+        )
+        return adjacent and (stalls or narrow) and self.count(self.natural[-len(self.patch) - 1]) >= _LONG_ROW
 
     def _transposed_axes(self, tuning: Tuning) -> int:
         """How many of the last axes have their taps transposed with the channels; 0 if that does not pay."""

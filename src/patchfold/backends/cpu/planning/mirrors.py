@@ -16,6 +16,8 @@ from patchfold.core.tiles import tile_count
 
 # Every cell is summed, even if no tap reaches it, so there may be only so many for each element.
 _MOST_CELLS = 8
+# Every tile looks at each copy of the image along an axis.
+_MOST_COPIES = 128
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
@@ -23,11 +25,8 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
     padded = problem._replace(
         spans=tuple(span._replace(axis=_padded(span.axis)) for span in problem.spans), pad_mode="constant"
     )
-    if (
-        FoldTypes.of(problem).two_words
-        or any(axis.before < 0 or (axis.size == 1 and axis.padded) for axis in axes)
-        or padded.image_elements > max(_MOST_CELLS * problem.image_elements, problem.cols_elements)
-    ):
+    sparse = padded.image_elements > max(_MOST_CELLS * problem.image_elements, problem.cols_elements)
+    if sparse or FoldTypes.of(problem).two_words or not all(_suits(axis, problem.pad_mode) for axis in axes):
         return None
     # The cells' sums and the elements' totals share the cache.
     halved = tuning._replace(small_tile=tuning.small_tile // 2)
@@ -36,16 +35,19 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
     for loop, axis in zip(loops.loops_of(problem, "element"), axes, strict=True):
         multiple = tiles.strategy.phases if tiles.strategy.fused and loop == tiles.strategy.row else 1
         whole = tiles.is_whole(loop)
-        counts[loop], sizes[loop] = (
-            axis.size,
-            axis.size if whole else min(axis.size, sizes[loop] - multiple + 1),
-        )
+        counts[loop] = axis.size
+        sizes[loop] = axis.size if whole else min(axis.size, sizes[loop] - multiple + 1)
         tiling = Tiling(Late(axis.size), None if whole else Late(sizes[loop]))
         first, last = _copies(axis, problem.pad_mode)
         mirrored.append(MirroredAxis(tiling, Late(axis.before), Late(first), Late(last), multiple))
     layout, scratch_bytes = fold.schedule_of(tiles, counts, sizes)
     schedule = FoldMirrors(layout, problem.pad_mode, tuple(mirrored), Late(scratch_bytes))
     return Job(schedule, tile_count(counts, sizes), scratch_bytes + tiles.pitches()[1] + 2 * LINE)
+
+
+def _suits(axis: Axis, pad_mode: str) -> bool:
+    first, last = _copies(axis, pad_mode)
+    return axis.before >= 0 and (axis.size > 1 or not axis.padded) and last - first < _MOST_COPIES
 
 
 def _padded(axis: Axis) -> Axis:

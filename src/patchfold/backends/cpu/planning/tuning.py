@@ -36,12 +36,18 @@ class Tuning(NamedTuple):
     stream: int = 8 * 2**10
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.
     read_ahead: int = 32 * 2**10
-    # Up to this share of the image, mirrored elements cost less one by one than a second pass over all.
-    thin_border: float = 0.02
+    # Up to so many entries on mirrored elements, for each element of the image, those cost less one by one
+    # than a second pass over all.
+    thin_border: float = 0.2
     # A large problem compiles in a row of up to so many windows, which then needs no loop.
     few_windows: int = 16
     # Whether to use the general schedules for everything.
     elementwise: bool = False
+
+    @property
+    def stage(self) -> int:
+        """Transposed columns should stay in L1, where only a row of totals is in use beside them."""
+        return self.small_tile * 3 // 2
 
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
