@@ -92,8 +92,10 @@ class Workload:
         values = np.random.default_rng(0).random(_PERIOD, np.float32)
         values *= 100 if dtypes.is_integer(dtypes.named(self.dtype)) else 1
         shape, order = self.shapes(direction)[0], self.memory_order(direction)
-        stored = np.resize(values.astype(self.dtype), [shape[axis] for axis in order])
-        return stored.transpose(np.argsort(order))
+        size = math.prod(shape)
+        # `np.resize` would list every repeat, for half a minute, before it found a size too large for memory.
+        stored = np.tile(values.astype(self.dtype), -(-size // _PERIOD))[:size]
+        return stored.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
     def run(self, direction: str, data: Any, **more: Any) -> Any:
         if direction == "im2col":
