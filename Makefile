@@ -3,13 +3,16 @@ PYTHON ?= python3
 # Compiling only the modules that get imported halves the time to install, provided that they are kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-long lint bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/patchfold demo
 
 test: .venv/installed
-	.venv/bin/pytest -n auto --maxprocesses 8
+	.venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal
+
+test-long:
+	PATCHFOLD_TEST_SCALE=3 $(MAKE) test
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from support import kinds
+from support import effort, kinds
 
 import patchfold as pf
 from patchfold import backends, recipes
@@ -29,6 +29,15 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="patchfold-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["PATCHFOLD_CACHE_DIR"] = str(Path(folder.name, "kernels"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """A case that the command names, in full or by `-k` or `-m`, always runs."""
+    named = config.option.keyword or config.option.markexpr or any("[" in each for each in config.args)
+    if not (effort.LONG or named):
+        left_out = effort.left_out(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(params=list(backends.BACKENDS))

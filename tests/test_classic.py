@@ -43,7 +43,7 @@ def test_1_plain_col2im_adds_onto_an_image_at_an_offset():
 def test_1_2_3_each_algorithm_gives_the_same_bits(backend, algorithm):
     kinds.require(backend)
 
-    @examples(8 if backend == "opencl" else 25)
+    @examples(3 if backend == "opencl" else 10)
     @given(geometries(pad_modes=("constant",)))
     def check(case):
         cols = random_values(case.plan.cols_shape, ["float32", "float16"][case.seed % 2], case.seed)
@@ -190,9 +190,11 @@ def test_a_kernel_larger_than_the_image_is_an_error_unless_covered(fold):
     assert_same_bits(fold(cols, (3, 3), 5, padding="cover"), cols.reshape(5, 5)[:3, :3])
 
 
+@pytest.mark.parametrize(
+    "backend", ["cpu", "cuda", *(pytest.param(name, marks=pytest.mark.slow) for name in ("opencl", "gles"))]
+)
 def test_offsets_past_32_bits(backend):
-    if backend == "reference":
-        pytest.skip("NumPy does its indexing")
+    kinds.require(backend)
     x = np.random.default_rng(0).integers(0, 256, (1, 1, 2048, 2048), np.uint8)
     cols = pf.im2col(x, 23, backend=backend)
     assert cols.size > 2**31

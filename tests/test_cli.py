@@ -181,7 +181,8 @@ def test_bench_classic_prints_one_hash_for_every_algorithm_and_backend(capsys, t
 
 
 @pytest.mark.parametrize(("backend", "peers"), [("opencl", ["clblast"]), ("gles", []), ("cuda", ["eager"])])
-def test_bench_on_a_gpu_backend(backend, peers, tmp_path):
+def test_bench_on_a_gpu_backend(backend, peers, tmp_path, monkeypatch):
+    monkeypatch.setattr("patchfold.cli.bench.staged.PROBE_BYTES", 2**24)  # Mesa may be copying in software.
     flags = "--shape 1,2,20,21 --kernel 3 --direction im2col --rounds 1 --json run.json"
     assert main(f"bench --backend {kinds.require(backend)} {flags}".split()) == 0
     (case,) = json.loads((tmp_path / "run.json").read_text())["cases"]

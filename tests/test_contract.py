@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 def budget(target):
     """Each example compiles a kernel, which takes PoCL several times as long as the others."""
-    return examples({"opencl": 20, "gles": 60}.get(target.backend, 120 if target.name == "numpy" else 40))
+    return examples({"opencl": 7, "gles": 20}.get(target.backend, 70 if target.name == "numpy" else 15))
 
 
 def check_call(target, rng, call, values, old, exact_nans):
@@ -83,7 +83,7 @@ def test_col2im(target):
 
 
 def test_col2im_is_the_adjoint_of_im2col(target):
-    @examples(10)
+    @examples(4)
     @given(geometries(5000))
     def check(case):
         # Small whole numbers, so that both inner products are exact.

@@ -72,7 +72,7 @@ def run(target, function, rng, x, weight, bias, **options):
 
 
 def budget(target):
-    return examples({"reference": 120, "cpu": 25, "cuda": 15}.get(target.backend, 6))
+    return examples({"reference": 40, "cpu": 10, "cuda": 10}.get(target.backend, 3))
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

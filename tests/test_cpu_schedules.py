@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
-from support import cases, memory
+from support import cases, effort, memory
 from support.cases import examples, geometries, random_values
 from support.memory import assert_same_bits, guarded_array
 
@@ -220,6 +220,8 @@ SIZES = [(7, width) for width in (17, 31, 32, 33, 63, 64, 65, 127, 128, 129)]
 SIZES += [(height, 40) for height in (11, 12, 13, 23, 24, 25, 77)] + [
     (4, width) for width in (511, 512, 513, 3100)
 ]
+# Tiles are cut alike on every level, so the narrower ones need only the widths around their vectors.
+FEW_SIZES = [(7, 31), (7, 32), (7, 33), (7, 129), (25, 40), (4, 513)]
 
 
 def plan_of(name, height, width):
@@ -235,10 +237,11 @@ def fold_of(name, plan):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.sampled(each="level")
 def test_schedule_around_its_tile_sizes(level, name, dtype):
     direction, tuning, is_meant, *_ = SCHEDULES[name]
     with forced(tuning) as schedules:
-        for height, width in SIZES:
+        for height, width in SIZES if level == "native" or effort.LONG else FEW_SIZES:
             plan = plan_of(name, height, width)
             image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
             check(plan.im2col, image, cols) if direction == "im2col" else check(
@@ -276,6 +279,7 @@ def test_schedule_with_the_whole_epilogue(name):
     ("kernel", "stride", "dilation", "padding"),
     [(3, 1, 1, 1), (4, 2, 1, 1), ((2, 5), (3, 2), (1, 3), (0, 6))],
 )
+@pytest.mark.sampled
 def test_many_small_planes_around_a_group_of_vectors(level, dtype, kernel, stride, dilation, padding):
     with forced(SMALL._replace(stream=8192)) as schedules:
         for height, width in [(7, 7), (4, 16), (3, 17), (3, 63), (4, 64), (3, 65), (3, 129)]:
@@ -285,6 +289,7 @@ def test_many_small_planes_around_a_group_of_vectors(level, dtype, kernel, strid
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.sampled
 def test_transposing_between_the_channel_orders(level, dtype):
     with forced(SMALL) as schedules:
         for width, channels in [(3, 40), (33, 17), (70, 3)]:
@@ -302,6 +307,7 @@ def test_transposing_between_the_channel_orders(level, dtype):
 
 @pytest.mark.parametrize(("dtype", "reduce"), [("float32", "sum"), ("uint8", "mean"), ("float64", "max")])
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [(11, 5, 5), (5, 6, 2), (40, 40, 0)])
+@pytest.mark.sampled
 def test_rows_of_few_windows(level, dtype, reduce, kernel, stride, padding):
     with forced(SMALL._replace(tile=2**16)) as schedules:
         for windows in (3, 4, 7, 16, 17):
@@ -316,6 +322,7 @@ def test_rows_of_few_windows(level, dtype, reduce, kernel, stride, padding):
 
 @pytest.mark.parametrize("pad_mode", ["edge", "reflect", "symmetric", "wrap"])
 @pytest.mark.parametrize("options", [{"stride": 2}, {"stride": 3, "dilation": 2, **ROWS}, LAST])
+@pytest.mark.sampled
 def test_mirrors_of_cut_and_whole_axes(pad_mode, options):
     """Some paddings are wider than the image, which then repeats several times."""
     with forced(SMALL) as schedules:
@@ -366,7 +373,7 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
 
 
 def test_random_calls_with_tiny_tiles(level):
-    @examples(60)
+    @examples(20)
     @given(geometries())
     def run(case):
         rng = random.Random(case.seed)

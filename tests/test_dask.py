@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from support import cases, tiles
 from support.cases import examples, geometries, random_values
+from support.effort import scaled
 from support.kinds import Target
 from support.memory import assert_same_bits
 
@@ -41,7 +42,7 @@ def computed(lazy):
 
 
 def test_any_chunking_of_any_call():
-    @examples(150)
+    @examples(100)
     @given(geometries(4000))
     def check(case):
         rng, plan = random.Random(case.seed), pf.plan(case.shape, case.kernel, **case.options, pad_value=1)
@@ -63,6 +64,7 @@ def test_any_chunking_of_any_call():
 
 @pytest.mark.parametrize("layout", ["columns", "rows", "patches"])
 @pytest.mark.parametrize("pad_mode", cases.PAD_MODES)
+@pytest.mark.sampled
 def test_chunks_smaller_than_the_kernel_on_the_compiled_kernels(layout, pad_mode):
     x = random_values((1, 2, 31, 14), "float32")
     plan = pf.plan(x.shape, 5, stride=(1, 2), padding=2, layout=layout, pad_mode=pad_mode)
@@ -70,7 +72,7 @@ def test_chunks_smaller_than_the_kernel_on_the_compiled_kernels(layout, pad_mode
     assert_same_bits(plan.col2im(cols).compute(), plan.col2im(plan.im2col(x)))
 
 
-@pytest.mark.parametrize("seed", range(round(30 * float(os.environ.get("PATCHFOLD_TEST_SCALE", 1)))))
+@pytest.mark.parametrize("seed", range(scaled(10)))
 def test_map_patches_has_the_same_bits(seed):
     call = tiles.random_call(seed)
     lazy = pf.map_patches(

@@ -29,7 +29,7 @@ def runtime(replan):
 
 
 def test_work_past_the_buffer_limit_is_split(runtime, replan, monkeypatch):
-    @examples(25)
+    @examples(10)
     @given(geometries(4000))
     def check(case):
         rng, plan = random.Random(case.seed), case.plan

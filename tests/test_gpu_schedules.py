@@ -13,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import kinds, tuning
+from support import effort, kinds, tuning
 from support.gpu_schedules import CALLS, EXCHANGES, SIZES, Call, check_exchange
 
 import patchfold as pf
@@ -33,7 +33,7 @@ GPUS = [name for name, entry in backends.BACKENDS.items() if entry.module.starts
 def test_schedule_around_its_widths(gpu, name):
     if (gpu, name) == ("gles", "fold-exact"):
         pytest.skip("GLSL ES has no 64-bit numbers")
-    for size in SIZES:
+    for size in SIZES if gpu != "opencl" or effort.LONG else SIZES[::3]:  # PoCL compiles slowly.
         CALLS[name].check(kinds.require(gpu), *size)
 
 
@@ -58,7 +58,7 @@ def test_schedule_as_the_search_may_change_it(gpu, name, replan):
                 return choices
 
     with mock.patch.object(search, "improved", any_change):
-        for size in (SIZES[4], SIZES[6]):
+        for size in [SIZES[4], SIZES[6]] if gpu == "cuda" or effort.LONG else [rng.choice(SIZES[4:7:2])]:
             CALLS[name].check(kinds.require(gpu), *size)
     with tuning.searched():
         CALLS[name].check(gpu, *SIZES[7])

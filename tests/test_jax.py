@@ -39,7 +39,7 @@ def normal(shape, dtype="float64"):
 def test_jit_gives_the_references_bits(wide):
     types = [dtype for dtype in cases.FOLDABLE if dtype.isnative]
 
-    @examples(40)
+    @examples(15)
     @given(geometries(5000))
     def check(case):
         rng, plan = random.Random(case.seed), pf.plan(case.shape, case.kernel, **case.options, pad_value=1)
@@ -69,7 +69,7 @@ def test_the_plain_lowering_agrees_with_the_reference(wide, monkeypatch):
     monkeypatch.setattr(kernels, "staged", pytest.fail)
     types = [np.dtype(name) for name in ("float32", "float64", "int32", "uint8", "complex64")]
 
-    @examples(25)
+    @examples(10)
     @given(geometries(2000))
     def check(case):
         rng, plan = random.Random(case.seed), pf.plan(case.shape, case.kernel, **case.options, pad_value=3)

@@ -136,8 +136,12 @@ def test_an_integer_mean_just_beside_a_tie(pile, taps):
 
 
 @pytest.mark.wide
-def test_a_sum_of_narrow_integers_passes_32_bits(pile):
-    assert pile([[65535] * 32769], "uint16").tolist() == [65535 * 32769]
+def test_a_sum_of_narrow_integers_passes_32_bits(backend):
+    if backend == "reference":
+        pytest.skip("it sums Python's ints, and would visit all of a billion entries")
+    taps = 32769
+    cols = np.broadcast_to(np.uint16(65535), (taps, taps))
+    assert pf.col2im(cols, (1,), taps, padding=taps - 1, backend=backend).tolist() == [65535 * taps]
 
 
 @pytest.mark.parametrize("dtype", ["float16", BF16, "float32"])
@@ -200,10 +204,9 @@ def test_tapers_are_outer_products_formed_in_float64(backend, name, profile):
 @pytest.mark.parametrize("taper", ["hann", "gaussian"])
 def test_a_taper_on_lone_entries_keeps_the_references_bits(dtype, taper):
     """Every 16-bit pattern, under every weight. Only bfloat16 has the range to underflow."""
-    plan, values = (
-        pf.plan((2**16, 1, 9, 9), 9),
-        np.arange(2**16).astype(f"u{np.dtype(dtype).itemsize}").view(dtype),
-    )
+    width = np.dtype(dtype).itemsize
+    values = np.arange(256 ** min(width, 2), dtype=f"u{width}").view(dtype)
+    plan = pf.plan((values.size, 1, 9, 9), 9)
     cols = np.broadcast_to(values[:, None, None], plan.cols_shape)
     got, expected = (
         plan.col2im(cols, reduce="mean", weights=taper, backend=name) for name in ("cpu", "reference")

@@ -5,7 +5,6 @@ import contextlib
 import math
 import mmap
 import multiprocessing
-import os
 import resource
 import signal
 import sys
@@ -48,13 +47,17 @@ def device_memory():
         return api.cuMemGetInfo()[1:]
 
 
-@pytest.mark.parametrize("shape", [(2**32 + 2**20,), (2**16 + 16, 2**16)], ids=["signal", "image"])
-@pytest.mark.parametrize("name", ["cpu", "cuda"])
+SIGNAL, IMAGE = (2**32 + 2**20,), (2**16 + 16, 2**16)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [pytest.param("cpu", SIGNAL, marks=pytest.mark.slow), ("cpu", IMAGE), ("cuda", SIGNAL), ("cuda", IMAGE)],
+    ids=str,
+)
 def test_an_image_and_columns_past_2_to_the_32_elements(name, shape):
     size, rng = math.prod(shape), np.random.default_rng(0)
     kinds.require(name)
-    if (name, len(shape)) == ("cpu", 1) and "PATCHFOLD_TEST_SCALE" not in os.environ:
-        pytest.skip("slow; set PATCHFOLD_TEST_SCALE")
     require_memory(2 * size)
     if name == "cuda" and device_memory()[0] < 3 * size:
         pytest.skip("the device has too little free memory")

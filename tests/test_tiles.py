@@ -1,6 +1,5 @@
 """`map_patches` on arrays in memory and in storage."""
 
-import os
 import subprocess
 import sys
 import tracemalloc
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from support import kinds, tiles
 from support.cases import random_values
+from support.effort import scaled
 from support.memory import assert_same_bits
 
 import patchfold as pf
@@ -18,7 +18,6 @@ from patchfold.tiling import blending, pieces, storage, strips
 
 pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
-SCALE = float(os.environ.get("PATCHFOLD_TEST_SCALE", 1))
 IMAGE = random_values((2, 50, 70), "float32")
 
 
@@ -34,7 +33,7 @@ def short_bands(monkeypatch):
     monkeypatch.setattr(storage, "_LEAST_BYTES", 1)
 
 
-@pytest.mark.parametrize("seed", range(round(60 * SCALE)))
+@pytest.mark.parametrize("seed", range(scaled(20)))
 def test_the_weighted_mean_with_the_same_bits_however_it_is_batched_and_stored(seed, short_bands):
     zarr = pytest.importorskip("zarr")
     call = tiles.random_call(seed)
@@ -60,7 +59,7 @@ def test_the_weighted_mean_with_the_same_bits_however_it_is_batched_and_stored(s
 @pytest.mark.parametrize("name", ["torch", "torch_cuda", "cupy"])
 def test_other_libraries_give_the_same_bits(name, short_bands):
     kind = kinds.Target("cpu" if name == "torch" else "cuda", name).required().kind
-    for call in map(tiles.random_call, range(4 if name == "torch" else round(24 * SCALE))):
+    for call in map(tiles.random_call, range(4 if name == "torch" else scaled(24))):
 
         def fn(stack, call=call):
             return kind.place(call.fn(kind.fetch(stack))).array

@@ -40,7 +40,7 @@ def test_every_pad_mode_and_layout(device, pad_mode, layout):
 
 
 def test_random_calls(device):
-    @examples(25)
+    @examples(8)
     @given(geometries(3000))
     def check(case):
         rng, plan = random.Random(case.seed), case.plan

@@ -1,7 +1,6 @@
 """Hypothesis strategies for whole calls, and the data to run them on."""
 
 import math
-import os
 from typing import NamedTuple
 
 import ml_dtypes
@@ -10,6 +9,7 @@ from hypothesis import assume, settings
 from hypothesis import strategies as st
 
 import patchfold as pf
+from support.effort import scaled
 from support.memory import Arrangement
 
 FLOATS = [np.dtype(name) for name in ("float32", "float16", ml_dtypes.bfloat16, "float64")]
@@ -23,8 +23,7 @@ PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 def examples(count):
-    """Settings for so many examples; PATCHFOLD_TEST_SCALE multiplies them for a longer run."""
-    return settings(max_examples=max(1, round(count * float(os.environ.get("PATCHFOLD_TEST_SCALE", 1)))))
+    return settings(max_examples=scaled(count))
 
 
 def random_values(shape, dtype, seed=0):
@@ -35,7 +34,8 @@ def random_values(shape, dtype, seed=0):
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         return rng.integers(limits.min, limits.max, shape, dtype.name, endpoint=True).astype(dtype)
-    parts = rng.standard_normal((2, *shape)) * 10.0 ** rng.integers(-2, 3, (2, *shape))
+    size = (1 + (dtype.kind == "c"), *shape)
+    parts = rng.standard_normal(size) * np.logspace(-2, 2, 5)[rng.integers(0, 5, size, np.uint8)]
     return np.asarray(parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
 
 
