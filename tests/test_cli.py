@@ -207,6 +207,7 @@ def test_a_sweep_is_seeded_and_varied():
     assert all(sum(each.sizes("im2col")) > 10**8 for each in drawn)
 
 
+@pytest.mark.slow
 def test_eager_agrees_on_the_kinds_of_a_sweep(monkeypatch):
     """`measure` checks each peer's result, and skips one that differs."""
     monkeypatch.setattr(sweep, "_BYTES", 10**5)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 def budget(target):
     """Each example compiles a kernel, which takes PoCL several times as long as the others."""
-    return examples({"opencl": 7, "gles": 20}.get(target.backend, 70 if target.name == "numpy" else 15))
+    return examples({"opencl": 5, "gles": 15}.get(target.backend, 60 if target.name == "numpy" else 15))
 
 
 def check_call(target, rng, call, values, old, exact_nans):

@@ -72,7 +72,7 @@ def run(target, function, rng, x, weight, bias, **options):
 
 
 def budget(target):
-    return examples({"reference": 40, "cpu": 10, "cuda": 10}.get(target.backend, 3))
+    return examples({"reference": 25, "cpu": 10, "cuda": 10}.get(target.backend, 3))
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

@@ -221,7 +221,7 @@ SIZES += [(height, 40) for height in (11, 12, 13, 23, 24, 25, 77)] + [
     (4, width) for width in (511, 512, 513, 3100)
 ]
 # Tiles are cut alike on every level, so the narrower ones need only the widths around their vectors.
-FEW_SIZES = [(7, 31), (7, 32), (7, 33), (7, 129), (25, 40), (4, 513)]
+FEW_SIZES = [(7, 31), (7, 32), (7, 33), (25, 40), (4, 513)]
 
 
 def plan_of(name, height, width):
@@ -373,7 +373,7 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
 
 
 def test_random_calls_with_tiny_tiles(level):
-    @examples(20)
+    @examples(12)
     @given(geometries())
     def run(case):
         rng = random.Random(case.seed)

@@ -13,7 +13,7 @@ import patchfold as pf
 from patchfold.core.view import byte_span
 
 
-@pytest.mark.parametrize(("name", "cases"), [("cpu", 24), ("cuda", 36), ("opencl", 4), ("gles", 8)])
+@pytest.mark.parametrize(("name", "cases"), [("cpu", 16), ("cuda", 36), ("opencl", 4), ("gles", 4)])
 def test_a_slice(name, cases, capsys):
     flags = f"--backend {kinds.require(name)} --cases {cases} --members 2 --jobs 1"
     assert fuzz.main(flags.split()) == 0

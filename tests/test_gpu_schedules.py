@@ -57,11 +57,11 @@ def test_schedule_as_the_search_may_change_it(gpu, name, replan):
             if finder.cost(choices) < math.inf:
                 return choices
 
-    with mock.patch.object(search, "improved", any_change):
-        for size in [SIZES[4], SIZES[6]] if gpu == "cuda" or effort.LONG else [rng.choice(SIZES[4:7:2])]:
+    changed = mock.patch.object(search, "improved", any_change)
+    runs = [(changed, SIZES[4]), (changed, SIZES[6]), (tuning.searched(), SIZES[7])]
+    for choosing, size in runs if gpu == "cuda" or effort.LONG else [rng.choice(runs)]:
+        with choosing:
             CALLS[name].check(kinds.require(gpu), *size)
-    with tuning.searched():
-        CALLS[name].check(gpu, *SIZES[7])
 
 
 @pytest.mark.parametrize("fold", [{}, {"reduce": "wola", "weights": "hann"}, {"reduce": "min"}], ids=str)

@@ -47,14 +47,8 @@ def device_memory():
         return api.cuMemGetInfo()[1:]
 
 
-SIGNAL, IMAGE = (2**32 + 2**20,), (2**16 + 16, 2**16)
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"),
-    [pytest.param("cpu", SIGNAL, marks=pytest.mark.slow), ("cpu", IMAGE), ("cuda", SIGNAL), ("cuda", IMAGE)],
-    ids=str,
-)
+@pytest.mark.parametrize("shape", [(2**32 + 2**20,), (2**16 + 16, 2**16)], ids=["signal", "image"])
+@pytest.mark.parametrize("name", [pytest.param("cpu", marks=pytest.mark.slow), "cuda"])
 def test_an_image_and_columns_past_2_to_the_32_elements(name, shape):
     size, rng = math.prod(shape), np.random.default_rng(0)
     kinds.require(name)

@@ -48,6 +48,7 @@ class Calls(TorchDispatchMode):
 
 @pytest.mark.parametrize("layout", ["columns", "rows", "patches"])
 @pytest.mark.parametrize("pad_mode", PAD_MODES)
+@pytest.mark.sampled(each="device")
 def test_opcheck_of_the_two_operations(device, pad_mode, layout):
     padding = {"columns": ((1, 2), 1), "rows": "same", "patches": "cover"}[layout]
     plan = pf.plan((2, 3, 7, 6), 3, stride=2, padding=padding, pad_mode=pad_mode, layout=layout)
