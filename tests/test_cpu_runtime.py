@@ -161,6 +161,7 @@ def test_kernels_load_into_a_scattered_address_space():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_compiling_leaks_nothing():
     program = """
 import gc, numpy as np, patchfold as pf

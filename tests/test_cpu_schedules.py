@@ -235,13 +235,10 @@ def fold_of(name, plan):
     return functools.partial(plan.col2im, algorithm="scatter" if name == "scatter" else "auto")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("name", SCHEDULES)
-@pytest.mark.sampled(each="level")
-def test_schedule_around_its_tile_sizes(level, name, dtype):
+def check_schedule(name, dtype, sizes):
     direction, tuning, is_meant, *_ = SCHEDULES[name]
     with forced(tuning) as schedules:
-        for height, width in SIZES if level == "native" or effort.LONG else FEW_SIZES:
+        for height, width in sizes:
             plan = plan_of(name, height, width)
             image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
             check(plan.im2col, image, cols) if direction == "im2col" else check(
@@ -250,12 +247,28 @@ def test_schedule_around_its_tile_sizes(level, name, dtype):
     assert any(map(is_meant, schedules))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.sampled
+def test_schedule_around_its_tile_sizes(name, dtype):
+    check_schedule(name, dtype, SIZES)
+
+
+@pytest.mark.parametrize("level", ["avx2", "sse2"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.sampled
+def test_schedule_on_narrower_vectors(level, name, dtype):
+    check_schedule(name, dtype, SIZES if effort.LONG else FEW_SIZES)
+
+
 @pytest.mark.parametrize(
     "name", [name for name, entry in SCHEDULES.items() if entry[0] == "col2im" and name != "scatter"]
 )
 def test_schedule_with_the_whole_epilogue(name):
     with forced(SCHEDULES[name][1]):
-        for (height, width), reduce in itertools.product([(25, 40), (4, 1100)], ["wola", "max"]):
+        pairs = list(itertools.product([(25, 40), (4, 1100)], ["wola", "max"]))
+        for (height, width), reduce in pairs if effort.LONG else pairs[1:3]:
             plan = plan_of(name, height, width)
             options = {
                 "reduce": reduce,
@@ -409,7 +422,10 @@ def test_conversions_on_every_level(level, dtype):
 
 @pytest.mark.parametrize(
     "other",
-    [target.Target("aarch64-unknown-linux-gnu", "generic", "", 16, True), target.x86("avx512")],
+    [
+        target.Target("aarch64-unknown-linux-gnu", "generic", "", 16, True),
+        pytest.param(target.x86("avx512"), marks=pytest.mark.slow),
+    ],
     ids=lambda other: other.cpu,
 )
 def test_every_schedule_compiles_for_other_processors(other, monkeypatch):

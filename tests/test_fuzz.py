@@ -91,6 +91,7 @@ def test_a_planted_fault_is_caught(function, fault, message, monkeypatch):
 
 
 @pytest.mark.parametrize(("fault", "verdict"), [(wrong_bit, "failed"), (read_past_the_end, "crashed")])
+@pytest.mark.slow
 def test_a_failure_is_named_and_its_name_reproduces_it(fault, verdict, capsys, monkeypatch):
     monkeypatch.setattr(fuzz, "_MOST_FAILURES", 1)
     prepare = functools.partial(plant, fault)

@@ -38,7 +38,7 @@ def test_schedule_around_its_widths(gpu, name):
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("gpu", ["cuda", "opencl"])
+@pytest.mark.parametrize("gpu", ["cuda", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_schedule_with_64_bit_indices(gpu, name, replan):
     with mock.patch.object(planning, "index_kind", return_value=I64):
         CALLS[name].check(kinds.require(gpu), *SIZES[0])

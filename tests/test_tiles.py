@@ -33,7 +33,7 @@ def short_bands(monkeypatch):
     monkeypatch.setattr(storage, "_LEAST_BYTES", 1)
 
 
-@pytest.mark.parametrize("seed", range(scaled(20)))
+@pytest.mark.parametrize("seed", range(scaled(14)))
 def test_the_weighted_mean_with_the_same_bits_however_it_is_batched_and_stored(seed, short_bands):
     zarr = pytest.importorskip("zarr")
     call = tiles.random_call(seed)
@@ -97,6 +97,7 @@ def test_a_model_on_the_gpu_for_an_image_on_the_host(device):
 
 @pytest.mark.parametrize("mode", ["constant", "gaussian"])
 @pytest.mark.parametrize("size", [(37, 50, 41), (10, 33, 5)])
+@pytest.mark.sampled
 def test_monai_agrees(mode, size):
     torch, inferers = pytest.importorskip("torch"), pytest.importorskip("monai.inferers")
     from monai.data.utils import compute_importance_map

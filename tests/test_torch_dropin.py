@@ -154,6 +154,7 @@ def test_patch_nests_and_restores_after_an_exception():
     assert (F.unfold, F.fold) == original
 
 
+@pytest.mark.slow
 def test_mobilevit_v2_is_the_same_under_patch(device, no_fallback):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

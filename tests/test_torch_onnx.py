@@ -69,10 +69,11 @@ def round_trip(kernel, how, **options):
     ("function", "shape", "other_shape"),
     [
         (lambda x: pft.unfold(x, 3, 2, 1, 2), (2, 3, 8, 9), (3, 3, 11, 7)),
-        (
+        pytest.param(
             round_trip(3, {"reduce": "mean", "weights": "hann"}, stride=2, padding="same"),
             (2, 3, 8, 9),
             (3, 3, 11, 6),
+            marks=pytest.mark.slow,
         ),
         (
             round_trip((4,), {"bias": [1, 2.0]}, padding=2, pad_mode="reflect", layout="rows"),
