@@ -32,8 +32,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A case that the command names, in full or by `-k` or `-m`, always runs."""
-    named = config.option.keyword or config.option.markexpr or any("[" in each for each in config.args)
+    """A command that picks tests, by name or by `-k` or `-m`, runs all their cases."""
+    named = config.option.keyword or config.option.markexpr or any("::" in each for each in config.args)
     if not (effort.LONG or named):
         left_out = effort.left_out(items)
         config.hook.pytest_deselected(items=list(left_out))
