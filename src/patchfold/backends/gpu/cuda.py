@@ -3,12 +3,11 @@
 import contextlib
 import ctypes
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from patchfold.backends.gpu import dialects, nvrtc
+from patchfold.backends.gpu import cuda_shortcut, dialects, nvrtc
 from patchfold.backends.gpu.launch import Launch, Pointer, Queue, Runtime
 from patchfold.backends.gpu.planning import Job
 from patchfold.core import cuda
@@ -41,42 +40,10 @@ def prepare(problem: Problem) -> Launch:
     return _DeviceLaunch(_runtime(problem.device), problem)
 
 
-class _Arguments(threading.local):
-    """Two pointers and the late numbers, as the driver takes them: by a table of their addresses."""
-
-    def __init__(self, numbers: Array) -> None:
-        pointers = (ctypes.c_uint64 * 2)()
-        start = ctypes.addressof(pointers)
-        self.table = (ctypes.c_uint64 * 3)(start, start + 8, numbers.ctypes.data)
-        self.pair = pointers, ctypes.addressof(self.table)
-
-
 class _DeviceLaunch(Launch):
     def shortcut(self) -> Shortcut:
-        api, device, arguments = cuda.driver(), self.problem.device, _Arguments(self.numbers)
-        image_offset, cols_offset = self.problem.image.offset, self.problem.cols.offset
-        context, block = int(cuda.primary_context(device)), self.job.block
-        blocks, current_context, launch = (
-            -(-self.job.threads // block),
-            api.cuCtxGetCurrent,
-            api.cuLaunchKernel,
-        )
-
-        function = self.kernel.function
-
-        def run(image: int, cols: int, stream: int) -> None:
-            if stream and check(api.cuStreamIsCapturing(stream)):
-                _captured[id(self.kernel)] = self.kernel
-            pointers, table = arguments.pair
-            pointers[0], pointers[1] = image + image_offset, cols + cols_offset
-            if int(current_context()[1] or 0) == context:
-                returned = launch(function, blocks, 1, 1, block, 1, 1, 0, stream, table, 0)
-            else:
-                with cuda.on(device):
-                    returned = launch(function, blocks, 1, 1, block, 1, 1, 0, stream, table, 0)
-            check(returned)
-
-        return run
+        keep = functools.partial(_captured.setdefault, id(self.kernel), self.kernel)
+        return cuda_shortcut.launcher(self, keep)
 
 
 class _Kernel:

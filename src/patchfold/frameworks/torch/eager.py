@@ -21,7 +21,7 @@ from patchfold.core.dtypes import DType
 from patchfold.core.geometry import RECIPES_KEPT, resolve
 from patchfold.core.mismatch import fold_geometry
 from patchfold.core.protocols import OffersShortcut, Shortcut
-from patchfold.core.spec import Shape, Spec
+from patchfold.core.spec import Shape
 from patchfold.core.view import HOST, MAX_ALIGNMENT, Device, Form, contiguous_strides
 
 # These only save time: if a release of PyTorch lacks one, calls go through the registered operators.
@@ -93,7 +93,7 @@ def by_shortcut(
     if prepared is None or source.is_neg() or source.is_conj():
         return None
     if source.requires_grad and torch.is_grad_enabled():
-        return prepared.transpose and _Transposable.apply(source, prepared)
+        return prepared.transpose and _with_gradient(source, prepared)
     return _run(prepared, source, address)
 
 
@@ -126,12 +126,20 @@ class _Transposable(torch.autograd.Function):  # type: ignore[misc]
         return context.transpose(gradient), None
 
 
-def _unfold_gradient(spec: Spec, gradient: Any) -> Any:
-    return frameworks.route(gradient).im2col(gradient, spec.kernel, spec[1:], 0, None, None)
+# `Function.apply` only adds what transforms need, and none is active here.
+_with_gradient = super(torch.autograd.Function, _Transposable).apply
 
 
-def _fold_gradient(spec: Spec, shape: Shape, gradient: Any) -> Any:
-    return frameworks.route(gradient).col2im(gradient, shape, spec.kernel, spec[1:], *_PLAIN_SUM)
+def _unfold_gradient(options: tuple[Any, ...], gradient: Any) -> Any:
+    """``options`` are those of `unfolding`."""
+    cols = by_shortcut(unfolding, gradient, options)
+    return frameworks.route(gradient).im2col(gradient, *options, None, None) if cols is None else cols
+
+
+def _fold_gradient(options: tuple[Any, ...], gradient: Any) -> Any:
+    """``options`` are those of `folding`."""
+    image = by_shortcut(folding, gradient, options)
+    return frameworks.route(gradient).col2im(gradient, *options[:3], *_PLAIN_SUM) if image is None else image
 
 
 def _prepare(key: tuple[Any, ...], options: tuple[Any, ...]) -> Prepared | None:
@@ -167,7 +175,10 @@ def unfolding(image: Form, _: None, kernel: Any, spelled: tuple[Any, ...], pad_v
     geometry = resolve(image.shape, kernel, *spelled)
     cols = _fresh(image, geometry.cols_shape, recipes.unfold_type(image.dtype, None))
     padding = calls.pad_bytes(geometry.pad_mode, pad_value, image.dtype)
-    transpose = functools.partial(_fold_gradient, geometry.spec, geometry.shape)
+    spec = geometry.spec
+    transpose = functools.partial(
+        _fold_gradient, (geometry.shape, spec.kernel, spec[1:], "sum", False, "auto")
+    )
     return cols and _shortened(
         recipes.unfold(geometry, image, cols, padding, None), True, image, cols, transpose
     )
@@ -185,9 +196,8 @@ def folding(
         return None
     recipe = recipes.fold(geometry, image, cols, arithmetic, None, None, algorithm, None)
     plain = reduce == "sum" and result == cols.dtype and not (arithmetic.saturate or geometry.append_ones)
-    return _shortened(
-        recipe, False, cols, image, functools.partial(_unfold_gradient, geometry.spec) if plain else None
-    )
+    transpose = functools.partial(_unfold_gradient, (geometry.spec.kernel, geometry.spec[1:], 0))
+    return _shortened(recipe, False, cols, image, transpose if plain else None)
 
 
 def _fresh(source: Form, shape: Shape, dtype: DType) -> Form | None:
