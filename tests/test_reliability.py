@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import math
 import mmap
 import multiprocessing
@@ -149,6 +150,25 @@ def interrupt(backend):
 @pytest.mark.parametrize("name", COMPILED)
 def test_an_interrupt_while_the_cpu_compiles_or_a_gpu_runs(name, empty_cache):
     run_alone(interrupt, kinds.require(name))
+
+
+def collect_interrupted_compiles():
+    """The collector finalises the objects of a cycle in any order, such as a context before its module."""
+    for owner, name in [(jit.llvm, "create_pass_builder"), (jit, "_free")]:
+        with mock.patch.object(owner, name, side_effect=KeyboardInterrupt):
+            try:
+                check_round_trip("cpu")
+            except KeyboardInterrupt as error:
+                error.cycle = error
+            else:
+                raise AssertionError(f"{name} was not called")
+        gc.collect()
+    check_round_trip("cpu")
+
+
+def test_an_interrupted_compile_may_be_left_to_the_garbage_collector(empty_cache, monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")  # glibc then spoils freed memory.
+    run_alone(collect_interrupted_compiles)
 
 
 def limit_memory(room):

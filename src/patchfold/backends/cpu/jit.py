@@ -1,11 +1,13 @@
 """From LLVM text to a function that Python can call."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -24,6 +26,7 @@ _TUNING = {
 _SPEED_LEVEL = 2
 
 _names = itertools.count()
+_contexts: list[Any] = []
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of another thread's compile would inherit LLVM locked and half changed.
@@ -50,19 +53,33 @@ def _unload(loaded: Any) -> None:
 
 
 def compile_object(source: str, target: Target) -> bytes:
-    with _lock:
-        binary: bytes = _machine(target).emit_object(_optimised(source, target))
+    with _lock, _optimised(source, target) as module:
+        binary: bytes = _machine(target).emit_object(module)
         return binary
 
 
 def assembly(source: str, target: Target) -> str:
-    with _lock:
-        return str(_machine(target).emit_assembly(_optimised(source, target)))
+    with _lock, _optimised(source, target) as module:
+        return str(_machine(target).emit_assembly(module))
 
 
-def _optimised(source: str, target: Target) -> Any:
-    machine = _machine(target)
-    module = llvm.parse_assembly(source, llvm.create_context())
+@contextlib.contextmanager
+def _optimised(source: str, target: Target) -> Iterator[Any]:
+    """A context frees its modules, so it must not go first.
+
+    After an exception a traceback may hold the module, for the garbage collector to free at any time. The
+    context is then kept for good.
+    """
+    context = llvm.create_context()
+    _contexts.append(context)
+    module = llvm.parse_assembly(source, context)
+    _optimise(module, _machine(target))
+    yield module
+    module.close()
+    _contexts.remove(context)
+
+
+def _optimise(module: Any, machine: Any) -> None:
     module.data_layout = str(machine.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=_SPEED_LEVEL)
     for name, value in _TUNING.items():
@@ -71,7 +88,6 @@ def _optimised(source: str, target: Target) -> Any:
     manager = passes.getModulePassManager()
     manager.run(module, passes)
     _free(manager)
-    return module
 
 
 def _free(manager: Any) -> None:
