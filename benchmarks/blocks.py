@@ -6,7 +6,6 @@ A step is the whole block's forward and backward pass in float32, timed by the c
 """
 
 import argparse
-import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -75,18 +74,23 @@ def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def compare(calls: list[Callable[[], Any]], device: str, repeats: int, rounds: int) -> list[float]:
-    for call in calls[1:]:
-        for ours, theirs in zip(calls[0](), call(), strict=True):
+def compare(
+    calls: list[Callable[[], Any]], device: str, repeats: int, rounds: int, patched: tuple[int, ...] = ()
+) -> list[float]:
+    """The calls at the positions ``patched`` run under `patch()`, as a whole model would."""
+    results, timers = [], []
+    for position, call in enumerate(calls):
+        wrap = patchfold.torch.patch() if position in patched else lambda function: function
+        results.append(wrap(call)())
+        timers.append(wrap(functools.partial(seconds, call, device, repeats)))
+    for other in results[1:]:
+        for ours, theirs in zip(results[0], other, strict=True):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()))
-    return interleaved(
-        [functools.partial(seconds, call, device, repeats) for call in calls], rounds, len(calls)
-    )
+    return interleaved(timers, rounds, len(calls))
 
 
-def step(module: Any, inputs: list[torch.Tensor], gradient: torch.Tensor, context: Any) -> Any:
-    with context():
-        return torch.autograd.grad(module(*inputs), (*inputs, *module.parameters()), gradient)
+def step(module: Any, inputs: list[torch.Tensor], gradient: torch.Tensor) -> Any:
+    return torch.autograd.grad(module(*inputs), (*inputs, *module.parameters()), gradient)
 
 
 def time_blocks(device: str, batch: int, rounds: int, compiled: bool) -> None:
@@ -95,10 +99,9 @@ def time_blocks(device: str, batch: int, rounds: int, compiled: bool) -> None:
         module = block().to(device)
         inputs = [torch.randn(batch, *shape, device=device, requires_grad=True) for shape in block.shapes]
         gradient = torch.randn_like(module(*inputs))
-        ways = [(module, patchfold.torch.patch), (module, contextlib.nullcontext)]
-        ways += [(torch.compile(module, fullgraph=True), context) for _, context in ways[::-1] if compiled]
-        calls = [functools.partial(step, way, inputs, gradient, context) for way, context in ways]
-        times = compare(calls, device, 5 if device == "cuda" else 1, rounds)
+        ways = [module, module, *(torch.compile(module, fullgraph=True) for _ in range(2 * compiled))]
+        calls = [functools.partial(step, way, inputs, gradient) for way in ways]
+        times = compare(calls, device, 10 if device == "cuda" else 1, rounds, patched=(0, 3))
         print(f"{block.__name__:<26}" + "".join(f"{1e3 * each:>8.2f} ms" for each in times), flush=True)
 
 

@@ -28,6 +28,11 @@ from patchfold.core.view import HOST, MAX_ALIGNMENT, Device, Form, contiguous_st
 is_transformed: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+# What PyTorch's compiler allocates with, on the current device, in half the time of `new_empty`.
+_empty_on_cuda = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None
+)
+_current_ordinal: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # The arguments of `calls.col2im` from ``reduce`` on.
@@ -40,7 +45,8 @@ class Prepared(NamedTuple):
     launch: Shortcut
     unfolds: bool
     shape: Shape
-    element: Any  # the result's type, if that is not the source's
+    strides: Shape  # in elements
+    element: Any
     ordinal: int | None  # of a CUDA device
     transpose: Callable[[Any], Any] | None  # if that is no more than the other operation
 
@@ -53,7 +59,7 @@ def address_if_unwatched(tensor: Any) -> int | None:
     """None if a subclass, mode, transform or tracer would notice an operation on the tensor."""
     if type(tensor) not in _ORDINARY or has_torch_function_unary(tensor):
         return None
-    if _dispatch_modes() or is_transformed() or _is_tracing() or tensor.is_meta:
+    if _dispatch_modes() or is_transformed() or _is_tracing():
         return None
     try:
         address: int = tensor.data_ptr()
@@ -63,11 +69,15 @@ def address_if_unwatched(tensor: Any) -> int | None:
 
 
 def is_unwatched(tensor: Any) -> bool:
-    return address_if_unwatched(tensor) is not None
+    return address_if_unwatched(tensor) is not None and not tensor.is_meta
 
 
 def by_shortcut(
-    prepare: Callable[..., Prepared | None], source: Any, options: tuple[Any, ...], dtype: Any = None
+    prepare: Callable[..., Prepared | None],
+    source: Any,
+    options: tuple[Any, ...],
+    dtype: Any = None,
+    marshalled: bytes = b"",
 ) -> Any:
     """Runs what ``prepare(form, dtype, *options)`` gives. None if the long way is needed, as for errors."""
     address = address_if_unwatched(source)
@@ -83,7 +93,7 @@ def by_shortcut(
             source.device,
             address % MAX_ALIGNMENT,
             dtype,
-            dumps(options, 2),
+            marshalled or dumps(options, 2),
         )
         prepared = _prepared.get(key, _UNKNOWN)
         if prepared is _UNKNOWN:
@@ -98,13 +108,15 @@ def by_shortcut(
 
 
 def _run(prepared: Prepared, source: Any, address: int) -> Any:
-    launch, unfolds, shape, element, ordinal, _ = prepared
+    launch, unfolds, shape, strides, element, ordinal, _ = prepared
     try:
-        # PyTorch takes twice as long to read the shape as one argument.
-        result = source.new_empty(*shape) if element is None else source.new_empty(*shape, dtype=element)
+        if ordinal is not None and _empty_on_cuda and ordinal == _current_ordinal():
+            result = _empty_on_cuda(shape, strides, element)
+        else:  # PyTorch takes twice as long to read the shape as one argument.
+            result = source.new_empty(*shape, dtype=element)
     except torch.cuda.OutOfMemoryError as error:
         device = Device("cuda", ordinal)
-        raise recipes.cannot_allocate(shape, adapter.numpy_type(element or source.dtype), device) from error
+        raise recipes.cannot_allocate(shape, adapter.numpy_type(element), device) from error
     stream = 0 if ordinal is None else adapter.current_stream(ordinal)
     if unfolds:
         launch(address, result.data_ptr(), stream)
@@ -130,15 +142,18 @@ class _Transposable(torch.autograd.Function):  # type: ignore[misc]
 _with_gradient = super(torch.autograd.Function, _Transposable).apply
 
 
-def _unfold_gradient(options: tuple[Any, ...], gradient: Any) -> Any:
-    """``options`` are those of `unfolding`."""
-    cols = by_shortcut(unfolding, gradient, options)
+def _transpose(rule: Callable[..., Any], *options: Any) -> Callable[[Any], Any]:
+    """Autograd's thread finds its caches cold, and would spend a fifth of its time on marshalling."""
+    return functools.partial(rule, options, dumps(options, 2))
+
+
+def _unfold_gradient(options: tuple[Any, ...], marshalled: bytes, gradient: Any) -> Any:
+    cols = by_shortcut(unfolding, gradient, options, None, marshalled)
     return frameworks.route(gradient).im2col(gradient, *options, None, None) if cols is None else cols
 
 
-def _fold_gradient(options: tuple[Any, ...], gradient: Any) -> Any:
-    """``options`` are those of `folding`."""
-    image = by_shortcut(folding, gradient, options)
+def _fold_gradient(options: tuple[Any, ...], marshalled: bytes, gradient: Any) -> Any:
+    image = by_shortcut(folding, gradient, options, None, marshalled)
     return frameworks.route(gradient).col2im(gradient, *options[:3], *_PLAIN_SUM) if image is None else image
 
 
@@ -176,9 +191,7 @@ def unfolding(image: Form, _: None, kernel: Any, spelled: tuple[Any, ...], pad_v
     cols = _fresh(image, geometry.cols_shape, recipes.unfold_type(image.dtype, None))
     padding = calls.pad_bytes(geometry.pad_mode, pad_value, image.dtype)
     spec = geometry.spec
-    transpose = functools.partial(
-        _fold_gradient, (geometry.shape, spec.kernel, spec[1:], "sum", False, "auto")
-    )
+    transpose = _transpose(_fold_gradient, geometry.shape, spec.kernel, spec[1:], "sum", False, "auto")
     return cols and _shortened(
         recipes.unfold(geometry, image, cols, padding, None), True, image, cols, transpose
     )
@@ -196,7 +209,7 @@ def folding(
         return None
     recipe = recipes.fold(geometry, image, cols, arithmetic, None, None, algorithm, None)
     plain = reduce == "sum" and result == cols.dtype and not (arithmetic.saturate or geometry.append_ones)
-    transpose = functools.partial(_unfold_gradient, (geometry.spec.kernel, geometry.spec[1:], 0))
+    transpose = _transpose(_unfold_gradient, geometry.spec.kernel, geometry.spec[1:], 0)
     return _shortened(recipe, False, cols, image, transpose if plain else None)
 
 
@@ -215,6 +228,6 @@ def _shortened(
     shortcut = launch.shortcut() if isinstance(launch, OffersShortcut) and not more else None
     if shortcut is None:
         return None
-    element = None if result.dtype == source.dtype else adapter.torch_type(result.dtype)
+    strides, element = contiguous_strides(result.shape, 1), adapter.torch_type(result.dtype)
     ordinal: Any = None if source.device == HOST else source.device.key
-    return Prepared(shortcut, unfolds, result.shape, element, ordinal, transpose)
+    return Prepared(shortcut, unfolds, result.shape, strides, element, ordinal, transpose)
