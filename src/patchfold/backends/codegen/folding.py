@@ -19,12 +19,14 @@ class FoldTypes(NamedTuple):
     cols: DType
     weights: DType | None
     bias: DType | None
+    moderate: bool  # Integers under a taper have sums that are far from overflow and underflow.
 
     @staticmethod
     def of(problem: Problem) -> "FoldTypes":
         assert problem.arithmetic is not None
         weights, bias = (None if table is None else table.dtype for table in (problem.weights, problem.bias))
-        return FoldTypes(problem.arithmetic, problem.image.dtype, problem.cols.dtype, weights, bias)
+        moderate = bool(problem.weights and problem.weights.taper) and dtypes.is_integer(problem.cols.dtype)
+        return FoldTypes(problem.arithmetic, problem.image.dtype, problem.cols.dtype, weights, bias, moderate)
 
     @property
     def needs_divisor(self) -> bool:
@@ -108,13 +110,14 @@ class Folder:
             total = total.to(kind)
             if divisor is not None:
                 # Where the divisor is 0, so is the total.
-                total, divisor = b.divide_unless(total.equals(0), total, divisor.to(kind)), None
+                total, divisor = b.divide_moderate(total.equals(0), total, divisor.to(kind)), None
             if dtypes.is_integer(types.image):
                 return formats.encode_integer(b.rint(total).to(I32), types.image)
         if total.kind.family != "float":
             return formats.encode_integer(self._finish_exactly(total, high, divisor, addends), types.image)
         if divisor is not None:
-            total = b.divide_unless(divisor.equals(0), total, divisor)
+            divide = b.divide_moderate if types.moderate else b.divide_unless
+            total = divide(divisor.equals(0), total, divisor)
         for addend in addends:
             total = total + addend.to(self.kind)
         if self.arithmetic.saturate and not dtypes.is_integer(types.image):

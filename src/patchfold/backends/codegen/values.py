@@ -160,6 +160,10 @@ class Builder(ABC):
         """A quotient of floats, or 0."""
         return self.select(skipped, 0, dividend / divisor)
 
+    def divide_moderate(self, skipped: Value, dividend: Value, divisor: Value) -> Value:
+        """`divide_unless`, far from overflow and underflow. Only a dividend of 0 may be skipped."""
+        return self.divide_unless(skipped, dividend, divisor)
+
     def minimum(self, left: Index, right: Index) -> Index:
         if isinstance(left, int) and isinstance(right, int):
             return min(left, right)

@@ -20,11 +20,13 @@ from patchfold.backends.codegen.values import (
     Number,
     Value,
     Variable,
+    total,
 )
 from patchfold.backends.gpu.dialects import ENTRY, TYPE_NAMES, UNIT_NAMES, Dialect
 
 _LOGICAL = {"&": "&&", "|": "||", "^": "!="}
 _COMPONENTS = "xyzw"
+_POINTER = Kind("uint", 0)
 
 
 class Buffer(NamedTuple):
@@ -37,6 +39,20 @@ class Buffer(NamedTuple):
     @property
     def const(self) -> str:
         return "" if self.written else "const "
+
+
+class Address(NamedTuple):
+    """An element's index, and how far beyond it another lies. Those with one index share a pointer."""
+
+    start: Index
+    moves: tuple[tuple[int, Index], ...] = ()  # a number of steps, and their stride
+
+    def moved(self, steps: int, stride: Index = 1) -> "Address":
+        return Address(self.start, (*self.moves, (steps, stride))) if steps else self
+
+    @property
+    def whole(self) -> Index:
+        return total([self.start, *(steps * stride for steps, stride in self.moves)])
 
 
 class _Variable:
@@ -110,12 +126,14 @@ class KernelBuilder(Builder):
         self.kinds.add(kind)
         return TYPE_NAMES[kind]
 
-    def define(self, expression: str, kind: Kind, stem: str = "v", shared: bool = True) -> Value:
+    def define(
+        self, expression: str, kind: Kind, stem: str = "v", shared: bool = True, type_name: str = ""
+    ) -> Value:
         known = next((scope[expression, kind] for scope in self._scopes if (expression, kind) in scope), None)
         if known is not None:
             return known
         value = Value(self, self.fresh(stem), kind)
-        self.line(f"{self.declared(kind)} {value.handle} = {expression};")
+        self.line(f"{type_name or self.declared(kind)} {value.handle} = {expression};")
         if shared:
             self._scopes[-1][expression, kind] = value
         return value
@@ -172,6 +190,16 @@ class KernelBuilder(Builder):
             skipped, *(self.select(skipped, 1, side) for side in (dividend, divisor))
         )
 
+    def divide_moderate(self, skipped: Value, dividend: Value, divisor: Value) -> Value:
+        """Quotients with one divisor share its reciprocal.
+
+        One correction by the exact remainder rounds each correctly (Brisebarre, Muller and Raina, 2004).
+        """
+        inverse = self.value(1, divisor) / self.select(divisor.equals(0), 1, divisor)
+        rough = dividend * inverse
+        rest = self.define(f"fma(-{rough.handle}, {divisor.handle}, {dividend.handle})", rough.kind)
+        return self.define(f"fma({rest.handle}, {inverse.handle}, {rough.handle})", rough.kind)
+
     def convert(self, value: Value, kind: Kind) -> Value:
         return self.define(self._cast(value.handle, kind), kind)
 
@@ -218,14 +246,16 @@ class KernelBuilder(Builder):
         with self._block(f"for ({first}; {name} < {stop.handle}; {name} += {step.handle})"):
             yield Value(self, name, start.kind)
 
-    def _place(self, buffer: Buffer, index: Index, size: int) -> str:
-        return self.dialect.access.format(
-            unit=UNIT_NAMES[size],
-            const=buffer.const,
-            name=buffer.name,
-            index=self.value(index).handle,
-            itemsize=buffer.itemsize,
-        )
+    def _place(self, buffer: Buffer, address: Address, size: int) -> str:
+        """Indices wrap and pointers do not, so a compiler could not find the shared pointer by itself."""
+        qualifiers, pointer, beyond = self.dialect.address_space + buffer.const, buffer.name, 0
+        for steps, stride in [(1, self.value(address.start)), *address.moves]:
+            if isinstance(stride, Value):
+                moved = f"{pointer} + (int64){stride.handle} * {steps * buffer.itemsize}"
+                pointer = self.define(moved, _POINTER, "at", type_name=f"{qualifiers}char*").handle
+            else:
+                beyond += steps * stride * buffer.itemsize
+        return f"*({qualifiers}{UNIT_NAMES[size]}*)({pointer} + {beyond})"
 
     def _unit(self, words: Sequence[Value], size: int) -> str:
         if size <= 4:
@@ -237,14 +267,14 @@ class KernelBuilder(Builder):
     def load(
         self,
         buffer: Buffer,
-        index: Index,
+        address: Address,
         count: int = 1,
         guard: Condition = True,
         otherwise: Sequence[Value] = (),
     ) -> list[Value]:
         """The 32-bit words of ``count`` elements, in one aligned access; a short one is zero-extended."""
         size, name = count * buffer.itemsize, self.fresh(buffer.name)
-        place, held = self._place(buffer, index, size), max(size, 4)
+        place, held = self._place(buffer, address, size), max(size, 4)
         if isinstance(guard, Value):
             fallback = self._unit(otherwise or [self.constant(0, U32)] * (held // 4), held)
             self.line(f"{UNIT_NAMES[held]} {name} = {fallback};")
@@ -254,11 +284,19 @@ class KernelBuilder(Builder):
         return [Value(self, f"{name}.{part}" if held > 4 else name, U32) for part in _COMPONENTS[: held // 4]]
 
     def store(
-        self, buffer: Buffer, index: Index, words: Sequence[Value], count: int = 1, streaming: bool = False
+        self,
+        buffer: Buffer,
+        address: Address,
+        words: Sequence[Value],
+        guard: Condition,
+        streaming: bool = False,
+        count: int = 1,
     ) -> None:
         size = count * buffer.itemsize
         pattern = self.dialect.streaming_store if streaming else "{place} = {value};"
-        self.line(pattern.format(place=self._place(buffer, index, size), value=self._unit(words, size)))
+        place = self._place(buffer, address, size)
+        with self.when(guard):
+            self.line(pattern.format(place=place, value=self._unit(words, size)))
 
 
 def elements_of(words: Sequence[Value], itemsize: int, count: int) -> list[Value]:

@@ -24,10 +24,10 @@ class Dialect(NamedTuple):
     cast: str
     bitcasts: Mapping[tuple[Kind, Kind], str]
     vector: str
-    access: str  # {unit}, {const}, {name}, {index} of an element of {itemsize} bytes
     streaming_store: str  # {place}, {value}
     functions: Mapping[str, str]
     unroll: str
+    address_space: str = ""  # of a pointer into a buffer
     shared: str = ""  # declares {name}, of {count} words for a block
     barrier: str = ""
     whole_block: str = ""  # before a kernel that needs exactly {block} threads together
@@ -69,7 +69,6 @@ extern "C" __global__ void __launch_bounds__({block}) {entry}({buffers}const Lat
         (F64, U64): "(uint64)__double_as_longlong({})",
     },
     vector="make_{unit}({words})",
-    access="*({const}{unit}*)({name} + (int64){index} * {itemsize})",
     streaming_store="__stcs(&{place}, {value});",
     functions={"rint": "rint({})", "mul_hi": "__umulhi({}, {})"},
     unroll="#pragma unroll {rounds}",
@@ -113,10 +112,10 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
         (F64, U64): "as_ulong({})",
     },
     vector="({unit})({words})",
-    access="*(__global {const}{unit}*)({name} + (int64){index} * {itemsize})",
     streaming_store="{place} = {value};",
     functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})"},
     unroll="#pragma unroll {rounds}",
+    address_space="__global ",
     shared="__local uint {name}[{count}];",
     barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",  # `accumulate` reads the result.
     whole_block="__attribute__((reqd_work_group_size({block}, 1, 1))) ",
@@ -160,7 +159,6 @@ uniform int {name}_origin;
     cast="{type}({value})",
     bitcasts={(U32, F32): "uintBitsToFloat({})", (F32, U32): "floatBitsToUint({})"},
     vector="{unit}({words})",
-    access="",  # There are no pointers; see `ShaderBuilder`.
     streaming_store="{place} = {value};",
     functions={"rint": "roundEven({})", "mul_hi": "mul_hi({}, {})"},
     unroll="",

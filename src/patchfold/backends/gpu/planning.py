@@ -20,13 +20,15 @@ from patchfold.backends.gpu.kernels.unfold import Unfold, UnfoldAxis
 from patchfold.backends.gpu.sharing import Dimension, depth_of, loaded_together, looped_axes, share
 from patchfold.backends.gpu.staging import result_name
 from patchfold.core.errors import BackendError
-from patchfold.core.narrowing import narrowed
+from patchfold.core.narrowing import narrowed, without_idle_taper
 from patchfold.core.problem import Problem, Span, Views
 from patchfold.core.simplify import deepened, interleaved, simplify
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
 
 # What 32 bits count to, with room for the threads that fill the last block.
 _NARROW = 2**31 - 2**28
+# Bytes. A longer stride hardly fits a load's constant offset, and suggests a part of an image, not a patch.
+_LONGEST_STEADY = 2**20
 
 
 class Job(NamedTuple):
@@ -51,9 +53,10 @@ def plan(problem: Problem, abilities: Abilities) -> Job:
             "algorithm='scatter' runs on the host, because on a GPU it would need atomic additions, whose "
             "order varies; use backend='cpu', or algorithm='gather' or 'gcd'"
         )
-    problem = simplify(problem)
     if problem.algorithm == "auto" and not abilities.shader:
-        problem = narrowed(problem, abilities.divides_exactly)
+        problem = narrowed(simplify(without_idle_taper(problem)), abilities.divides_exactly)
+    else:
+        problem = simplify(problem)
     return (_plan_unfold if problem.arithmetic is None else _plan_fold)(problem, abilities)
 
 
@@ -76,9 +79,22 @@ def index_kind(problem: Problem) -> Kind:
     return I32 if max(numbers) < _NARROW else I64
 
 
-def _mapped(problem: Problem, dimensions: list[Dimension], choices: tuning.Choices) -> tuple[Threads, Kind]:
+def _padding_is_far(problem: Problem) -> bool:
+    """Whether the pointer that an im2col's loads share, which may be to padding, could pass 32 bits."""
+    low, end = byte_span(*problem.dimensions("image"), 1)
+    beyond = sum(
+        (abs(axis.before) + abs(axis.overhang) + MAX_ALIGNMENT * max(axis.stride, axis.dilation))
+        * abs(stride)
+        for axis, stride, *_ in problem.spans
+    )
+    return end - low + beyond >= _NARROW * problem.image.dtype.itemsize
+
+
+def _mapped(
+    problem: Problem, dimensions: list[Dimension], choices: tuning.Choices, wide: bool = False
+) -> tuple[Threads, Kind]:
     """Digits that pass the ends of their dimensions can take more threads than there are results."""
-    result, index = getattr(problem, result_name(problem)), index_kind(problem)
+    result, index = getattr(problem, result_name(problem)), I64 if wide else index_kind(problem)
     mapping = share(dimensions, result, choices, index)
     if index == I32 and cast("int", mapping.threads) >= _NARROW:
         return share(dimensions, result, choices, I64), I64
@@ -94,23 +110,52 @@ def buffers(problem: Problem) -> tuple[Buffer, ...]:
     )
 
 
-def _step(stride: int, itemsize: int) -> int:
-    """A stride in elements. A dense one is compiled in, so that neighbours are constant offsets."""
-    return stride // itemsize if abs(stride) in (0, itemsize) else Late(stride // itemsize)
+class _Side(NamedTuple):
+    """An operand's strides. Those that are compiled in make constant offsets, which cost no instruction."""
+
+    problem: Problem
+    itemsize: int
+    stride: Callable[[Problem, Loop], int]
+    steady: int  # the longest that is compiled in
+
+    @staticmethod
+    def of(problem: Problem, name: str) -> "_Side":
+        """A large problem is worth a kernel for its number of channels, though not one for its size."""
+        itemsize, is_image = getattr(problem, name).dtype.itemsize, name == "image"
+        steps = [abs(span.image if is_image else span.window) for span in problem.spans]
+        steady = min(filter(None, steps), default=0) * search.is_large(problem)
+        stride = loops.image_stride if is_image else loops.cols_stride
+        return _Side(problem, itemsize, stride, max(itemsize, min(steady, _LONGEST_STEADY)))
+
+    def step(self, stride: int) -> int:
+        return _step(stride, self.itemsize, self.steady)
+
+    def strides(self, which: list[Loop]) -> tuple[tuple[Loop, int], ...]:
+        return tuple((loop, self.step(self.stride(self.problem, loop))) for loop in which)
+
+    def dimensions(self, which: list[Loop]) -> list[Dimension]:
+        """Outermost first."""
+        strides = {loop: self.stride(self.problem, loop) for loop in which}
+        found = [
+            Dimension(
+                loop,
+                loops.count_of(self.problem, loop),
+                stride,
+                loop.role == "tap" or abs(stride) < self.steady,
+            )
+            for loop, stride in strides.items()
+        ]
+        return sorted((each for each in found if each.size > 1), key=lambda each: -abs(each.stride))
 
 
-def _strides(
-    problem: Problem, which: list[Loop], stride: Callable[[Problem, Loop], int], itemsize: int
-) -> tuple[tuple[Loop, int], ...]:
-    return tuple((loop, _step(stride(problem, loop), itemsize)) for loop in which)
+def _step(stride: int, itemsize: int, steady: float) -> int:
+    """A stride in elements."""
+    return stride // itemsize if abs(stride) <= steady else Late(stride // itemsize)
 
 
-def _dimensions(
-    problem: Problem, which: list[Loop], stride: Callable[[Problem, Loop], int]
-) -> list[Dimension]:
-    """The result's, outermost first."""
-    found = [Dimension(loop, loops.count_of(problem, loop), stride(problem, loop)) for loop in which]
-    return sorted((each for each in found if each.size > 1), key=lambda each: -abs(each.stride))
+def _window(problem: Problem, span: Span) -> Window:
+    window = Window.of(span.axis, problem.pad_mode)
+    return window._replace(before=span.axis.before) if search.is_large(problem) else window
 
 
 def _widened(problem: Problem) -> Problem:
@@ -132,26 +177,30 @@ def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
     problem = max(
         _widened(problem), _widened(interleaved(problem)), key=lambda each: each.cols.dtype.itemsize
     )
-    itemsize = problem.cols.dtype.itemsize
+    itemsize, source, result = (
+        problem.cols.dtype.itemsize,
+        _Side.of(problem, "image"),
+        _Side.of(problem, "cols"),
+    )
     every_loop = loops.loops_of(problem, "plane", "tap", "window")
-    dimensions = _dimensions(problem, every_loop, loops.cols_stride)
+    dimensions = result.dimensions(every_loop)
     choices = tuning.for_unfold(problem, [dimension.loop for dimension in dimensions])
     if abilities.shader:
         choices = _for_shaders(choices, itemsize)
     else:
         choices = search.improved(problem, dimensions, choices, abilities.exchanges)
-    mapping, index = _mapped(problem, dimensions, choices)
+    mapping, index = _mapped(problem, dimensions, choices, not abilities.shader and _padding_is_far(problem))
     words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
     image, cols = buffers(problem)
     schedule = Unfold(
         buffers=(image, cols),
         mapping=mapping,
-        planes=_strides(problem, loops.loops_of(problem, "plane"), loops.image_stride, itemsize),
+        planes=source.strides(loops.loops_of(problem, "plane")),
         axes=tuple(
-            UnfoldAxis(Window.of(span.axis, problem.pad_mode), _step(span.image, itemsize), span.axis.padded)
+            UnfoldAxis(_window(problem, span), source.step(span.image), span.axis.padded)
             for span in problem.spans
         ),
-        cols=_strides(problem, every_loop, loops.cols_stride, itemsize),
+        cols=result.strides(every_loop),
         pad_mode=problem.pad_mode,
         pad_words=tuple(Late(word) if words.any() else 0 for word in words),
     )
@@ -164,14 +213,15 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
     problem = deep if not classic and depth_of(deep, ("image", "cols")) > 1 else problem
     planes = loops.loops_of(problem, "plane")
     every_loop = loops.loops_of(problem, "plane", "element")
-    dimensions = _dimensions(problem, every_loop, loops.image_stride)
+    source, result = _Side.of(problem, "cols"), _Side.of(problem, "image")
+    dimensions = result.dimensions(every_loop)
     choices = tuning.CLASSIC if classic else tuning.for_fold(problem, [each.loop for each in dimensions])
     if abilities.shader:
         choices = _for_shaders(choices, types.image.itemsize)
     elif not classic:
         choices = search.improved(problem, dimensions, choices, abilities.exchanges)
     mapping, index = _mapped(problem, dimensions, choices)
-    axes = tuple(_fold_axis(problem, span) for span in problem.spans)
+    axes = tuple(_fold_axis(problem, source, span) for span in problem.spans)
     looped = looped_axes(problem, choices.unrolled)
     bias_size = 1 if types.bias is None else types.bias.itemsize
     schedule = Fold(
@@ -183,15 +233,15 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
         looped=looped,
         lanes=loaded_together(problem, mapping),
         rotates=choices.rotates and looped < len(axes),
-        cols=_strides(problem, planes, loops.cols_stride, types.cols.itemsize),
-        bias=tuple((loop, _step(problem.planes[loop.dim].bias, bias_size)) for loop in planes),
-        image=_strides(problem, every_loop, loops.image_stride, types.image.itemsize),
+        cols=source.strides(planes),
+        bias=tuple((loop, _step(problem.planes[loop.dim].bias, bias_size, bias_size)) for loop in planes),
+        image=result.strides(every_loop),
     )
     return Job(schedule, cast("int", mapping.threads), index, choices.block)
 
 
-def _fold_axis(problem: Problem, span: Span) -> FoldAxis:
-    tap, window = (_step(stride, problem.cols.dtype.itemsize) for stride in (span.tap, span.window))
-    weight = 0 if problem.weights is None else _step(span.weight, problem.weights.dtype.itemsize)
+def _fold_axis(problem: Problem, cols: _Side, span: Span) -> FoldAxis:
+    itemsize = 1 if problem.weights is None else problem.weights.dtype.itemsize
+    weight = _step(span.weight, itemsize, _LONGEST_STEADY if search.is_large(problem) else itemsize)
     walk = None if problem.algorithm == "auto" else classic_walk(problem.algorithm, span.axis)
-    return FoldAxis(Window.of(span.axis, problem.pad_mode), tap, window, weight, walk)
+    return FoldAxis(_window(problem, span), cols.step(span.tap), cols.step(span.window), weight, walk)

@@ -21,7 +21,7 @@ _ROTATION_BIAS = 0.9
 # No search is made if the rules come within this factor of the time that memory takes.
 _FAIR = 1.2
 # Beyond these a thread runs out of registers, and its code takes long to compile.
-_MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 16, 64
+_MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 32, 64
 # Words for each thread: under 24 kB a block, which every device has and which leaves room for the L1 cache.
 _MOST_EXCHANGED = 16
 # The threads that an H100 runs at once. The last wave of them leaves it partly idle.
@@ -31,10 +31,14 @@ _CYCLES_PER_BYTE = 0.076
 _Change: TypeAlias = dict[str, Any]  # to some fields of the choices
 
 
+def is_large(problem: Problem) -> bool:
+    return problem.algorithm == "auto" and problem.image_bytes + problem.cols_bytes >= LARGE
+
+
 def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exchanges: bool) -> Choices:
     """From a few starts, take the best change of each kind in turn."""
     moved = problem.image_bytes + problem.cols_bytes
-    if moved < LARGE or not dimensions:
+    if not (is_large(problem) and dimensions):
         return ruled
     search = _Search(problem, dimensions, exchanges)
     to_beat = search.cycles(ruled) * _RULES_BIAS
@@ -97,12 +101,17 @@ class _Search:
         """The alternatives of each kind."""
         *outer, inner = self.dimensions
         dense, most = sorted(outer, key=self._step), MOST_BYTES // self.result.dtype.itemsize
-        widths: list[_Change] = [{"width": width} for width in (1, 2, 4, 8) if width <= most]
+        widths: list[_Change] = [
+            {"width": width, "shifts": shifts}
+            for width in (1, 2, 4, 8)
+            for shifts in (False, True)[: 1 + (width > 1)]
+            if width <= most
+        ]
         planes = [each for each in self.dimensions if each.loop.role == "plane"]
         repeats: list[_Change] = [
             {"repeat": _even(each.size, repeat), "repeated": each.loop}
             for each in dict.fromkeys([*planes, *([*dense[:1], *outer[-1:]] if self.folds else dense[:2])])
-            for repeat in ((2, 4, 8) if self.folds else (4, 8, 16))
+            for repeat in (2, 4, 8, 16)
         ]
         patches: list[_Change] = [
             {"fastest": ((inner.loop, lanes), (each.loop, _even(each.size, across))), "exchange": None}

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from patchfold.backends.codegen.values import BOOL, F32, I32, U32, Condition, Index, Kind, Value, Variable
-from patchfold.backends.gpu.builder import Buffer, KernelBuilder
+from patchfold.backends.codegen.values import BOOL, F32, I32, U32, Condition, Kind, Value, Variable
+from patchfold.backends.gpu.builder import Address, Buffer, KernelBuilder
 from patchfold.backends.gpu.dialects import GLSL, UNIT_NAMES
 from patchfold.core.problem import Views
 
@@ -61,11 +61,11 @@ class ShaderBuilder(KernelBuilder):
                 self.line(f"if (({counter.handle} += {step.handle}) >= {stop.handle}) break;")
                 self._lines += body
 
-    def _byte(self, buffer: Buffer, index: Index) -> Value:
-        return (Value(self, f"{buffer.name}_origin", I32) + index * buffer.itemsize).to(U32)
+    def _byte(self, buffer: Buffer, address: Address) -> Value:
+        return (Value(self, f"{buffer.name}_origin", I32) + address.whole * buffer.itemsize).to(U32)
 
-    def _place(self, buffer: Buffer, index: Index, size: int) -> str:
-        byte = self._byte(buffer, index)
+    def _place(self, buffer: Buffer, address: Address, size: int) -> str:
+        byte = self._byte(buffer, address)
         if size > 4:
             assert self._units.setdefault(buffer.name, size) == size
             return f"{buffer.name}[{(byte // size).handle}]"
@@ -77,30 +77,40 @@ class ShaderBuilder(KernelBuilder):
     def load(
         self,
         buffer: Buffer,
-        index: Index,
+        address: Address,
         count: int = 1,
         guard: Condition = True,
         otherwise: Sequence[Value] = (),
     ) -> list[Value]:
         """Shader compilers make a guarded load a branch, and wait for each. So it reads element 0 instead."""
         if not isinstance(guard, Value):
-            return super().load(buffer, index, count, guard, otherwise)
-        words = super().load(buffer, self.select(guard, index, 0), count)
+            return super().load(buffer, address, count, guard, otherwise)
+        words = super().load(buffer, Address(self.select(guard, address.whole, 0)), count)
         others = otherwise or [self.constant(0, U32)] * len(words)
         return [self.select(guard, word, other) for word, other in zip(words, others, strict=True)]
 
     def store(
-        self, buffer: Buffer, index: Index, words: Sequence[Value], count: int = 1, streaming: bool = False
+        self,
+        buffer: Buffer,
+        address: Address,
+        words: Sequence[Value],
+        guard: Condition,
+        streaming: bool = False,
+        count: int = 1,
     ) -> None:
+        with self.when(guard):
+            self._store(buffer, address, words, count)
+
+    def _store(self, buffer: Buffer, address: Address, words: Sequence[Value], count: int) -> None:
         size = count * buffer.itemsize
         if size > 4 and self._units.get(buffer.name, size) != size:  # an element at the end of a wider result
-            first = self._byte(buffer, index) >> 2
+            first = self._byte(buffer, address) >> 2
             for at, word in enumerate(words):
                 self.line(f"{buffer.name}_word({(first + at).handle}) = {word.handle};")
             return
         if size >= 4:
-            super().store(buffer, index, words, count)
+            super().store(buffer, address, words, True, count=count)
             return
         # Part of a word, at the end of the result; the plan gives the rest of it to this same thread.
-        place, bit = self._place(buffer, index, 4), ((self._byte(buffer, index) & 3) * 8).to(I32)
+        place, bit = self._place(buffer, address, 4), ((self._byte(buffer, address) & 3) * 8).to(I32)
         self.line(f"{place} = bitfieldInsert({place}, {words[0].handle}, {bit.handle}, {8 * size});")

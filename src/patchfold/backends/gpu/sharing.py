@@ -16,6 +16,7 @@ class Dimension(NamedTuple):
     loop: Loop
     size: int
     stride: int  # in the result
+    steady: bool  # its size does not follow from the image's, and is compiled in
 
     @property
     def sign(self) -> int:
@@ -31,29 +32,23 @@ class _Part(NamedTuple):
     fixed: bool = False  # the radix does not depend on the image's size
 
 
+class _Stores(NamedTuple):
+    width: int
+    flat: bool = False
+    slack: int = 0  # the most that a row's threads are shifted by
+
+
 def share(dimensions: list[Dimension], result: Operand, choices: Choices, index: Kind) -> Threads:
     """``dimensions`` are those with more than one element, outermost first."""
-    width, flat = _width(dimensions, result, choices)
-    repeated = next((each for each in dimensions if each.loop == choices.repeated), None)
-    volume = (
-        math.prod(each.size for each in dimensions[dimensions.index(repeated) + 1 :]) if repeated else width
-    )
-    # Taken flat, slices repeat in groups of whole widths, which only the outermost dimension can form.
-    group = width // math.gcd(width, volume) if flat else 1
-    if (
-        repeated is None
-        or (group > 1 and repeated != dimensions[0])
-        or (width > 1 and repeated == dimensions[-1])
-    ):
-        repeated, group = None, 1
-    repeat = 1 if repeated is None else choices.repeat
-    if repeated is not None and repeat > repeated.size:
-        repeat = floor_power_of_two(repeated.size)
-    parts = _parts(dimensions, 1 if flat else width, repeated, repeat, group, choices)
+    stores, itemsize = _stores(dimensions, result, choices), result.dtype.itemsize
+    width, flat, slack = stores
+    repeats = _repeats(dimensions, itemsize, stores, choices)
+    parts, step = _parts(dimensions, stores, repeats, choices)
     limited = {part.dimension for part in parts if _may_overrun(part, parts, width, flat)}
     radices = [
         Divisor(part.radix) if part.fixed else Divisor.late(part.radix, index.bits) for part in parts[:-1]
     ]
+    along, phase = dimensions[-1:], (result.misalignment + result.offset) // itemsize % width
     return Threads(
         threads=Late(-(-math.prod(part.radix for part in parts) // (width if flat else 1))),
         digits=tuple(
@@ -61,67 +56,85 @@ def share(dimensions: list[Dimension], result: Operand, choices: Choices, index:
             for part, radix in zip(parts, [*radices, None], strict=False)
         ),
         starts=tuple((each.loop, Late(each.size - 1)) for each in dimensions if each.stride < 0),
-        limits=tuple(Limit(each.loop, Late(each.size)) for each in dimensions if each in limited),
+        limits=tuple(
+            Limit(each.loop, each.size if each.steady else Late(each.size))
+            for each in dimensions
+            if each in limited or (slack and each in along)
+        ),
         width=width,
-        along=None if flat or not dimensions else Digit(dimensions[-1].loop, None, dimensions[-1].sign),
-        repeat=repeat,
-        repeated=Digit(repeated.loop, None, group * repeated.sign) if repeated else None,
-        ragged=flat and math.prod(each.size for each in dimensions) % width > 0,
+        along=None if flat or not along else Digit(along[0].loop, None, along[0].sign),
+        repeat=repeats.number,
+        repeated=repeats.dimension and Digit(repeats.dimension.loop, None, step * repeats.dimension.sign),
+        ragged=slack > 0 or (flat and math.prod(each.size for each in dimensions) % width > 0),
+        phase=Late(phase) if slack else None,
         streaming=choices.streaming,
         exchanges=choices.exchange is not None,
     )
 
 
-def _width(dimensions: list[Dimension], result: Operand, choices: Choices) -> tuple[int, bool]:
-    """The widest store that is aligned for every thread, and whether it takes the result as flat."""
+def _stores(dimensions: list[Dimension], result: Operand, choices: Choices) -> _Stores:
+    """The widest store that is aligned for every thread."""
     itemsize = result.dtype.itemsize
     if not dimensions or abs(dimensions[-1].stride) != itemsize:
-        return 1, False
+        return _Stores(1)
     counts, strides = [each.size for each in dimensions], [each.stride for each in dimensions]
     low, end = byte_span(counts, strides, itemsize)
-    aligned = (
-        math.gcd(choices.width * itemsize, MAX_ALIGNMENT, result.misalignment + result.offset + low)
-        // itemsize
-    )
+    wish = math.gcd(choices.width, MAX_ALIGNMENT // itemsize)
+    aligned = math.gcd(wish, (result.misalignment + result.offset + low) // itemsize)
     in_rows = math.gcd(aligned, counts[-1], *(stride // itemsize for stride in strides[:-1]))
-    if (
-        in_rows < aligned
-        and end - low == math.prod(counts) * itemsize
-        and not (choices.fastest or choices.exchange)
-    ):
-        return aligned, True
-    return in_rows, False
+    if choices.shifts and in_rows < wish <= counts[-1] // 2 and min(strides) > 0:
+        return _Stores(wish, slack=wish - in_rows)
+    dense = end - low == math.prod(counts) * itemsize
+    if in_rows < aligned and dense and not (choices.fastest or choices.exchange):
+        return _Stores(aligned, flat=True)
+    return _Stores(in_rows)
+
+
+class _Repeats(NamedTuple):
+    dimension: Dimension | None = None
+    number: int = 1
+    group: int = 1  # Slices this far apart are aligned alike.
+
+
+def _repeats(dimensions: list[Dimension], itemsize: int, stores: _Stores, choices: Choices) -> _Repeats:
+    repeated = next((each for each in dimensions if each.loop == choices.repeated), None)
+    if repeated is None or (stores.width > 1 and repeated == dimensions[-1]):
+        return _Repeats()
+    group = stores.width // math.gcd(stores.width, repeated.stride // itemsize)
+    if stores.flat and group > 1 and repeated != dimensions[0]:  # Its groups would straddle the next digit.
+        return _Repeats()
+    number = choices.repeat if choices.repeat <= repeated.size else floor_power_of_two(repeated.size)
+    return _Repeats(repeated, number, group)
 
 
 def _parts(
-    dimensions: list[Dimension],
-    width: int,
-    repeated: Dimension | None,
-    repeat: int,
-    group: int,
-    choices: Choices,
-) -> list[_Part]:
-    """Fastest first. Each dimension's digits start above what one thread does along it."""
-    scales = {each: repeat if each == repeated and group == 1 else 1 for each in dimensions}
-    if dimensions:
-        scales[dimensions[-1]] *= width
+    dimensions: list[Dimension], stores: _Stores, repeats: _Repeats, choices: Choices
+) -> tuple[list[_Part], int]:
+    """Fastest first, and the step between repeats. Digits start above what one thread does."""
+    scales = {
+        each: repeats.number if each == repeats.dimension and repeats.group == 1 else 1 for each in dimensions
+    }
+    if dimensions and not stores.flat:
+        scales[dimensions[-1]] *= stores.width
     wishes = [(each, radix) for loop, radix in choices.fastest for each in dimensions if each.loop == loop]
-    parts = []
+    parts, step = [], 1
     if choices.exchange is not None:
-        loop, lanes, step = choices.exchange
+        loop, lanes, apart = choices.exchange
         each = next(each for each in dimensions if each.loop == loop)
-        parts.append(_Part(each, lanes, scales[each] * step, fixed=True))
-        parts += [_Part(each, step, scales[each], fixed=True)] * (step > 1)
-        scales[each] *= lanes * step
+        parts.append(_Part(each, lanes, scales[each] * apart, fixed=True))
+        parts += [_Part(each, apart, scales[each], fixed=True)] * (apart > 1)
+        scales[each] *= lanes * apart
     for each, radix in wishes:
         parts.append(_Part(each, radix, scales[each], fixed=True))
         scales[each] *= radix
     for each in reversed(dimensions):
-        if each == repeated and group > 1:
-            parts.append(_Part(each, group, 1, fixed=True))
-            scales[each] = group * repeat
-        parts.append(_Part(each, -(-each.size // scales[each]), scales[each], fixed=each.loop.role == "tap"))
-    return parts
+        if each == repeats.dimension and repeats.group > 1:
+            step = math.lcm(scales[each], repeats.group)
+            parts += [_Part(each, step // scales[each], scales[each], fixed=True)] * (step > scales[each])
+            scales[each] = step * repeats.number
+        size = each.size + stores.slack * (each == dimensions[-1])
+        parts.append(_Part(each, -(-size // scales[each]), scales[each], each.steady))
+    return parts, step
 
 
 def _may_overrun(part: _Part, parts: list[_Part], width: int, flat: bool) -> bool:
@@ -147,7 +160,9 @@ def depth_of(problem: Problem, sides: tuple[str, ...]) -> int:
 def loaded_together(problem: Problem, mapping: Threads) -> int:
     """How many neighbours of a col2im take the same taps, and lie side by side in the columns."""
     along_depth = mapping.along is not None and mapping.along.loop == Loop("plane", len(problem.planes) - 1)
-    return math.gcd(mapping.width, depth_of(problem, ("cols",))) if along_depth else 1
+    return (
+        math.gcd(mapping.width, depth_of(problem, ("cols",))) if along_depth and mapping.phase is None else 1
+    )
 
 
 def looped_axes(problem: Problem, unrolled: int) -> int:

@@ -34,6 +34,7 @@ class Choices(NamedTuple):
     block: int = BLOCK
     rotates: bool = False  # see `Fold`
     exchange: Exchange | None = None  # in place of `fastest`
+    shifts: bool = False  # rows that are no multiple of the width; see `mapping`
 
 
 # One thread for each element, and loops over the taps.

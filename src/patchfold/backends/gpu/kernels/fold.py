@@ -22,7 +22,7 @@ from patchfold.backends.codegen.folding import Folder, FoldTypes, Tally
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import Condition, Index, Value, every, total
 from patchfold.backends.codegen.walks import Contribution, Lattice, Spanning
-from patchfold.backends.gpu.builder import Buffer, KernelBuilder, elements_of, words_of
+from patchfold.backends.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
 from patchfold.backends.gpu.kernels.mapping import Point, Results, Threads
 
 # Rounds that the compiler writes out of an innermost loop with too many taps to write out whole.
@@ -69,10 +69,10 @@ class Fold(NamedTuple):
         return next(buffer for buffer in self.buffers if buffer.name == name)
 
     def _read(
-        self, b: KernelBuilder, name: str, index: Index, guard: Condition, count: int = 1
+        self, b: KernelBuilder, name: str, address: Address, guard: Condition, count: int = 1
     ) -> list[Value]:
         buffer = self._buffer(name)
-        return elements_of(b.load(buffer, index, count, guard), buffer.itemsize, count)
+        return elements_of(b.load(buffer, address, count, guard), buffer.itemsize, count)
 
     def _gather(self, b: KernelBuilder, folder: Folder, group: list[tuple[Point, list[Tally]]]) -> None:
         element = [group[0][0](Loop("element", dim)) for dim in range(len(self.axes))]
@@ -136,15 +136,18 @@ class Fold(NamedTuple):
         entry = total(each.tap * axis.tap + each.window * axis.window for each, axis in steps)
         weight = None
         if self.types.weights is not None:
-            (bits,) = self._read(b, "weights", total(each.tap * axis.weight for each, axis in steps), valid)
+            tap = Address(total(each.tap * axis.weight for each, axis in steps))
+            (bits,) = self._read(b, "weights", tap, valid)
             weight = folder.weight(bits)
         # A load that is skipped gives zero bits: an entry of 0 with a weight of 0, which a sum ignores.
         share = folder.share(weight) if weight is not None else b.select(valid, folder.share(None), 0)
+        # A valid tap is an entry of the columns, even for a position outside the image.
+        planes = [loop for loop, _ in self.cols]
         values = [
             folder.contribution(bits, weight)
             for point in points
             for bits in self._read(
-                b, "cols", point.offset(self.cols, entry), valid & point.exists, self.lanes
+                b, "cols", point.address(self.cols, entry), valid & point.exists_along(planes), self.lanes
             )
         ]
         if folder.arithmetic.selects:
@@ -152,16 +155,16 @@ class Fold(NamedTuple):
         return values, share
 
     def _finish(self, b: KernelBuilder, points: list[Point], tallies: list[Tally]) -> list[list[Value]]:
-        image, index = self.buffers[0], points[0].offset(self.image)
+        image, first = self.buffers[0], points[0].address(self.image)
         words = []
         for at, (point, tally) in enumerate(zip(points, tallies, strict=True)):
             bias = (
                 None
                 if self.types.bias is None
-                else self._read(b, "bias", point.offset(self.bias), point.exists)[0]
+                else self._read(b, "bias", point.address(self.bias), point.exists)[0]
             )
             old = (
-                self._read(b, "image", index + at, point.exists)[0]
+                self._read(b, "image", first.moved(at), point.exists)[0]
                 if self.types.arithmetic.accumulate
                 else None
             )

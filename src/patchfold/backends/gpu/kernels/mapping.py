@@ -4,7 +4,11 @@
     next plane | t0 t0 t0 t0 | t1 t1 t1 t1 | t2 ...      `repeat` times, reusing their coordinates
 
 A thread's number is a mixed-radix number whose digits are coordinates. If the rows are not a multiple of the
-width, the result is taken as one flat array and each neighbour gets digits of its own.
+width, either the result is taken as one flat array and each neighbour gets digits of its own, or the threads
+of each row are shifted to where a store is aligned:
+
+    row 0      | t0 t0 t0 t0 | t1 t1 t1
+    row 1                                 t3 | t4 t4 t4 t4 | t5 t5
 
 Where the input is dense across the result's rows, the first digit runs that way, so that loads are close
 together. A block can then exchange its results through shared memory, so that stores are too:
@@ -13,13 +17,15 @@ together. A block can then exchange its results through shared memory, so that s
                   t1 t5 t9 ..                   t32 t33 t34 ..
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import U32, Condition, Index, Value, every, total
-from patchfold.backends.gpu.builder import Buffer, KernelBuilder, elements_of, words_of
+from patchfold.backends.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
+
+Strides: TypeAlias = Sequence[tuple[Loop, Index]]
 
 
 class Divisor(NamedTuple):
@@ -61,20 +67,26 @@ class Limit(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Coordinates, apart from how far repeating has moved one: what follows from the first part is shared."""
+    """Coordinates, apart from how far they lie from a thread's first: what follows from that is shared."""
 
     base: Mapping[Loop, Index]
-    moved: Mapping[Loop, Index]
-    exists: Condition
+    moved: Mapping[Loop, int]
+    checks: Mapping[Loop, Value]  # of the coordinates that may be out of range
+
+    @property
+    def exists(self) -> Condition:
+        return every(self.checks.values())
+
+    def exists_along(self, loops: Iterable[Loop]) -> Condition:
+        return every(self.checks[loop] for loop in loops if loop in self.checks)
 
     def __call__(self, loop: Loop) -> Index:
         return self.base.get(loop, 0) + self.moved.get(loop, 0)
 
-    def offset(self, strides: Sequence[tuple[Loop, Index]], start: Index = 0) -> Index:
-        parts = (self.base, self.moved)
-        return total(
-            [start, *(part[loop] * stride for part in parts for loop, stride in strides if loop in part)]
-        )
+    def address(self, strides: Strides, start: Index = 0) -> Address:
+        first = total([start, *(self.base[loop] * stride for loop, stride in strides if loop in self.base)])
+        moves = [(self.moved[loop], stride) for loop, stride in strides if self.moved.get(loop)]
+        return Address(first, tuple(moves))
 
 
 # The words of each neighbour of each repeat.
@@ -90,7 +102,8 @@ class Threads(NamedTuple):
     along: Digit | None  # the step between neighbours, or None if the result is taken flat
     repeat: int
     repeated: Digit | None
-    ragged: bool  # the last thread's neighbours may pass the end
+    ragged: bool  # only some of a thread's neighbours may exist
+    phase: "Index | None"  # if rows are shifted: the result's address in elements, modulo the width
     streaming: bool
     exchanges: bool  # The block is then a whole number of rounds of the first digit.
 
@@ -98,13 +111,13 @@ class Threads(NamedTuple):
         self,
         b: KernelBuilder,
         buffer: Buffer,
-        strides: Sequence[tuple[Loop, Index]],
+        strides: Strides,
         compute: Callable[[list[list[Point]]], Results],
     ) -> None:
         """The whole kernel, given how to compute the results at some points."""
         if not self.exchanges:
             with b.when(b.thread() < self.threads):
-                repeats = self._points(b, b.thread())
+                repeats = self._points(b, b.thread(), strides)
                 self._store_all(b, buffer, strides, repeats, compute(repeats))
             return
         assert self.digits[0].radix is not None
@@ -113,7 +126,8 @@ class Threads(NamedTuple):
         pitch, rows, count = lanes | 1, b.block // lanes, self.exchanged_words(buffer.itemsize)
         shared = b.shared(count * rows * pitch)
         with b.when(b.thread() < self.threads):
-            flat = [word for row in compute(self._points(b, b.thread())) for each in row for word in each]
+            results = compute(self._points(b, b.thread(), strides))
+            flat = [word for row in results for each in row for word in each]
             for at, word in enumerate(words_of(flat, min(buffer.itemsize, 4))):
                 shared.set(own // lanes * pitch + own % lanes + at * rows * pitch, word)
         b.barrier()
@@ -121,7 +135,7 @@ class Threads(NamedTuple):
         with b.when(other < self.threads):
             words = [shared.get(own % rows * pitch + own // rows + at * rows * pitch) for at in range(count)]
             self._store_all(
-                b, buffer, strides, self._points(b, other), self._unpacked(words, buffer.itemsize)
+                b, buffer, strides, self._points(b, other, strides), self._unpacked(words, buffer.itemsize)
             )
 
     def exchanged_words(self, itemsize: int) -> int:
@@ -133,19 +147,21 @@ class Threads(NamedTuple):
         rest = iter(elements_of(words, min(itemsize, 4), self.repeat * self.width * each))
         return [[[next(rest) for _ in range(each)] for _ in range(self.width)] for _ in range(self.repeat)]
 
-    def _points(self, b: KernelBuilder, thread: Value) -> list[list[Point]]:
+    def _points(self, b: KernelBuilder, thread: Value, strides: Strides) -> list[list[Point]]:
         """For each repeat, the neighbours."""
+        neighbours: list[tuple[dict[Loop, Index], dict[Loop, int]]]
         if self.along is None:
-            bases = [self._decode(b, thread * self.width + at) for at in range(self.width)]
+            neighbours = [(self._decode(b, thread * self.width + at), {}) for at in range(self.width)]
         else:
-            first, loop = self._decode(b, thread), self.along.loop
-            bases = [{**first, loop: first[loop] + at * self.along.scale} for at in range(self.width)]
-        moves = (
-            [{}]
-            if self.repeated is None
-            else [{self.repeated.loop: at * self.repeated.scale} for at in range(self.repeat)]
-        )
-        return [[self._point(b, base, moved) for base in bases] for moved in moves]
+            first = self._decode(b, thread)
+            if self.phase is not None:
+                index = Point(first, {}, {}).address(strides, self.phase).start
+                first[self.along.loop] -= index & (self.width - 1)
+            neighbours = [(first, _moves(self.along, at)) for at in range(self.width)]
+        return [
+            [self._point(b, base, moved | _moves(self.repeated, at)) for base, moved in neighbours]
+            for at in range(self.repeat)
+        ]
 
     def _decode(self, b: KernelBuilder, number: Value) -> dict[Loop, Index]:
         coordinates: dict[Loop, Index] = dict(self.starts)
@@ -154,30 +170,31 @@ class Threads(NamedTuple):
             coordinates[loop] = coordinates.get(loop, 0) + digit * scale
         return coordinates
 
-    def _point(self, b: KernelBuilder, base: dict[Loop, Index], moved: dict[Loop, Index]) -> Point:
-        point = Point(base, moved, True)
-        return point._replace(exists=every(b.within(point(loop), count) for loop, count in self.limits))
+    def _point(self, b: KernelBuilder, base: dict[Loop, Index], moved: dict[Loop, int]) -> Point:
+        point = Point(base, moved, {})
+        return point._replace(checks={loop: b.within(point(loop), count) for loop, count in self.limits})
 
     def _store_all(
-        self,
-        b: KernelBuilder,
-        buffer: Buffer,
-        strides: Sequence[tuple[Loop, Index]],
-        repeats: list[list[Point]],
-        results: Results,
+        self, b: KernelBuilder, buffer: Buffer, strides: Strides, repeats: list[list[Point]], results: Results
     ) -> None:
-        for points, words in zip(repeats, results, strict=True):
-            self._store(b, buffer, points[0].offset(strides), points, words)
+        rows = [
+            (points[0].address(strides), points, words)
+            for points, words in zip(repeats, results, strict=True)
+        ]
+        for address, points, words in rows:
+            packed = words_of([word for element in words for word in element], min(buffer.itemsize, 4))
+            b.store(buffer, address, packed, self._all_exist(points), self.streaming, self.width)
+        if not self.ragged:
+            return
+        with b.when(b.value(every(self._all_exist(points) for points in repeats)).equals(False)):
+            for address, points, words in rows:
+                partly = b.value(self._all_exist(points)).equals(False)
+                for at, (point, element) in enumerate(zip(points, words, strict=True)):
+                    b.store(buffer, address.moved(at), element, partly & point.exists)
 
-    def _store(
-        self, b: KernelBuilder, buffer: Buffer, index: Index, points: list[Point], words: list[list[Value]]
-    ) -> None:
-        """Store neighbours, given the words of each, from the first one's index."""
-        flat = [word for element in words for word in element]
-        with b.when(points[-1].exists):
-            b.store(buffer, index, words_of(flat, min(buffer.itemsize, 4)), self.width, self.streaming)
-        if self.ragged and isinstance(points[-1].exists, Value):
-            with b.when(points[-1].exists.equals(False)):
-                for at, (point, element) in enumerate(zip(points[:-1], words, strict=False)):
-                    with b.when(point.exists):
-                        b.store(buffer, index + at, element)
+    def _all_exist(self, neighbours: list[Point]) -> Condition:
+        return neighbours[-1].exists & (self.phase is None or neighbours[0].exists)
+
+
+def _moves(step: Digit | None, count: int) -> dict[Loop, int]:
+    return {step.loop: count * cast("int", step.scale)} if step and count else {}

@@ -4,13 +4,13 @@ image     . a b c d .        loads scatter, and the cache gathers them
 columns  [. a b c][a b c d][b c d .]
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from patchfold.backends.codegen import axes
 from patchfold.backends.codegen.axes import Window
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import U32, Index, Value
-from patchfold.backends.gpu.builder import Buffer, KernelBuilder
+from patchfold.backends.gpu.builder import Address, Buffer, KernelBuilder
 from patchfold.backends.gpu.kernels.mapping import Point, Threads
 
 
@@ -40,14 +40,19 @@ class Unfold(NamedTuple):
 
     def _load(self, b: KernelBuilder, point: Point) -> list[Value]:
         index: Index = 0
-        inside = point.exists
+        inside, moves = point.exists_along(loop for loop, _ in self.planes), []
         for dim, (shape, stride, padded) in enumerate(self.axes):
             steps = (Loop("window", dim), shape.stride), (Loop("tap", dim), shape.dilation)
-            position = point.offset(steps) - shape.before
+            place = point.address(steps, -shape.before)
+            position = place.whole
             if padded and self.pad_mode == "constant":
                 inside = inside & b.within(position, shape.size)
-            elif padded:
-                position = axes.source(b, position, shape.size, self.pad_mode, shape.near)
-            index = index + position * stride
-        index = point.offset(self.planes, index)
-        return b.load(self.buffers[0], index, 1, inside, [b.value(word).to(U32) for word in self.pad_words])
+            else:
+                inside = inside & point.exists_along(loop for loop, _ in steps)
+            if padded and self.pad_mode != "constant":
+                place = Address(axes.source(b, position, shape.size, self.pad_mode, shape.near))
+            index = index + place.start * stride
+            moves += [(count * cast("int", step), stride) for count, step in place.moves]
+        start, of_planes = point.address(self.planes, index)
+        address = Address(start, (*of_planes, *moves))
+        return b.load(self.buffers[0], address, 1, inside, [b.value(word).to(U32) for word in self.pad_words])
