@@ -49,7 +49,7 @@ def tuned(thresholds, level):
 def searched():
     """A GPU shares out any call by its model, as if it were large enough to fill the device."""
     with (
-        mock.patch.multiple(search, LARGE=0, _FAIR=0, _RULES_BIAS=100, _RESIDENT=0),
+        mock.patch.multiple(search, LARGE=0, _FAIR=0, _RULES_BIAS=100, _IDLE_WAVES=0),
         mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
     ):
         yield

@@ -8,25 +8,33 @@ from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import I64, floor_power_of_two
 from patchfold.backends.gpu import traffic
+from patchfold.backends.gpu.kernels.mapping import Threads
 from patchfold.backends.gpu.sharing import Dimension, loaded_together, looped_axes, places, share
-from patchfold.backends.gpu.tuning import BLOCK, MOST_BYTES, Choices, Exchange, cols_step
+from patchfold.backends.gpu.tuning import BLOCK, LINE, MOST_BYTES, Choices, Exchange, cols_step
 from patchfold.core.problem import Problem
 
 # A smaller problem takes little longer than its launch, and a search would cost each new size milliseconds.
 LARGE = 16 * 2**20
 # The model is rough, so the rules' choice stands unless another promises to be this much faster.
 _RULES_BIAS = 0.93
-# It flatters rotated taps by about this much more.
-_ROTATION_BIAS = 0.9
 # No search is made if the rules come within this factor of the time that memory takes.
 _FAIR = 1.2
 # Beyond these a thread runs out of registers, and its code takes long to compile.
 _MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 32, 64
 # Words for each thread: under 24 kB a block, which every device has and which leaves room for the L1 cache.
 _MOST_EXCHANGED = 16
-# The threads that an H100 runs at once. The last wave of them leaves it partly idle.
-_RESIDENT = 132 * 2048
-_CYCLES_PER_BYTE = 0.076
+# The threads that an H100 runs at once, and the waves of them that starting and ending cost.
+_RESIDENT, _IDLE_WAVES = 132 * 2048, 1.5
+_CYCLES_PER_BYTE = 0.076  # of a copy
+# What each count of `Traffic` costs, fitted to the times of many thousand kernels on an H100. The parts work
+# side by side, so the slowest counts most: memory, the L2 cache, the L1 cache, arithmetic, and waiting.
+_CYCLES = (
+    {"dram": 0.052, "written_lines": 2.1, "read_lines": 0.58},
+    {"read_lines": 0.97, "evicted": 0.37, "written_lines": 2.4, "written_sectors": 0.31, "end_lines": 1.8},
+    {"exchanged": 6.2, "end_stores": 5.2, "stores": 3.4},
+    {"searches": 0.71, "checks": 1.9, "values": 0.33, "divisions": 5.1, "guarded": 0.92, "rotated": 2.7},
+    {"waits": 15, "awaited": 0.65, "loaded_lines": 0.28},
+)
 
 _Change: TypeAlias = dict[str, Any]  # to some fields of the choices
 
@@ -51,7 +59,7 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
             choices = min((search.fitted(choices._replace(**change)) for change in kind), key=search.cost)
         found.append(choices)
     best = min(found, key=search.cost)
-    return best if search.cost(best) < to_beat * (_ROTATION_BIAS if best.rotates else 1) else ruled
+    return best if search.cost(best) < to_beat else ruled
 
 
 class _Search:
@@ -63,19 +71,11 @@ class _Search:
         self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
 
     def cycles(self, choices: Choices) -> float:
-        """Fitted to the times of several thousand kernels on an H100. The slowest part counts most."""
         mapping = self.mapping(choices)
-        each = traffic.count(self.problem, mapping, choices)
-        parts = (
-            _CYCLES_PER_BYTE * each.dram,
-            each.read_lines + 0.16 * each.evicted + 2.9 * each.written_lines + 0.4 * each.written_sectors,
-            3.4 * each.loads + 3.2 * each.exchanged,
-            0.75 * each.searches + 1.2 * each.checks + 0.55 * each.values + 8 * each.divisions,
-            16 * each.waits + 0.24 * each.loaded_lines,
-        )
-        return math.cbrt(sum(part**3 for part in parts)) * (
-            1 + 0.4 * _RESIDENT / cast("int", mapping.threads)
-        )
+        counts = traffic.count(self.problem, mapping, choices)
+        parts = [sum(getattr(counts, name) * each for name, each in part.items()) for part in _CYCLES]
+        waves = cast("int", mapping.threads) / _RESIDENT
+        return math.cbrt(sum(part**3 for part in parts)) * (1 + _IDLE_WAVES / waves)
 
     def fitted(self, choices: Choices) -> Choices:
         """With as many taps written out as suit a thread's results."""
@@ -95,7 +95,15 @@ class _Search:
         # A loop over a row's taps has few loads in flight, and loops for each place run one after the other.
         row_looped = choices.unrolled < spans[-1].axis.most_taps <= _MOST_LOADS
         serial = looped_axes(self.problem, choices.unrolled) > 0 and places(mapping) > 1
-        return mapping.width * mapping.repeat <= _MOST_SUMS and not (row_looped or serial)
+        spoilt = choices.rotates and self._spoils_rotation(mapping)
+        return mapping.width * mapping.repeat <= _MOST_SUMS and not (row_looped or serial or spoilt)
+
+    def _spoils_rotation(self, mapping: Threads) -> bool:
+        """Rotating pays if one load uses whole sectors, and not if a thread comes back for the rest."""
+        if mapping.width > 1 and self.dimensions[-1].loop.role == "element":
+            return True
+        loop = mapping.repeated and mapping.repeated.loop
+        return loop is not None and loop.role == "plane" and cols_step(self.problem, loop) < LINE
 
     def changes(self) -> list[list[_Change]]:
         """The alternatives of each kind."""
@@ -119,7 +127,7 @@ class _Search:
             for lanes, across in ((32, 8), (8, 4), (8, 16), (2, 16))
             if inner.size > lanes
         ]
-        patches += [{"fastest": (), "exchange": each} for each in self._exchanges(dense[:1], inner)]
+        patches += [{"fastest": (), "exchange": each} for each in self._exchanges(dense[:1])]
         rotations = [{"rotates": each} for each in (False, True)[: 1 + self._may_rotate()]]
         return [
             widths,
@@ -128,17 +136,16 @@ class _Search:
             rotations,
         ]
 
-    def _exchanges(self, dense: list[Dimension], inner: Dimension) -> list[Exchange]:
+    def _exchanges(self, dense: list[Dimension]) -> list[Exchange]:
         """Across the input's densest dimension; or across the windows of a row, if its taps lie apart."""
         if not self.exchanges:
             return []
         found = [Exchange(each.loop, _even(each.size, lanes)) for each in dense for lanes in (4, 8, 16)]
-        if self.folds and inner.loop == Loop("element", len(self.problem.spans) - 1):
+        row = Loop("element", len(self.problem.spans) - 1)
+        if row in [each.loop for each in self.dimensions[-2:]]:
             span = self.problem.spans[-1]
             if min(span.axis.stride, span.axis.windows) >= 4 and abs(span.window) < abs(span.tap):
-                found += [
-                    Exchange(inner.loop, _even(span.axis.windows, n), span.axis.stride) for n in (8, 16, 32)
-                ]
+                found += [Exchange(row, _even(span.axis.windows, n), span.axis.stride) for n in (8, 16, 32)]
         return found
 
     def _step(self, dimension: Dimension) -> int:

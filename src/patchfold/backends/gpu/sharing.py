@@ -117,17 +117,18 @@ def _parts(
     if dimensions and not stores.flat:
         scales[dimensions[-1]] *= stores.width
     wishes = [(each, radix) for loop, radix in choices.fastest for each in dimensions if each.loop == loop]
-    parts, step = [], 1
+    parts, phases, step = [], [], 1
     if choices.exchange is not None:
         loop, lanes, apart = choices.exchange
         each = next(each for each in dimensions if each.loop == loop)
         parts.append(_Part(each, lanes, scales[each] * apart, fixed=True))
-        parts += [_Part(each, apart, scales[each], fixed=True)] * (apart > 1)
+        phases = [_Part(each, apart, scales[each], fixed=True)] * (apart > 1)
         scales[each] *= lanes * apart
     for each, radix in wishes:
         parts.append(_Part(each, radix, scales[each], fixed=True))
         scales[each] *= radix
     for each in reversed(dimensions):
+        parts += [part for part in phases if part.dimension == each]
         if each == repeats.dimension and repeats.group > 1:
             step = math.lcm(scales[each], repeats.group)
             parts += [_Part(each, step // scales[each], scales[each], fixed=True)] * (step > scales[each])

@@ -15,8 +15,8 @@ _WARP = 32
 _BURST = 64  # bytes that memory delivers at once
 # The L2 cache keeps the input for a second use while about this much traffic passes.
 _REMEMBERED = 16 * 2**20
-# In loads, additions and searches: a weight's load, a conversion to 64 bits, and a thread's start.
-_WEIGHT_LOAD, _WIDENING, _STARTING = 0.65, 4, 9
+# In additions and searches: a conversion to 64 bits, and a thread's start.
+_WIDENING, _STARTING = 4, 9
 
 _Box: TypeAlias = list[tuple[float, float]]  # of (count, stride)
 
@@ -29,7 +29,11 @@ class Traffic(NamedTuple):
     evicted: float  # sectors that are loaded while the L1 cache is too crowded to keep them
     written_lines: float
     written_sectors: float
-    loads: float
+    stores: float
+    end_stores: float  # of single elements, at the ends of shifted rows
+    end_lines: float
+    guarded: float  # loads that check a plane
+    rotated: float  # loads
     exchanged: float  # words, through shared memory
     loaded_lines: float  # from the L1 cache
     searches: float  # a digit decoded, or a step of finding an axis's taps
@@ -37,6 +41,7 @@ class Traffic(NamedTuple):
     values: float  # that are converted and added, or packed
     divisions: float
     waits: float  # times that a warp waits for memory
+    awaited: float  # registers that are held meanwhile, which leave room for fewer warps
 
 
 class _Extent(NamedTuple):
@@ -60,6 +65,7 @@ class _Counter:
         self.lanes = loaded_together(problem, mapping) if self.folds else 1
         self.looped = looped_axes(problem, choices.unrolled) if self.folds else 0
         self.rotates = choices.rotates and self.looped < len(problem.spans)
+        self.step = choices.exchange.step if choices.exchange else 1
         self.warp = self._box(_WARP)
 
     def traffic(self) -> Traffic:
@@ -79,23 +85,38 @@ class _Counter:
         apart, arithmetic = places(mapping), problem.arithmetic
         doubles = arithmetic is not None and arithmetic.accumulator.itemsize == 8
         widens = doubles and self.read_size < 8
+        stores, stored_size = warps * mapping.repeat, self.written_size * mapping.width
+        written_lines = stores * _units(stored, stored_size, LINE)
+        ends = mapping.width * self._share_at_ends(storing)
+        waits = warps * rounds * (apart if rounds > 1 else 1)
         return Traffic(
             dram=self._fetched(remembered, _BURST) * _BURST + self.threads * own * self.written_size,
             read_lines=read_lines,
             evicted=loads * min(landing, _units(loaded, size, SECTOR)) * crowding / (crowding + 1),
-            written_lines=warps * mapping.repeat * _units(stored, self.written_size * mapping.width, LINE),
-            written_sectors=warps
-            * mapping.repeat
-            * _units(stored, self.written_size * mapping.width, SECTOR),
-            loads=loads + warps * taps * apart * (problem.weights is not None) * _WEIGHT_LOAD,
+            written_lines=written_lines,
+            written_sectors=stores * _units(stored, stored_size, SECTOR),
+            stores=stores,
+            end_stores=stores * ends,
+            end_lines=written_lines * ends,
+            guarded=loads * any(limit.loop.role == "plane" for limit in mapping.limits),
+            rotated=loads * self.rotates,
             exchanged=warps * exchanged,
             loaded_lines=loads * min(landing, _units(loaded, size, LINE)),
             searches=warps * self._searches(apart),
             checks=warps * taps * apart * self.folds,
             values=warps * taps * own * (1 + self.rotates + _WIDENING * widens),
             divisions=warps * own * (arithmetic is not None and arithmetic.divides) * (1 + doubles),
-            waits=warps * rounds * (apart if rounds > 1 else 1),
+            waits=waits,
+            awaited=waits * taps / rounds * points * mapping.repeat * max(1, size / 4),
         )
+
+    def _share_at_ends(self, storing: list[_Extent]) -> float:
+        """Of the warps, those that store the end of a shifted row."""
+        along, width = self.mapping.along, self.mapping.width
+        if along is None or self.mapping.phase is None:
+            return 0
+        reach = max((each.number * each.scale for each in storing if each.loop == along.loop), default=width)
+        return min(1, (reach + width) / loops.count_of(self.problem, along.loop))
 
     def _searches(self, apart: int) -> float:
         decodings = self.mapping.width if self.mapping.along is None else 1
@@ -165,9 +186,10 @@ class _Counter:
 
     def _share_of_phases(self, threads: float) -> float:
         """Of the last axis's stride, if the first digit steps from window to window."""
+        if self.step == 1:
+            return 1
         first, *rest = self._box(threads)
-        stepping = self.mapping.exchanges and rest and rest[0].loop == first.loop
-        return min(1, rest[0].number / first.scale) if stepping else 1
+        return min(1, next((each.number for each in rest if each.loop == first.loop), 1) / self.step)
 
     def _entries(self, spans: dict[Loop, float], phases: float) -> _Box:
         """Those that land on a box of the image."""

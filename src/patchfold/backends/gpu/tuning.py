@@ -86,16 +86,14 @@ def for_fold(problem: Problem, order: list[Loop]) -> Choices:
     if inner.role == "plane" and steps[inner] == itemsize and _has_long_rows_of_pixels(problem, inner):
         # A warp reads a row of one window, and of few others.
         row = Loop("element", len(problem.spans) - 1)
-        return Choices(
-            1, fastest=((inner, 4), (row, 8)), unrolled=problem.spans[-1].axis.most_taps, rotates=True
-        )
+        return Choices(1, fastest=((inner, 4), (row, 8)), unrolled=64, rotates=True)
     loads = problem.cols_elements / problem.image_elements
     if loads < _LOADS_IN_FLIGHT:
         return Choices(2 * _per_word(itemsize), 2, _outermost_plane(order))
     plain = problem.weights is None and itemsize <= 4
     if loads > 128 and plain and problem.cols_elements >= 2**24:
         # Hundreds of taps leave few threads, so each needs many loads in flight, at some compile time.
-        return Choices(_per_word(itemsize), unrolled=256 // _per_word(itemsize), block=1024)
+        return Choices(_per_word(itemsize), unrolled=256 // _per_word(itemsize))
     return Choices(_per_word(itemsize), unrolled=64 // _per_word(itemsize) if plain else 32)
 
 
