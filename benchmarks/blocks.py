@@ -1,6 +1,6 @@
 """Three blocks that unfold and fold, beside PyTorch eager and `torch.compile`; and a tiny call.
 
-    python benchmarks/blocks.py [--device cuda] [--batch N] [--no-compile]
+    python benchmarks/blocks.py [--device cuda] [--batch N] [--no-compile] [--no-autograd-thread]
 
 A step is the whole block's forward and backward pass in float32, timed by the clock, launches included.
 """
@@ -128,7 +128,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--autograd-thread", action=argparse.BooleanOptionalAction, default=True)
     flags = parser.parse_args()
+    torch.autograd.set_multithreading_enabled(flags.autograd_thread)
     print(f"batch {flags.batch}, PyTorch {torch.__version__}, {pf.backend_status()[flags.device].detail}")
     time_tiny_calls(flags.device, flags.rounds)
     time_blocks(flags.device, flags.batch, flags.rounds, flags.compile)

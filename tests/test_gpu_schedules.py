@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import effort, kinds, tuning
-from support.gpu_schedules import CALLS, EXCHANGES, SIZES, Call, check_exchange
+from support.gpu_schedules import CALLS, SHARINGS, SIZES, Call, check_sharing
 
 import patchfold as pf
 from patchfold import backends
@@ -22,7 +22,8 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import I32, I64
 from patchfold.backends.gpu import dialects, launch, nvrtc, planning, search
 from patchfold.backends.gpu.tuning import Choices
-from patchfold.core.problem import Operand, Plane, Problem
+from patchfold.core.geometry import Axis
+from patchfold.core.problem import Operand, Plane, Problem, Span
 from patchfold.core.view import HOST
 
 GPUS = [name for name, entry in backends.BACKENDS.items() if entry.module.startswith("gpu.")]
@@ -74,10 +75,10 @@ def test_rotated_taps_are_added_in_ascending_order(gpu, fold, replan):
             )
 
 
-@pytest.mark.parametrize("name", EXCHANGES)
+@pytest.mark.parametrize("name", SHARINGS)
 @pytest.mark.parametrize("gpu", ["cuda", "opencl"])
-def test_results_exchanged_within_a_block(gpu, name, replan):
-    check_exchange(kinds.require(gpu), name)
+def test_results_exchanged_within_a_block_or_shifted_along_their_rows(gpu, name, replan):
+    check_sharing(kinds.require(gpu), name)
 
 
 def test_threads_that_outnumber_the_results_get_64_bit_numbers():
@@ -87,6 +88,14 @@ def test_threads_that_outnumber_the_results_get_64_bit_numbers():
     with mock.patch.object(search, "improved", return_value=Choices(1, fastest=((Loop("plane", 1), 32),))):
         job = planning.plan(problem, planning.Abilities())
     assert (job.threads, job.index_kind) == (64 * rows, I64)
+
+
+@pytest.mark.parametrize(("padding", "kind"), [(2**10, I32), (2**22, I64)])
+def test_a_pointer_far_into_the_padding_gets_64_bits(padding, kind):
+    byte, rows = Operand(np.dtype("u1")), Span(Axis(4, 2, padding, 1, padding, padding), 2**10, 3, 1)
+    problem = Problem((Plane(2, 1, 6),), (rows,), byte, byte, HOST, pad_value=b"\0")
+    assert planning.plan(problem, planning.Abilities()).index_kind == kind
+    assert planning.plan(problem, planning.Abilities(shader=True)).index_kind == I32
 
 
 class Compiler(launch.Runtime):
@@ -145,7 +154,7 @@ def test_oclgrind_finds_no_race_and_no_stray_access():
     )
     assert output.splitlines() == [
         "Oclgrind Simulator (Oclgrind)",
-        *(f"{name} ok" for name in [*CALLS, *EXCHANGES]),
+        *(f"{name} ok" for name in [*CALLS, *SHARINGS]),
     ]
 
 

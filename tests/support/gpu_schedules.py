@@ -71,7 +71,7 @@ CALLS = {
 SIZES = [(7, 7), (5, 8), (5, 9), (8, 16), (15, 17), (16, 16), (3, 85), (3, 86)]
 
 _BATCH, _CHANNELS, _ROW = Loop("plane", 0), Loop("plane", 1), Loop("element", 1)
-EXCHANGES = {
+SHARINGS = {
     "exchange-channels": (
         Call(20, 2, {"channels_last": True, "padding": 1}, "uint8"),
         Choices(2, 3, _CHANNELS, block=224, exchange=Exchange(_CHANNELS, 7)),
@@ -84,13 +84,31 @@ EXCHANGES = {
         Call(2, (1, 7), {"stride": (1, 5), "padding": 3}, "float16", {}),
         Choices(1, 3, _BATCH, exchange=Exchange(_ROW, 4, 5)),
     ),
+    "exchange-phases-of-pixels": (
+        Call(
+            9,
+            (2, 7),
+            {"stride": (1, 5), "padding": "cover", "channels_last": True},
+            "uint8",
+            {"reduce": "mean"},
+        ),
+        Choices(4, 2, _BATCH, exchange=Exchange(_ROW, 4, 5), shifts=True),
+    ),
+    "shifted-entries": (
+        Call(5, 2, {"padding": (1, 0), "dilation": (1, 2), "pad_value": 3}, "uint8"),
+        Choices(2, 2, Loop("tap", 0), shifts=True),
+    ),
+    "shifted-pixels": (
+        Call(7, 3, {"padding": 2, "pad_mode": "reflect", **ROWS}, "float16", {"accumulate": True}),
+        Choices(4, 2, _CHANNELS, fastest=((_CHANNELS, 3),), shifts=True),
+    ),
 }
 
 
-def check_exchange(backend, name):
-    call, choices = EXCHANGES[name]
-    with mock.patch.object(search, "improved", return_value=choices):
-        for size in [(4, 9), (3, 43)]:
+def check_sharing(backend, name):
+    call, choices = SHARINGS[name]
+    for size, large in [((4, 9), search.LARGE), ((3, 43), 0)]:  # A large problem has more compiled in.
+        with mock.patch.multiple(search, improved=mock.Mock(return_value=choices), LARGE=large):
             call.check(backend, *size)
 
 
@@ -100,6 +118,6 @@ if __name__ == "__main__":
         for size in SIZES[:4]:
             each.check(sys.argv[1], *size)
         print(name, "ok")
-    for name in EXCHANGES:
-        check_exchange(sys.argv[1], name)
+    for name in SHARINGS:
+        check_sharing(sys.argv[1], name)
         print(name, "ok")

@@ -83,8 +83,8 @@ class SharedWords(NamedTuple):
 class KernelBuilder(Builder):
     widens_halves = narrows_halves = True
 
-    def __init__(self, dialect: Dialect, index: Kind, block: int) -> None:
-        self.dialect, self.index, self.block = dialect, index, block
+    def __init__(self, dialect: Dialect, index: Kind, block: int, least_blocks: int = 0) -> None:
+        self.dialect, self.index, self.block, self.least_blocks = dialect, index, block, least_blocks
         self.kinds: set[Kind] = set()
         self.unroll_loops: int | None = (
             1  # asked of the compiler for the loops that follow; None leaves it free
@@ -102,6 +102,7 @@ class KernelBuilder(Builder):
             entry=ENTRY,
             attributes=self._attributes,
             block=self.block,
+            least_blocks=self.least_blocks,
             buffers="".join(dialect.buffer.format(**entry) for entry in fields),
             index=TYPE_NAMES[self.index],
             count=self._late,

@@ -17,7 +17,7 @@ class Dialect(NamedTuple):
 
     name: str
     prelude: str
-    kernel: str  # {entry}, {attributes}, {block}, {buffers}, {index}, {count} of late numbers, {body}
+    kernel: str  # {entry}, {attributes}, {block}, {least_blocks}, {buffers}, {index}, {count} late, {body}
     buffer: str  # {name}, {const}, {binding}
     declaration: str  # inside the kernel, for each buffer
     thread: str  # {index}
@@ -54,7 +54,7 @@ static __device__ uint float_to_half(float value) {
 """,
     kernel="""\
 struct Late {{ {index} at[{count}]; }};
-extern "C" __global__ void __launch_bounds__({block}) {entry}({buffers}const Late late) {{
+extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({buffers}const Late late) {{
 {body}
 }}
 """,

@@ -95,7 +95,7 @@ class Runtime(ABC):
         return planning.plan(problem, self.abilities)
 
     def builder(self, job: planning.Job) -> KernelBuilder:
-        return KernelBuilder(self.dialect, job.index_kind, job.block)
+        return KernelBuilder(self.dialect, job.index_kind, job.block, job.least_blocks)
 
     def check(self, kinds: set[Kind]) -> None:  # noqa: B027 (an optional hook)
         """Refuse a kernel that computes with kinds the device lacks."""

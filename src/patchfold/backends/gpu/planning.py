@@ -27,6 +27,9 @@ from patchfold.core.view import MAX_ALIGNMENT, byte_span
 
 # What 32 bits count to, with room for the threads that fill the last block.
 _NARROW = 2**31 - 2**28
+# Told that so few threads will do, CUDA spends registers on keeping a col2im's loads in flight. Left to
+# itself it saves them, which only suits a thread with one plain sum.
+_FEW_THREADS = 512
 # Bytes. A longer stride hardly fits a load's constant offset, and suggests a part of an image, not a patch.
 _LONGEST_STEADY = 2**20
 
@@ -36,6 +39,7 @@ class Job(NamedTuple):
     threads: int
     index_kind: Kind
     block: int
+    least_blocks: int = 0  # that must fit on a multiprocessor together; 0 leaves it to the compiler
     loop_bodies: int = 1  # see `ShaderBuilder`
 
 
@@ -237,7 +241,9 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
         bias=tuple((loop, _step(problem.planes[loop.dim].bias, bias_size, bias_size)) for loop in planes),
         image=result.strides(every_loop),
     )
-    return Job(schedule, cast("int", mapping.threads), index, choices.block)
+    plain = classic or not (looped or choices.rotates or mapping.repeat > 1 or problem.pad_mode != "constant")
+    least_blocks = 0 if plain else _FEW_THREADS // choices.block
+    return Job(schedule, cast("int", mapping.threads), index, choices.block, least_blocks)
 
 
 def _fold_axis(problem: Problem, cols: _Side, span: Span) -> FoldAxis:
