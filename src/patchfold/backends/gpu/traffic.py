@@ -189,7 +189,9 @@ class _Counter:
         if self.step == 1:
             return 1
         first, *rest = self._box(threads)
-        return min(1, next((each.number for each in rest if each.loop == first.loop), 1) / self.step)
+        phases = next((each.number for each in rest if each.loop == first.loop), 1)
+        own = first.scale / self.step  # that each thread does
+        return min(1, phases * own / self.step)
 
     def _entries(self, spans: dict[Loop, float], phases: float) -> _Box:
         """Those that land on a box of the image."""
