@@ -1,15 +1,12 @@
 """From a problem to a GPU schedule."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from patchfold.backends.codegen import loops
-from patchfold.backends.codegen.axes import Window
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.codegen.late import Late
-from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import I32, I64, Kind
 from patchfold.backends.codegen.walks import classic_walk
 from patchfold.backends.gpu import search, tuning
@@ -19,6 +16,7 @@ from patchfold.backends.gpu.kernels.mapping import Threads
 from patchfold.backends.gpu.kernels.unfold import Unfold, UnfoldAxis
 from patchfold.backends.gpu.sharing import Dimension, depth_of, loaded_together, looped_axes, share
 from patchfold.backends.gpu.staging import result_name
+from patchfold.backends.gpu.strides import Side, window_of
 from patchfold.core.errors import BackendError
 from patchfold.core.narrowing import narrowed, without_idle_taper
 from patchfold.core.problem import Problem, Span, Views
@@ -30,8 +28,6 @@ _NARROW = 2**31 - 2**28
 # Told that so few threads will do, CUDA spends registers on keeping a col2im's loads in flight. Left to
 # itself it saves them, which only suits a thread with one plain sum.
 _FEW_THREADS = 512
-# Bytes. A longer stride hardly fits a load's constant offset, and suggests a part of an image, not a patch.
-_LONGEST_STEADY = 2**20
 
 
 class Job(NamedTuple):
@@ -114,54 +110,6 @@ def buffers(problem: Problem) -> tuple[Buffer, ...]:
     )
 
 
-class _Side(NamedTuple):
-    """An operand's strides. Those that are compiled in make constant offsets, which cost no instruction."""
-
-    problem: Problem
-    itemsize: int
-    stride: Callable[[Problem, Loop], int]
-    steady: int  # the longest that is compiled in
-
-    @staticmethod
-    def of(problem: Problem, name: str) -> "_Side":
-        """A large problem is worth a kernel for its number of channels, though not one for its size."""
-        itemsize, is_image = getattr(problem, name).dtype.itemsize, name == "image"
-        steps = [abs(span.image if is_image else span.window) for span in problem.spans]
-        steady = min(filter(None, steps), default=0) * search.is_large(problem)
-        stride = loops.image_stride if is_image else loops.cols_stride
-        return _Side(problem, itemsize, stride, max(itemsize, min(steady, _LONGEST_STEADY)))
-
-    def step(self, stride: int) -> int:
-        return _step(stride, self.itemsize, self.steady)
-
-    def strides(self, which: list[Loop]) -> tuple[tuple[Loop, int], ...]:
-        return tuple((loop, self.step(self.stride(self.problem, loop))) for loop in which)
-
-    def dimensions(self, which: list[Loop]) -> list[Dimension]:
-        """Outermost first."""
-        strides = {loop: self.stride(self.problem, loop) for loop in which}
-        found = [
-            Dimension(
-                loop,
-                loops.count_of(self.problem, loop),
-                stride,
-                loop.role == "tap" or abs(stride) < self.steady,
-            )
-            for loop, stride in strides.items()
-        ]
-        return sorted((each for each in found if each.size > 1), key=lambda each: -abs(each.stride))
-
-
-def _step(stride: int, itemsize: int, steady: float) -> int:
-    """A stride in elements."""
-    return stride // itemsize if abs(stride) <= steady else Late(stride // itemsize)
-
-
-def _window(problem: Problem, span: Span) -> Window:
-    window = Window.of(span.axis, problem.pad_mode)
-    return window._replace(before=span.axis.before) if search.is_large(problem) else window
-
-
 def _widened(problem: Problem) -> Problem:
     """An im2col of wider elements, where neighbours always move together."""
     deep = deepened(problem, MAX_ALIGNMENT // problem.cols.dtype.itemsize)
@@ -181,16 +129,12 @@ def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
     problem = max(
         _widened(problem), _widened(interleaved(problem)), key=lambda each: each.cols.dtype.itemsize
     )
-    itemsize, source, result = (
-        problem.cols.dtype.itemsize,
-        _Side.of(problem, "image"),
-        _Side.of(problem, "cols"),
-    )
+    source, result = Side.of(problem, "image"), Side.of(problem, "cols")
     every_loop = loops.loops_of(problem, "plane", "tap", "window")
     dimensions = result.dimensions(every_loop)
     choices = tuning.for_unfold(problem, [dimension.loop for dimension in dimensions])
     if abilities.shader:
-        choices = _for_shaders(choices, itemsize)
+        choices = _for_shaders(choices, result.itemsize)
     else:
         choices = search.improved(problem, dimensions, choices, abilities.exchanges)
     mapping, index = _mapped(problem, dimensions, choices, not abilities.shader and _padding_is_far(problem))
@@ -201,7 +145,7 @@ def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
         mapping=mapping,
         planes=source.strides(loops.loops_of(problem, "plane")),
         axes=tuple(
-            UnfoldAxis(_window(problem, span), source.step(span.image), span.axis.padded)
+            UnfoldAxis(window_of(problem, span), source.step(span.image), span.axis.padded)
             for span in problem.spans
         ),
         cols=result.strides(every_loop),
@@ -217,7 +161,7 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
     problem = deep if not classic and depth_of(deep, ("image", "cols")) > 1 else problem
     planes = loops.loops_of(problem, "plane")
     every_loop = loops.loops_of(problem, "plane", "element")
-    source, result = _Side.of(problem, "cols"), _Side.of(problem, "image")
+    source, result = Side.of(problem, "cols"), Side.of(problem, "image")
     dimensions = result.dimensions(every_loop)
     choices = tuning.CLASSIC if classic else tuning.for_fold(problem, [each.loop for each in dimensions])
     if abilities.shader:
@@ -227,7 +171,6 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
     mapping, index = _mapped(problem, dimensions, choices)
     axes = tuple(_fold_axis(problem, source, span) for span in problem.spans)
     looped = looped_axes(problem, choices.unrolled)
-    bias_size = 1 if types.bias is None else types.bias.itemsize
     schedule = Fold(
         buffers=buffers(problem),
         mapping=mapping,
@@ -238,7 +181,7 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
         lanes=loaded_together(problem, mapping),
         rotates=choices.rotates and looped < len(axes),
         cols=source.strides(planes),
-        bias=tuple((loop, _step(problem.planes[loop.dim].bias, bias_size, bias_size)) for loop in planes),
+        bias=Side.of(problem, "bias").strides(planes),
         image=result.strides(every_loop),
     )
     plain = classic or not (looped or choices.rotates or mapping.repeat > 1 or problem.pad_mode != "constant")
@@ -246,8 +189,7 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
     return Job(schedule, cast("int", mapping.threads), index, choices.block, least_blocks)
 
 
-def _fold_axis(problem: Problem, cols: _Side, span: Span) -> FoldAxis:
-    itemsize = 1 if problem.weights is None else problem.weights.dtype.itemsize
-    weight = _step(span.weight, itemsize, _LONGEST_STEADY if search.is_large(problem) else itemsize)
+def _fold_axis(problem: Problem, cols: Side, span: Span) -> FoldAxis:
+    weight = Side.of(problem, "weights").step(span.weight)
     walk = None if problem.algorithm == "auto" else classic_walk(problem.algorithm, span.axis)
-    return FoldAxis(_window(problem, span), cols.step(span.tap), cols.step(span.window), weight, walk)
+    return FoldAxis(window_of(problem, span), cols.step(span.tap), cols.step(span.window), weight, walk)
