@@ -74,7 +74,8 @@ def transpose(
                 if splits:
                     _split(b, size, records._replace(address=narrow), step, fields._replace(address=wide))
                 else:
-                    _merge(b, size, fields._replace(address=wide), records._replace(address=narrow))
+                    sources = [wide + at * fields.pitch for at in range(size.fields)]
+                    _merge(b, size, sources, fields.dtype, records._replace(address=narrow))
 
     fits = (b.value(counts[0]) >= block.records) & (b.value(counts[1]) >= block.fields)
     with b.either(fits, likely=True) as (large, small):
@@ -82,6 +83,18 @@ def transpose(
             blocks(block)
         with small:
             blocks(Block(1, 1))
+
+
+def merge_scattered(
+    b: VectorBuilder, block: Block, counts: tuple[Index, int], records: Side, field_at: Callable[[Index], Index]
+) -> None:
+    """Merge fields that are not evenly spaced. There must be a whole block of each count."""
+    itemsize = records.dtype.itemsize
+    for field in _starts(b, counts[1], block.fields):
+        firsts = [field_at(field + at) for at in range(block.fields)]
+        for record in _starts(b, counts[0], block.records):
+            target = records._replace(address=records.address + record * records.pitch + field * itemsize)
+            _merge(b, block, [first + record * itemsize for first in firsts], records.dtype, target)
 
 
 def _starts(b: VectorBuilder, count: Index, width: int) -> Iterator[Index]:
@@ -123,12 +136,8 @@ def fields_of(b: VectorBuilder, records: Sequence[Value], convert: Callable[[Val
     return _zipped(b, vectors, block.fields, block.fields)
 
 
-def _merge(b: VectorBuilder, block: Block, fields: Side, records: Side) -> None:
-    dtype = fields.dtype
-    vectors = [
-        memory.load(b, fields.address + at * fields.pitch, dtype, block.records, dtype.itemsize)
-        for at in range(block.fields)
-    ]
+def _merge(b: VectorBuilder, block: Block, fields: Sequence[Index], dtype: DType, records: Side) -> None:
+    vectors = [memory.load(b, address, dtype, block.records, dtype.itemsize) for address in fields]
     if block.packed:
         b.store(records.address, b.interleave(vectors))
         return

@@ -87,11 +87,13 @@ class Staging(NamedTuple):
 
 
 class Relay(NamedTuple):
-    """A row of totals is transposed into the image's order before it is finished."""
+    """A row of totals is transposed into the image's order."""
 
     across: Loop | None  # the plane that changes places with the row; None if only phases are merged
     block: Block
     pitch: Index  # in the row buffer: of the plane if it comes out outermost, and else of the row
+    finished: bool  # the totals are finished first, so that only the image's own bits are transposed
+    joined: int | None  # if the phases and a short plane are transposed as one, the plane's size
 
 
 class FoldLayout(NamedTuple):

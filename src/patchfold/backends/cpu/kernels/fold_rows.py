@@ -1,9 +1,6 @@
 """Finishing a tile of totals: bring each row into the image's order, apply the epilogue, and write it.
 
-phase 0   a c e      merge                  finish
-phase 1   b d f      ----->   a b c d e f   ----->   image row
-
-If the totals and the image are dense along different dimensions, the row is transposed with that plane.
+Where the image's elements are narrower than the totals, the epilogue comes first and leaves less to transpose.
 """
 
 from collections.abc import Iterator
@@ -16,8 +13,9 @@ from patchfold.backends.cpu import memory
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame
 from patchfold.backends.cpu.kernels.fold_layout import FoldLayout, Tile
-from patchfold.backends.cpu.transposing import Side, transpose
+from patchfold.backends.cpu.kernels.fold_relay import Source, reorder
 from patchfold.backends.cpu.writer import LineWriter
+from patchfold.core import dtypes
 
 
 class _Row(NamedTuple):
@@ -39,6 +37,10 @@ class RowFinisher:
         self.writer = LineWriter(b, frame.scratch, layout.types.image) if layout.streaming else None
         self.itemsize = folder.kind.bits // 8
         self.lanes = b.lanes_of(self.itemsize)
+        # Narrowing two vectors into one takes half the shuffles of narrowing each.
+        self.width = self.lanes * (2 if layout.types.image.itemsize < self.itemsize else 1)
+        self.early = layout.relay is not None and layout.relay.finished
+        self.word = layout.types.image.itemsize if self.early else self.itemsize  # in the row buffer
 
     def close(self) -> None:
         if self.writer is not None:
@@ -47,7 +49,8 @@ class RowFinisher:
     @property
     def _merges_only(self) -> bool:
         """Whether all that a row needs is to have its phases merged."""
-        return self.layout.phases > 1 and (self.layout.relay is None or self.layout.relay.across is None)
+        relay = self.layout.relay
+        return self.layout.phases > 1 and (relay is None or (relay.across is None and not self.early))
 
     def merge_divisors(self, tile: Tile) -> None:
         """In place, if that is all they need: they serve many tiles."""
@@ -100,10 +103,10 @@ class RowFinisher:
         """The row and the plane across it, if any, as they are finished: the run comes last."""
         layout, relay = self.layout, self.layout.relay
         if not across:
-            return [row]
+            return [(row[0], row[1]._replace(totals=self.word)) if self.early else row]
         (plane,) = across
         if relay is not None:
-            pitches = (relay.pitch, self.itemsize) if layout.finishes_along else (self.itemsize, relay.pitch)
+            pitches = (relay.pitch, self.word) if layout.finishes_along else (self.word, relay.pitch)
             row, plane = (
                 (count, steps._replace(totals=pitch, divisors=pitch))
                 for (count, steps), pitch in zip((row, plane), pitches, strict=True)
@@ -128,62 +131,60 @@ class RowFinisher:
         first = cells.origin if layout.phases > 1 else cells.first
         totals: Index = self.frame.scratch + scratch.rows
         divisors, (planes, steps) = totals + scratch.row_bytes, across[0] if across else (1, _Row(0, 0, 0, 0))
-        self._relay(cells.stop - first, planes, row.totals, steps.totals, totals)
+        count = cells.stop - first
+        if self.early:
+            reorder(self.b, layout, count, planes, self._finished(count, planes, row, steps, divisors), totals)
+        else:
+            self._relay(count, planes, row.totals, steps.totals, totals)
         if self._merges_only:
             divisors = row.divisors
-        elif layout.types.needs_divisor:
-            self._relay(cells.stop - first, planes, row.divisors, steps.divisors, divisors)
-        pitch = layout.relay.pitch if layout.relay and layout.finishes_along else self.itemsize
+        elif layout.types.needs_divisor and not self.early:
+            self._relay(count, planes, row.divisors, steps.divisors, divisors)
+        pitch = layout.relay.pitch if layout.relay and layout.finishes_along else self.word
         skipped = (cells.first - first) * pitch
         return row._replace(totals=totals + skipped, divisors=divisors + skipped)
 
-    def _relay(self, count: Index, planes: Index, source: Index, plane_pitch: Index, target: Index) -> None:
-        b, layout, relay = self.b, self.layout, self.layout.relay
-        words, phases, phase_pitch = (
-            layout.types.arithmetic.accumulator,
-            layout.phases,
-            layout.scratch.phase_pitch,
-        )
-        if relay is None:
-            self._interleave(count, source, target)
-            return
-        # Scratch has room for a whole block, however short the row.
-        cells = b.maximum((count + phases - 1) // phases, relay.block.records)
-        if relay.across is None:
-            records, fields = Side(target, phases * self.itemsize, words), Side(source, phase_pitch, words)
-            transpose(b, relay.block, (cells, phases), records, fields, splits=False)
-        elif relay.across == layout.depth:
-            records = Side(source, layout.axes[layout.row_axis].pitch, words)
-            transpose(b, relay.block, (count, planes), records, Side(target, relay.pitch, words), splits=True)
-        else:
-            for phase in b.loop(0, phases):
-                records = Side(target + phase * relay.pitch, phases * relay.pitch, words)
-                fields = Side(source + phase * phase_pitch, plane_pitch, words)
-                transpose(b, relay.block, (cells, planes), records, fields, splits=False)
+    def _relay(self, count: Index, planes: Index, address: Index, plane_pitch: Index, target: Index) -> None:
+        """Of totals or divisors."""
+        layout = self.layout
+        pitches = layout.axes[layout.row_axis].pitch, layout.scratch.phase_pitch, plane_pitch
+        reorder(self.b, layout, count, planes, Source(address, layout.types.arithmetic.accumulator, *pitches), target)
 
-    def _interleave(self, count: Index, source: Index, target: Index) -> None:
-        b, phases, lanes = self.b, self.layout.phases, self.lanes
-        for cell in b.loop(0, (count + phases - 1) // phases, lanes):
-            first = source + cell * self.itemsize
-            vectors = [
-                b.load(first + phase * self.layout.scratch.phase_pitch, self.folder.kind, lanes)
-                for phase in range(phases)
-            ]
-            b.store(target + cell * phases * self.itemsize, b.interleave(vectors))
+    def _finished(self, count: Index, planes: Index, row: _Row, steps: _Row, buffer: Index) -> Source:
+        """Finish a row as it lies, all of its phases and its depth in one run, and close up its planes."""
+        b, layout, words = self.b, self.layout, dtypes.native(self.layout.types.image)
+        cell_pitch, phase_pitch = (
+            pitch // (self.itemsize // words.itemsize)
+            for pitch in (layout.axes[layout.row_axis].pitch, layout.scratch.phase_pitch)
+        )
+        size = layout.phases * phase_pitch if layout.phases > 1 else count * cell_pitch
+        # Upward, so that each run replaces what the last one wrote past its end.
+        for plane in b.loop(0, planes if layout.depth is None else 1):
+            at = row.advanced(plane, steps)
+            for start in b.loop(0, size // words.itemsize, self.width):
+                bits = self._result(at.advanced(start, _Row(0, 0, self.itemsize, self.itemsize)), self.width)
+                memory.store(b, buffer + plane * size + start * words.itemsize, words, bits, words.itemsize)
+        return Source(buffer, words, cell_pitch, phase_pitch, size)
 
     def _load(self, address: Index, width: int, step: Index) -> Value:
         return memory.load(self.b, address, self.layout.types.arithmetic.accumulator, width, step).bits_as(
             self.folder.kind
         )
 
+    def _result(self, at: _Row, width: int, steps: _Row | None = None, old: Value | None = None) -> Value:
+        types, steps = self.layout.types, steps or _Row(0, 0, self.itemsize, self.itemsize)
+        divisors = self._load(at.divisors, width, steps.divisors) if types.needs_divisor else None
+        bias = None if types.bias is None else memory.load(self.b, at.bias, types.bias, width, steps.bias)
+        return self.folder.finish(self._load(at.totals, width, steps.totals), divisors, bias, old)
+
     def _finish_run(self, count: Index, row: _Row, steps: _Row) -> None:
         b, types = self.b, self.layout.types
 
         def finished(start: Index, width: int, old: Value | None = None) -> Value:
             at = row.advanced(start, steps)
-            divisors = self._load(at.divisors, width, steps.divisors) if types.needs_divisor else None
-            bias = None if types.bias is None else memory.load(b, at.bias, types.bias, width, steps.bias)
-            return self.folder.finish(self._load(at.totals, width, steps.totals), divisors, bias, old)
+            if self.early:
+                return memory.load(b, at.totals, dtypes.native(types.image), width, steps.totals)
+            return self._result(at, width, steps, old)
 
         def peek(start: Index, width: int) -> Value | None:
             if not types.arithmetic.accumulate:
@@ -198,7 +199,4 @@ class RowFinisher:
         if self.writer is not None:
             self.writer.write(row.image, count, finished)
         else:
-            # Narrowing two vectors into one takes half the shuffles of narrowing each.
-            memory.cover(
-                b, count, self.lanes * (2 if types.image.itemsize < self.itemsize else 1), store, peek
-            )
+            memory.cover(b, count, b.lanes_of(self.word) if self.early else self.width, store, peek)

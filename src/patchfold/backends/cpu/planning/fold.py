@@ -89,12 +89,13 @@ def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
     if strategy.stages:  # Some windows on.
         return Reading(distance=Late(math.ceil(_PREFETCHED_PIECES / piece) * strategy.row_span.window))
     # Some rounds on, in the innermost loop that steps from one piece to another.
-    stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece and x.role != "window"]
-    if not stepping or piece >= _PREFETCHED_PIECES:
+    stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece]
+    if not stepping or (piece >= _PREFETCHED_PIECES and stepping[-1].role != "window"):
         return Reading(distance=_PREFETCH_BYTES)
     loop = stepping[-1]
     downward = loop.role == "tap" and order.index(loop) < order.index(Loop("window", loop.dim))
-    rounds = max(math.ceil(_PREFETCHED_PIECES / piece), strategy.row_shape.kernel * strategy.fused)
+    taps = strategy.row_shape.kernel * (strategy.fused and loop.role != "window")
+    rounds = max(math.ceil(_PREFETCHED_PIECES / piece), taps)
     return Reading(distance=Late(rounds * strategy.cols(loop) * (-1 if downward else 1)))
 
 

@@ -21,6 +21,8 @@ _CARRIED_EXTENT = 16
 _MANY_TILES = 32
 # Up to this many phases are merged by shuffling whole vectors.
 _SHUFFLED_PHASES = 4
+# A plane this short leaves the blocks of a transposition part empty, unless the phases join it.
+_JOINED_BYTES = 48
 
 
 class Tiles:
@@ -133,15 +135,30 @@ class Tiles:
         across = None if strategy.finishes_along == depth else strategy.finishes_along or depth
         if across is None and strategy.phases <= _SHUFFLED_PHASES:
             return None
-        fields = strategy.phases if across is None else self.sizes[across]
-        cells = self.sizes[strategy.row] if depth else max(cells, _SHUFFLED_PHASES)
-        packed = across is None or (self.is_whole(across) and (across == depth or strategy.phases == 1))
-        block = Block.of(cells, fields, strategy.itemsize, strategy.target.vector_bytes, packed) or Block(
-            1, 1
-        )
+        finished = self._finishes_first(across)
+        word = strategy.types.image.itemsize if finished else strategy.itemsize
+        vector_bytes = strategy.target.vector_bytes
         if across is not None and across == depth:
-            return Relay(across, block, strategy.baking.size(off_page(cells * strategy.itemsize)))
-        return Relay(across, block, strategy.baking.step(fields * strategy.itemsize))
+            cells = self.sizes[strategy.row]
+            block = Block.of(cells, self.sizes[across], word, vector_bytes, self.is_whole(across))
+            pitch = strategy.baking.size(off_page(cells * word))
+            return Relay(across, block or Block(1, 1), pitch, finished, None)
+        planes = 1 if across is None else self.sizes[across]
+        joins = strategy.phases > 1 and 1 < planes * word <= _JOINED_BYTES and across is not None
+        fields = planes * (strategy.phases if joins or across is None else 1)
+        packed = across is None or joins or (self.is_whole(across) and strategy.phases == 1)
+        block = Block.of(max(cells, _SHUFFLED_PHASES), fields, word, vector_bytes, packed)
+        pitch = (fields if across is None else planes) * word
+        known = joins or (self.tuning.is_large(self.problem) and self.is_whole(across))
+        pitch = pitch if known else strategy.baking.step(pitch)
+        return Relay(across, block or Block(1, 1), pitch, finished, planes if joins else None)
+
+    def _finishes_first(self, across: Loop | None) -> bool:
+        """That saves transposing wide totals, or divisors. It cannot use what lies in the image's order."""
+        types = self.strategy.types
+        saves = types.image.itemsize < self.strategy.itemsize or (types.needs_divisor and across is not None)
+        fits = types.image.itemsize <= self.strategy.itemsize
+        return saves and fits and types.bias is None and not types.arithmetic.accumulate
 
     @property
     def short_plane_bytes(self) -> int:
