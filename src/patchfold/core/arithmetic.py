@@ -43,7 +43,7 @@ class Arithmetic(NamedTuple):
     @property
     def moves(self) -> bool:
         """No element has more than one entry, and the accumulator holds its bits."""
-        return self.accumulator.itemsize < 4
+        return self.accumulator.itemsize < 4 and self.accumulator.kind == "u"
 
 
 def result_type(cols: DType, reduce: str, dtype: DType | None, out: DType | None) -> DType:

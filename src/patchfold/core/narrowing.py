@@ -82,6 +82,17 @@ def _for_integers(problem: Problem, arithmetic: Arithmetic, most: int, divides_e
     return narrow._replace(quotient=np.dtype(np.float32 if single else np.float64))
 
 
+def in_half_words(problem: Problem) -> Problem:
+    """Few enough bytes are summed in 16 bits, of which a vector holds twice as many."""
+    arithmetic = problem.arithmetic
+    if arithmetic is None or arithmetic.accumulator != np.int32 or problem.cols.dtype.itemsize > 1:
+        return problem
+    lowest, highest = dtypes.integer_range(problem.cols.dtype)
+    if most_contributions(problem) * max(-lowest, highest) >= 2**15:
+        return problem
+    return problem._replace(arithmetic=arithmetic._replace(accumulator=np.dtype(np.int16)))
+
+
 def as_bits(problem: Problem) -> Problem:
     """A col2im that only moves narrow elements keeps them as they are stored; see `Arithmetic.moves`."""
     arithmetic, dtype = problem.arithmetic, dtypes.native(problem.cols.dtype)

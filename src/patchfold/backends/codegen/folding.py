@@ -45,8 +45,7 @@ class Folder:
     def __init__(self, b: Builder, types: FoldTypes) -> None:
         self.b, self.types, self.arithmetic = b, types, types.arithmetic
         self.kind = formats.number_kind(self.arithmetic.accumulator)
-        if self.arithmetic.moves:
-            self.kind = Kind("uint", 8 * self.arithmetic.accumulator.itemsize)
+        self.kind = self.kind._replace(bits=8 * self.arithmetic.accumulator.itemsize)
 
     @property
     def identity(self) -> float:

@@ -9,7 +9,7 @@ from patchfold.backends.cpu.planning import blocks, fold, general, mirrors, plan
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.geometry import Axis
-from patchfold.core.narrowing import as_bits, narrowed, without_idle_taper
+from patchfold.core.narrowing import as_bits, in_half_words, narrowed, without_idle_taper
 from patchfold.core.problem import Problem
 from patchfold.core.simplify import simplify
 
@@ -38,7 +38,7 @@ def _unfold(problem: Problem, target: Target, tuning: Tuning) -> Job:
 
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
     """With constant padding."""
-    problem = as_bits(problem)
+    problem = in_half_words(as_bits(problem))
     if FoldTypes.of(problem).two_words:
         return [(problem, general.fold(problem))]
     if direct := blocks.plan(problem, tuning):

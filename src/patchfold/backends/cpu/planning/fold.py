@@ -172,5 +172,7 @@ def _axis(tiles: Tiles, loop: Loop, pitch: int) -> TiledAxis:
     image, tap, window, weight = (stride if baking.tiny else baking.step(stride) for stride in span[1:])
     if loop != strategy.row or not tiles.is_whole(strategy.depth):
         pitch = baking.size(pitch)
+    if loop == strategy.row and strategy.stages:  # Each record of a block would hold a register otherwise.
+        window = span.window
     shape = strategy.row_shape if loop == strategy.row else baking.window(span)
     return TiledAxis(shape, tiling, image, tap, window, weight, pitch, halo)

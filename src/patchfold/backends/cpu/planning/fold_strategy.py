@@ -38,6 +38,10 @@ _WIDE_STRIDE = 32
 _SMALL_PATCH = 64
 # Widening and adding so few bytes costs more than transposing them, if a row has this many windows.
 _TINY_RUN_BYTES, _LONG_ROW = 12, 48
+# So does adding runs of two, unless a loop over this many planes goes around them.
+_MANY_PLANES = 16
+# The stores of a channels-last patch of up to so many entries are still under way for the next window.
+_STALLING_PIXELS = 24
 
 
 def _gathered_row(problem: Problem) -> int:
@@ -116,9 +120,16 @@ class Strategy:
         return fuses and axis.windows >= _SHORT_RUN and 2 * least <= tuning.stage
 
     def _has_tiny_runs(self) -> bool:
-        run = math.prod(map(self.count, self.patch[-2:] if self._merges() else self.patch[-1:]))
+        merges, depth = self._merges(), self.nest.depth
+        run = math.prod(map(self.count, self.patch[-2:] if merges else self.patch[-1:]))
         adjacent = self.problem.spans[self.nest.major.dim].axis.dilation == 1
-        stalls = math.prod(map(self.count, self.patch)) <= _SHORT_RUN  # Each window waits for the last.
+        planes = math.prod(self.count(loop) for loop in self.patch if loop.role == "plane")
+        # The vector of such a pixel overlaps the next pixel, which then waits for its store.
+        ragged = depth is not None and not merges and run < _SHORT_RUN and run.bit_count() > 1
+        if (run <= 2 and planes < _MANY_PLANES) or (adjacent and ragged):
+            return True
+        # Each window waits for the last.
+        stalls = math.prod(map(self.count, self.patch)) <= (_SHORT_RUN if depth is None else _STALLING_PIXELS)
         narrow = (
             self.types.cols.itemsize < self.itemsize and run * self.types.cols.itemsize <= _TINY_RUN_BYTES
         )

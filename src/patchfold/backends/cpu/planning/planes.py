@@ -3,6 +3,7 @@
 import math
 
 from patchfold.backends.codegen.late import Late
+from patchfold.backends.codegen.values import ceil_power_of_two
 from patchfold.backends.cpu.frame import Job, Tiling
 from patchfold.backends.cpu.kernels.fold_planes import MASKS_OFFSET, FoldPlanes
 from patchfold.backends.cpu.kernels.fold_taps import most_shift
@@ -19,6 +20,8 @@ _MOST_TAPS = 25
 _MOST_WRITTEN_OUT = 160
 # Totals that stay in registers: half of those that AVX2 has.
 _VECTORS = 8
+# A short row takes a narrower vector, which some processors load and add in half the time.
+_LEAST_LANES = 8
 # The last plane goes one element at a time, which must not show.
 _LEAST_PLANES = 256
 
@@ -30,12 +33,14 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
         return None
     rows, row = (strategy.baking.window(span) for span in problem.spans)
     axis, planes = problem.spans[1].axis, problem.planes[0].size - 1
-    vectors = -(-axis.size // (axis.stride * strategy.lanes))
+    cells = -(-axis.size // axis.stride)
+    width = min(strategy.lanes, max(_LEAST_LANES, ceil_power_of_two(cells)))
+    vectors = -(-cells // width)
     # The widest group among those that waste least of a row.
     at_a_time = min(
         range(1, max(1, _VECTORS // axis.stride) + 1), key=lambda count: (-vectors % count, -count)
     )
-    lanes = at_a_time * strategy.lanes
+    lanes = at_a_time * width
     loads = problem.spans[0].axis.size * rows.most_taps * row.kernel * vectors
     at_once = strategy.baking.tiny and problem.planes[0].image <= BURST_BYTES and loads <= _MOST_WRITTEN_OUT
     if (lanes + 1 + axis.before + axis.size) * problem.cols.dtype.itemsize > problem.planes[0].cols:

@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
     read_ahead: int = 32 * 2**10
     # Up to so many entries on mirrored elements, for each element of the image, those cost less one by one
     # than a second pass over all.
-    thin_border: float = 0.2
+    thin_border: float = 0.04
     # A large problem compiles in a row of up to so many windows, which then needs no loop.
     few_windows: int = 16
     # Whether to use the general schedules for everything.
