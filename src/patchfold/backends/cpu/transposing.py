@@ -86,7 +86,11 @@ def transpose(
 
 
 def merge_scattered(
-    b: VectorBuilder, block: Block, counts: tuple[Index, int], records: Side, field_at: Callable[[Index], Index]
+    b: VectorBuilder,
+    block: Block,
+    counts: tuple[Index, int],
+    records: Side,
+    field_at: Callable[[Index], Index],
 ) -> None:
     """Merge fields that are not evenly spaced. There must be a whole block of each count."""
     itemsize = records.dtype.itemsize

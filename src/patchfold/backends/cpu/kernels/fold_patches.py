@@ -33,6 +33,8 @@ class PatchAdder(RunAdder):
             # The last vector starts early, and leaves out the channels that are done or another tile's.
             early = b.maximum(first + lanes - size, 0) if ragged else 0
             group = self._advanced(cursor, layout.depth, first - early, tile)
+            if self.ahead is not None and not shares and len(inner) == len(layout.axes):
+                self.ahead.reach(group.cols)  # A whole window's prefetches would be too long a burst.
             counted = b.lane_numbers(I32, lanes) >= b.value(early).to(I32) if ragged else True
             for start in range(0, len(taps), TAP_GROUP):
                 done = max(0, start + TAP_GROUP - len(taps))  # Likewise the last group of taps.

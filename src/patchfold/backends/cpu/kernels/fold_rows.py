@@ -14,6 +14,7 @@ from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame
 from patchfold.backends.cpu.kernels.fold_layout import FoldLayout, Tile
 from patchfold.backends.cpu.kernels.fold_relay import Source, reorder
+from patchfold.backends.cpu.target import LINE
 from patchfold.backends.cpu.writer import LineWriter
 from patchfold.core import dtypes
 
@@ -133,7 +134,9 @@ class RowFinisher:
         divisors, (planes, steps) = totals + scratch.row_bytes, across[0] if across else (1, _Row(0, 0, 0, 0))
         count = cells.stop - first
         if self.early:
-            reorder(self.b, layout, count, planes, self._finished(count, planes, row, steps, divisors), totals)
+            reorder(
+                self.b, layout, count, planes, self._finished(count, planes, row, steps, divisors), totals
+            )
         else:
             self._relay(count, planes, row.totals, steps.totals, totals)
         if self._merges_only:
@@ -148,7 +151,14 @@ class RowFinisher:
         """Of totals or divisors."""
         layout = self.layout
         pitches = layout.axes[layout.row_axis].pitch, layout.scratch.phase_pitch, plane_pitch
-        reorder(self.b, layout, count, planes, Source(address, layout.types.arithmetic.accumulator, *pitches), target)
+        reorder(
+            self.b,
+            layout,
+            count,
+            planes,
+            Source(address, layout.types.arithmetic.accumulator, *pitches),
+            target,
+        )
 
     def _finished(self, count: Index, planes: Index, row: _Row, steps: _Row, buffer: Index) -> Source:
         """Finish a row as it lies, all of its phases and its depth in one run, and close up its planes."""
@@ -196,6 +206,9 @@ class RowFinisher:
                 b, row.image + start * steps.image, types.image, finished(start, width, old), steps.image
             )
 
+        if self.layout.next_row is not None:
+            for offset in b.loop(0, count * steps.image, LINE):
+                b.prefetch(row.image + self.layout.next_row + offset)
         if self.writer is not None:
             self.writer.write(row.image, count, finished)
         else:

@@ -46,6 +46,7 @@ def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -
     order, run = strategy.order(tiles.is_whole(strategy.depth))
     (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
     lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
+    streaming = _streams(tiles, counts, sizes)
     schedule = FoldTiles(
         types=strategy.types,
         planes=tuple(_plane(tiles, loop, pitches[loop]) for loop in loops.loops_of(problem, "plane")),
@@ -66,7 +67,8 @@ def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -
         relay=tiles.relay(),
         finishes_along=strategy.finishes_along,
         dense_rows=tiles.dense_rows(),
-        streaming=_streams(tiles, counts, sizes),
+        streaming=streaming,
+        next_row=None if streaming else _next_row(tiles),
         reading=_reading(tiles, order),
         scratch=scratch,
     )
@@ -149,6 +151,20 @@ def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> b
         >= (LINE if strategy.depth in (None, depth) else tiles.tuning.scattered_piece)
         and tiles.tuning.streams(problem, pieces[-1])
     )
+
+
+def _next_row(tiles: Tiles) -> Late | None:
+    """A row goes to every channel in turn, which makes more streams than the hardware follows."""
+    strategy, problem = tiles.strategy, tiles.problem
+    scattered = strategy.depth is not None and strategy.finishes_along is None
+    if not (
+        scattered
+        and tiles.tuning.is_large(problem)
+        and strategy.row_span.image == problem.image.dtype.itemsize
+    ):
+        return None
+    row = strategy.row.dim
+    return Late(problem.spans[row - 1].image if row else tiles.sizes[strategy.row] * strategy.row_span.image)
 
 
 def _plane(tiles: Tiles, loop: Loop, pitch: int) -> TiledPlane:

@@ -34,6 +34,8 @@ _LINED_RUN_BYTES = 128
 _GROUP_BYTES = 640
 # Staging a large image pays if each element is then copied more often than this.
 _STAGED_COPIES = 4
+# Sooner if runs are this short: in place, each has a prefetch of its own, and a ragged one takes two copies.
+_TINY_RUN_BYTES = 8
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> Job:
@@ -99,8 +101,12 @@ class _Planner:
         length = self.counts[innermost] * (self.counts[self.nest.major] if self._merges(direct=True) else 1)
         step = loops.image_stride(self.problem, innermost)
         if large:  # Reading in place lets the reads and the writes overlap.
-            few = self.problem.cols_elements <= _STAGED_COPIES * self.problem.image_elements
-            return not self.staging.padded and few and step == self.itemsize == self._cols(innermost)
+            tiny = length * self.itemsize <= _TINY_RUN_BYTES
+            few = self.problem.cols_elements <= (2 if tiny else _STAGED_COPIES) * self.problem.image_elements
+            ragged = tiny and length.bit_count() > 1
+            return (
+                not (self.staging.padded or ragged) and few and step == self.itemsize == self._cols(innermost)
+            )
         dense = abs(step) == self.itemsize
         # Staging prepares elements for several taps to read; with one tap it would only be a second copy.
         once = all(span.axis.kernel == 1 for span in self.problem.spans) and self.nest.depth is None
