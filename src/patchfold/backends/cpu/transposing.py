@@ -61,12 +61,16 @@ def transpose(
     step: int = 1,
     before_block: Callable[[Index, Index], None] = lambda record, field: None,
 ) -> None:
-    """``counts`` are the records and the fields. Within a record that is split, fields are ``step`` apart."""
+    """``counts`` are the records and the fields. Within a record that is split, fields are ``step`` apart.
+
+    If the fields to merge are known to be fewer than a block's, zeros may be written for the rest.
+    """
     itemsize = records.dtype.itemsize
+    present = min(block.fields, counts[1]) if isinstance(counts[1], int) and not splits else block.fields
 
     def blocks(size: Block) -> None:
         for record in _starts(b, counts[0], size.records):
-            for field in _starts(b, counts[1], size.fields):
+            for field in _starts(b, counts[1], min(size.fields, present)):
                 if size == block:
                     before_block(record, field)
                 narrow = records.address + record * records.pitch + field * (step * itemsize)
@@ -74,10 +78,10 @@ def transpose(
                 if splits:
                     _split(b, size, records._replace(address=narrow), step, fields._replace(address=wide))
                 else:
-                    sources = [wide + at * fields.pitch for at in range(size.fields)]
+                    sources = [wide + at * fields.pitch for at in range(min(size.fields, present))]
                     _merge(b, size, sources, fields.dtype, records._replace(address=narrow))
 
-    fits = (b.value(counts[0]) >= block.records) & (b.value(counts[1]) >= block.fields)
+    fits = (b.value(counts[0]) >= block.records) & (b.value(counts[1]) >= present)
     with b.either(fits, likely=True) as (large, small):
         with large:
             blocks(block)
@@ -142,6 +146,7 @@ def fields_of(b: VectorBuilder, records: Sequence[Value], convert: Callable[[Val
 
 def _merge(b: VectorBuilder, block: Block, fields: Sequence[Index], dtype: DType, records: Side) -> None:
     vectors = [memory.load(b, address, dtype, block.records, dtype.itemsize) for address in fields]
+    vectors += [b.value(0, vectors[0])] * (block.fields - len(fields))
     if block.packed:
         b.store(records.address, b.interleave(vectors))
         return

@@ -5,7 +5,7 @@ import math
 from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.cpu.frame import Job
-from patchfold.backends.cpu.planning import blocks, fold, general, mirrors, planes, unfold
+from patchfold.backends.cpu.planning import blocks, fold, general, mirrors, phases, planes, unfold
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.geometry import Axis
@@ -46,6 +46,8 @@ def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Proble
     if most := planes.plan(problem, target, tuning):
         last = problem.some_planes(0, range(problem.planes[0].size)[-1:])
         return [(problem, most), (last, general.fold(last))]
+    if wide := phases.plan(problem, target, tuning):
+        return [(problem, wide)]
     return [(problem, fold.plan(problem, target, tuning))]
 
 

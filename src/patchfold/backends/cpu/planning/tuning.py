@@ -41,6 +41,8 @@ class Tuning(NamedTuple):
     thin_border: float = 0.04
     # A large problem compiles in a row of up to so many windows, which then needs no loop.
     few_windows: int = 16
+    # Flat windows are given up if their best tile takes this long, over the time to move its bytes.
+    poor_tile: float = 2.5
     # Whether to use the general schedules for everything.
     elementwise: bool = False
 
