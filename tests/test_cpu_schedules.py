@@ -34,7 +34,9 @@ SMALL = Tuning(
     ordered_piece=32,
     stream=64,
     read_ahead=64,
+    poor_tile=0,
 )
+FLAT = SMALL._replace(poor_tile=10**4)
 CACHED = SMALL._replace(streaming=2**40)
 GENERAL = Tuning(elementwise=True)
 
@@ -131,6 +133,22 @@ SCHEDULES = {
         (2, 9),
         {"stride": (2, 7), "padding": 4, "pad_mode": "wrap"},
     ),
+    "flat-windows": (
+        "im2col",
+        FLAT,
+        named("UnfoldFlat", whole_rows=True, streaming=True),
+        2,
+        (2, 5),
+        {"stride": (2, 6), "padding": (1, 3)},
+    ),
+    "flat-pixels": (
+        "im2col",
+        FLAT,
+        named("UnfoldFlat"),
+        2,
+        (3, 19),
+        {"stride": (2, 8), "padding": (1, 9), "pad_mode": "reflect", "channels_last": True},
+    ),
     "copy-each": ("im2col", GENERAL, named("UnfoldElementwise"), 2, 3, {"padding": 1}),
     "taps": ("col2im", SMALL, named("FoldTiles", fused=True, streaming=True), 2, 3, {"padding": 1}),
     "many-taps": ("col2im", CACHED, named("FoldTiles", fused=True), 1, (2, 19), {"padding": 9}),
@@ -172,6 +190,23 @@ SCHEDULES = {
     "small-pixels": ("col2im", SMALL, lambda schedule: schedule.loops[-2].role == "window", 2, 2, LAST),
     "merge-planes": ("col2im", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
     "merge-phases": ("col2im", SMALL, transposes(None), 1, (2, 9), {"stride": (1, 7), "padding": 4}),
+    "shifts": ("col2im", FLAT, named("FoldPhases"), 2, (3, 13), {"stride": (2, 6), "padding": (3, 7)}),
+    "shifted-pixels": (
+        "col2im",
+        FLAT,
+        lambda schedule: named("FoldPhases")(schedule) and schedule.axes[-1].phases.tile,
+        37,
+        (2, 5),
+        {"stride": 3, "padding": 2, "channels_last": True},
+    ),
+    "joined-phases": (
+        "col2im",
+        SMALL,
+        lambda schedule: schedule.relay.joined,
+        3,
+        (2, 3),
+        {"stride": (1, 5), "dilation": 2, "channels_last": True},
+    ),
     "lone-entries": (
         "col2im",
         SMALL,
@@ -331,6 +366,41 @@ def test_rows_of_few_windows(level, dtype, reduce, kernel, stride, padding):
             check(functools.partial(plan.col2im, reduce=reduce), cols, image)
     rows = [each.axes[-1].shape.windows for each in schedules if named("FoldTiles")(each)]
     assert [isinstance(count, late.Late) for count in rows[-4:]] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("uint8", {"reduce": "mean"}),
+        ("int16", {"reduce": "mean", "weights": "hann"}),
+        ("float16", {"reduce": "wola", "weights": "gaussian"}),
+        ("float64", {}),
+    ],
+)
+@pytest.mark.parametrize(("kernel", "stride"), [((2, 3, 4), (3, 2, 9)), ((8, 8), 8), ((301,), 100)])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.sampled
+def test_flat_windows_with_gaps_and_overlaps(level, dtype, options, kernel, stride, channels_last):
+    """The second size of tile cuts the phases too."""
+    sizes = [taps * 3 + 26 for taps in kernel]
+    shape = (2, *sizes, 3) if channels_last else (2, 3, *sizes)
+    plan = pf.plan(shape, kernel, stride=stride, padding=1, channels_last=channels_last)
+    image, cols = random_values(shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+    for tile in (2**16, 1500):
+        with forced(FLAT._replace(tile=tile, poor_tile=10**6)) as schedules:
+            check(plan.im2col, image, cols)
+            check(functools.partial(plan.col2im, **options), cols, image)
+        assert named("FoldPhases")(schedules[-1])
+
+
+@pytest.mark.parametrize(("dtype", "extreme"), [("uint8", 255), ("int8", -128), ("bool", True)])
+@pytest.mark.parametrize("taps", [128, 129, 255, 256, 257])
+@pytest.mark.sampled
+def test_sums_of_bytes_at_the_end_of_16_bits(dtype, extreme, taps):
+    plan = pf.plan((600,), taps)
+    cols = np.full(plan.cols_shape, extreme, dtype)
+    assert plan.col2im(cols, backend="cpu")[300] == taps * extreme
+    assert (plan.col2im(cols, reduce="mean", backend="cpu") == extreme).all()
 
 
 @pytest.mark.parametrize("pad_mode", ["edge", "reflect", "symmetric", "wrap"])

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from patchfold.backends.codegen import formats
-from patchfold.backends.codegen.values import I32, I64, U64, Builder, Kind, Value
+from patchfold.backends.codegen.values import I32, I64, U64, Builder, Value
 from patchfold.core import dtypes
 from patchfold.core.arithmetic import Arithmetic
 from patchfold.core.dtypes import DType

@@ -5,8 +5,8 @@
               tap 2   a2 b2 c2 | d2 e2 f2
 
 Along each axis an element lies in a *cell* of one stride, at some *phase*. Tap ``shift*stride + phase`` of
-window ``w`` lands in cell ``w + shift``, so windows ascend as shifts descend. A tile is a range of cells and of
-phases. It can therefore hold many windows however large they are, and read them in long pieces that run on
+window ``w`` lands in cell ``w + shift``, so windows ascend as shifts descend. A tile is a range of cells and
+of phases. It can therefore hold many windows however large they are, and read them in long pieces that run on
 from one row of windows to the next.
 """
 
@@ -102,7 +102,7 @@ class FoldPhases(NamedTuple):
         finisher.close()
 
     def _tile(self, b: VectorBuilder, item: Index) -> _Tile:
-        """Tiles follow the image; but the planes at one place follow each other, if they can share divisors."""
+        """Tiles follow the image; but planes that can share their divisors follow each other."""
         planes = [Tiling(plane.size, 1) for plane in self.planes]
         place = [tiling for axis in self.axes for tiling in (axis.cells, axis.phases)]
         if self.types.needs_divisor:

@@ -1,6 +1,6 @@
 """Finishing a tile of totals: bring each row into the image's order, apply the epilogue, and write it.
 
-Where the image's elements are narrower than the totals, the epilogue comes first and leaves less to transpose.
+Where the image's elements are narrower than the totals, the epilogue comes first: less is transposed.
 """
 
 from collections.abc import Iterator

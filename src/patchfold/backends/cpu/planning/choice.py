@@ -5,7 +5,16 @@ import math
 from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.cpu.frame import Job
-from patchfold.backends.cpu.planning import blocks, fold, general, mirrors, phases, planes, unfold
+from patchfold.backends.cpu.planning import (
+    blocks,
+    fold,
+    general,
+    mirrors,
+    phases,
+    planes,
+    unfold,
+    unfold_flat,
+)
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.geometry import Axis
@@ -31,9 +40,9 @@ def _unfold(problem: Problem, target: Target, tuning: Tuning) -> Job:
     # With no dense dimension in the result, every store is a single element anyway.
     innermost = loops.column_order(problem)[-1:]
     dense = any(abs(loops.cols_stride(problem, loop)) == problem.cols.dtype.itemsize for loop in innermost)
-    return (
-        unfold.plan(problem, target, tuning) if dense and not tuning.elementwise else general.unfold(problem)
-    )
+    if tuning.elementwise or not dense:
+        return general.unfold(problem)
+    return unfold_flat.plan(problem, target, tuning) or unfold.plan(problem, target, tuning)
 
 
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:

@@ -1,6 +1,7 @@
 """Rough times by which tiles are chosen, as the bytes that a core moves in the same time."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 
 from patchfold.backends.codegen.loops import Loop
@@ -21,6 +22,8 @@ _RECORD, _RECORD_BYTES = 4, 16
 # No search is made for a better tile than one that takes this long, over the time to move its bytes. It takes
 # a millisecond or two, which a small problem of a new size would feel.
 _FAIR, _FAIR_IF_SMALL = 1.15, 2.5
+# A tile that takes longer than this gains from more of the cache.
+_GOOD = 1.25
 # Beyond so many entries for each element, the time goes to the columns.
 _OVERLAPPING = 3
 
@@ -55,6 +58,20 @@ def cut(
         shrink_cheaply(tiles, functools.partial(excess, tuning.tile), cost, fair)
         if cost() * in_l2 > small_cost:
             tiles.update(small)
+
+
+def fit(
+    tiles: dict[Loop, int], budgets: Iterable[int], excess: Callable[[int], float], cost: Callable[[], float]
+) -> float:
+    """Cut the tile to the first budget that lets it be good, or else the last. Returns its cost, or inf."""
+    whole, found = dict(tiles), math.inf
+    for budget in budgets:
+        tiles.update(whole)
+        shrink_cheaply(tiles, functools.partial(excess, budget), cost, _FAIR)
+        found = cost() if excess(budget) <= 1 else math.inf
+        if found <= _GOOD:
+            break
+    return found
 
 
 def _slowdown_in_l2(problem: Problem, nest: Nest) -> float:

@@ -19,7 +19,7 @@ from patchfold.core.view import contiguous_strides
 # Each phase takes a vector of scratch or more.
 _MOST_PHASES = 2048
 # Each fused phase has its own code, and so has each transposed tap.
-_MOST_FUSED_PHASES, _MOST_TRANSPOSED_TAPS = 4, 64
+MOST_FUSED_PHASES, _MOST_TRANSPOSED_TAPS = 4, 64
 # More taps than this take too long to compile if each spans several vectors.
 _WIDENED_TAPS = 8
 # Bounds the table of masks, and with it the entries that are loaded only to be masked.
@@ -116,7 +116,7 @@ class Strategy:
         # A plane's patch is staged whole, for a run of windows and those that overlap it.
         entries = math.prod(map(self.count, patch[patch[0].role == "plane" :]))
         least = entries * self.types.cols.itemsize * (_SHORT_RUN + axis.extent // axis.stride)
-        fuses = axis.most_taps > 1 and axis.stride <= _MOST_FUSED_PHASES
+        fuses = axis.most_taps > 1 and axis.stride <= MOST_FUSED_PHASES
         return fuses and axis.windows >= _SHORT_RUN and 2 * least <= tuning.stage
 
     def _has_tiny_runs(self) -> bool:
@@ -159,7 +159,7 @@ class Strategy:
             self.nest.order[-1] == Loop("window", self.row.dim)
             and (self.stages or self.row_span.window == self.types.cols.itemsize)
             and self.phases == shape.stride
-            and shape.tap_step <= _MOST_FUSED_PHASES
+            and shape.tap_step <= MOST_FUSED_PHASES
             and shape.most_taps > 1
             and most_shift(shape) <= min(2 * self.row_span.axis.windows, _MOST_FUSED_SHIFT)
             # The row's taps become the innermost loop, so no later axis may have a sum of its own to order.

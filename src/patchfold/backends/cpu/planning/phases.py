@@ -1,6 +1,5 @@
 """Planning a col2im of "columns" with a wide stride."""
 
-import functools
 import math
 
 from patchfold.backends.codegen.folding import FoldTypes
@@ -9,66 +8,43 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.cpu.frame import Job, Tiling
 from patchfold.backends.cpu.kernels.fold_phases import FoldPhases, PhasedAxis, PhasedPlane, PhasedScratch
 from patchfold.backends.cpu.planning import costs
+from patchfold.backends.cpu.planning.flat import Flat
+from patchfold.backends.cpu.planning.fold_strategy import MOST_FUSED_PHASES
 from patchfold.backends.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, round_up
 from patchfold.backends.cpu.target import LINE, Target
 from patchfold.backends.cpu.transposing import Block
 from patchfold.backends.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.core.problem import Problem
-from patchfold.core.simplify import interleaved
-from patchfold.core.tiles import shrink_cheaply, tile_count
+from patchfold.core.tiles import tile_count
 from patchfold.core.view import contiguous_strides
 
 # The table of weights repeats for about so many elements, which hides the start of the loop over it.
 _TABLE = 256
 # The columns of a tile and of the next, which is prefetched, share the L2 cache with the totals.
 _TRAFFIC_TILES = 2
-# No search is made for a better tile than one that takes this long, over the time to move its bytes.
-_FAIR = 1.1
-# Beyond this it pays to take twice as much of the L2 cache.
-_GOOD = 1.25
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
     """A job, if the problem suits."""
-    if not (tuning.is_large(problem) and problem.spans):
+    arithmetic, axes = FoldTypes.of(problem).arithmetic, [span.axis for span in problem.spans]
+    if arithmetic.selects or arithmetic.accumulate or problem.bias:
         return None
-    flat = _with_channels_in_rows(problem)
-    if problem.spans[-1].axis.stride == 1 or not _suits(flat):
+    if any(axis.dilation > 1 or axis.before < 0 for axis in axes) or not (flat := Flat.of(problem, tuning)):
         return None
-    planner = _Planner(flat, flat.spans[-1].axis.size // problem.spans[-1].axis.size, target, tuning)
+    if flat.channels == 1 and axes[-1].stride < axes[-1].kernel and axes[-1].stride <= MOST_FUSED_PHASES:
+        return None  # The tiled schedule sums those taps in registers.
+    planner = _Planner(flat, target, tuning)
     return planner.job() if planner.cut() else None
-
-
-def _with_channels_in_rows(problem: Problem) -> Problem:
-    joined = interleaved(problem._replace(weights=None))
-    last = joined.spans[-1]._replace(weight=problem.spans[-1].weight)
-    return joined._replace(spans=(*joined.spans[:-1], last), weights=problem.weights)
-
-
-def _suits(problem: Problem) -> bool:
-    types, axes = FoldTypes.of(problem), [span.axis for span in problem.spans]
-    dense = contiguous_strides([axis.windows for axis in axes], types.cols.itemsize)
-    return (
-        not (types.arithmetic.selects or types.arithmetic.accumulate or problem.bias)
-        and all(axis.dilation == 1 and axis.before >= 0 for axis in axes)
-        and all(
-            span.window == step or span.axis.windows == 1
-            for span, step in zip(problem.spans, dense, strict=True)
-        )
-        and problem.spans[-1].image == types.image.itemsize
-        and axes[-1].stride > 2
-        and axes[-1].kernel > 1
-    )
 
 
 class _Planner:
     """In ``sizes``, an axis's "window" stands for its cells and its "tap" for its phases."""
 
-    def __init__(self, problem: Problem, channels: int, target: Target, tuning: Tuning) -> None:
-        self.problem, self.channels, self.target, self.tuning = problem, channels, target, tuning
+    def __init__(self, flat: Flat, target: Target, tuning: Tuning) -> None:
+        (problem, self.channels, self.windows), self.target, self.tuning = flat, target, tuning
+        self.problem = problem
         self.types, self.axes = FoldTypes.of(problem), [span.axis for span in problem.spans]
         self.itemsize = self.types.arithmetic.accumulator.itemsize
-        self.windows = contiguous_strides([axis.windows for axis in self.axes], self.types.cols.itemsize)
         self.cells = [-(-(axis.before % axis.stride + axis.size) // axis.stride) for axis in self.axes]
         self.counts = {Loop("window", 0): self.cells[0]}
         self.counts |= {Loop("tap", dim): axis.stride for dim, axis in enumerate(self.axes)}
@@ -76,12 +52,8 @@ class _Planner:
 
     def cut(self) -> bool:
         """Whether there is a tile that fits, and is worth using."""
-        for budget in (self.tuning.tile, 2 * self.tuning.tile):
-            self.sizes.update(self.counts)
-            shrink_cheaply(self.sizes, functools.partial(self._excess, budget), self._cost, _FAIR)
-            if self._cost() <= _GOOD:
-                break
-        return self._excess(budget) <= 1 and self._cost() <= self.tuning.poor_tile
+        budgets = self.tuning.tile, 2 * self.tuning.tile
+        return costs.fit(self.sizes, budgets, self._excess, self._cost) <= self.tuning.poor_tile
 
     def _box(self) -> list[tuple[int, int]]:
         """A tile's cells and phases along each axis."""
