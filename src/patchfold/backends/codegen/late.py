@@ -23,13 +23,14 @@ class _Slot(NamedTuple):
 
 
 def _mapped(tree: Any, leaf: type, replace: Callable[[Any, str], Any], name: str = "") -> Any:
-    if isinstance(tree, leaf):
-        return replace(tree, name)
-    if not isinstance(tree, tuple):
-        return tree
-    fields = getattr(tree, "_fields", None)
-    children = [_mapped(child, leaf, replace, fields[i] if fields else name) for i, child in enumerate(tree)]
-    return type(tree)(*children) if fields else tuple(children)
+    """It runs for every new image size, so only tuples cost a call."""
+    fields, children = getattr(tree, "_fields", None), list(tree)
+    for position, child in enumerate(children):
+        if isinstance(child, leaf):
+            children[position] = replace(child, fields[position] if fields else name)
+        elif isinstance(child, tuple):
+            children[position] = _mapped(child, leaf, replace, fields[position] if fields else name)
+    return tuple.__new__(type(tree) if fields else tuple, children)
 
 
 def split(schedule: Tree) -> tuple[Tree, list[int]]:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.core.problem import Problem
 from patchfold.core.simplify import interleaved
 from patchfold.core.view import contiguous_strides
@@ -17,8 +16,8 @@ class Flat(NamedTuple):
     windows: tuple[int, ...]  # their strides, which are contiguous
 
     @staticmethod
-    def of(problem: Problem, tuning: Tuning) -> "Flat | None":
-        if not (problem.spans and problem.spans[-1].axis.stride > 1 and tuning.is_large(problem)):
+    def of(problem: Problem) -> "Flat | None":
+        if not (problem.spans and problem.spans[-1].axis.stride > 1):
             return None
         # These schedules know the channels when they look up a weight or a mirrored element.
         joined = interleaved(problem._replace(weights=None, pad_mode="constant"))

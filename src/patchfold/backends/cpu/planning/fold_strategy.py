@@ -61,7 +61,9 @@ class Strategy:
         self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", self.natural[::-1]))[::-1]
         self.alone = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
-        self.stages = self._can_stage(tuning) and (not may_transpose if patch_axes else self._has_tiny_runs())
+        self.stages = self._can_stage(tuning) and (
+            not may_transpose or self._fills_no_vector() if patch_axes else self._has_tiny_runs()
+        )
         if self.stages:
             *outer, windows = self.natural[: -len(self.patch)]
             self.nest = Nest((*outer, *self.patch, windows), None, windows)
@@ -119,6 +121,12 @@ class Strategy:
         fuses = axis.most_taps > 1 and axis.stride <= MOST_FUSED_PHASES
         return fuses and axis.windows >= _SHORT_RUN and 2 * least <= tuning.stage
 
+    def _fills_no_vector(self) -> bool:
+        """Whether a patch that could be added across its channels has too few of them, and of taps."""
+        return (
+            self.count(self.patch[0]) < _SHORT_RUN and math.prod(map(self.count, self.patch[1:])) < _SHORT_RUN
+        )
+
     def _has_tiny_runs(self) -> bool:
         merges, depth = self._merges(), self.nest.depth
         run = math.prod(map(self.count, self.patch[-2:] if merges else self.patch[-1:]))
@@ -129,11 +137,14 @@ class Strategy:
         if (run <= 2 and planes < _MANY_PLANES) or (adjacent and ragged):
             return True
         # Each window waits for the last.
-        stalls = math.prod(map(self.count, self.patch)) <= (_SHORT_RUN if depth is None else _STALLING_PIXELS)
+        entries = math.prod(map(self.count, self.patch))
+        stalls = entries <= (_SHORT_RUN if depth is None else _STALLING_PIXELS)
         narrow = (
             self.types.cols.itemsize < self.itemsize and run * self.types.cols.itemsize <= _TINY_RUN_BYTES
         )
-        return adjacent and (stalls or narrow) and self.count(self.natural[-len(self.patch) - 1]) >= _LONG_ROW
+        return (stalls or (adjacent and narrow)) and self.count(
+            self.natural[-len(self.patch) - 1]
+        ) >= _LONG_ROW
 
     def _transposed_axes(self, tuning: Tuning) -> int:
         """How many of the last axes have their taps transposed with the channels; 0 if that does not pay."""

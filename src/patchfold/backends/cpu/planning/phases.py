@@ -1,4 +1,4 @@
-"""Planning a col2im of "columns" with a wide stride."""
+"""Planning a large col2im of "columns" with a wide stride."""
 
 import math
 
@@ -29,7 +29,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
     arithmetic, axes = FoldTypes.of(problem).arithmetic, [span.axis for span in problem.spans]
     if arithmetic.selects or arithmetic.accumulate or problem.bias:
         return None
-    if any(axis.dilation > 1 or axis.before < 0 for axis in axes) or not (flat := Flat.of(problem, tuning)):
+    if any(axis.dilation > 1 or axis.before < 0 for axis in axes) or not (flat := Flat.of(problem)):
         return None
     if flat.channels == 1 and axes[-1].stride < axes[-1].kernel and axes[-1].stride <= MOST_FUSED_PHASES:
         return None  # The tiled schedule sums those taps in registers.

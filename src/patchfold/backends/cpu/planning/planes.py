@@ -1,4 +1,4 @@
-"""Planning a col2im of many small planes."""
+"""Planning a large col2im of many small planes."""
 
 import math
 
@@ -29,7 +29,7 @@ _LEAST_PLANES = 256
 def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
     """A job for all planes but the last, if the problem suits."""
     strategy = Strategy(problem, target, tuning)
-    if not (tuning.is_large(problem) and _suits(strategy, tuning)):
+    if not _suits(strategy, tuning):
         return None
     rows, row = (strategy.baking.window(span) for span in problem.spans)
     axis, planes = problem.spans[1].axis, problem.planes[0].size - 1

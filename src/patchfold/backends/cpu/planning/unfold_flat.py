@@ -1,4 +1,4 @@
-"""Planning an im2col to "columns" with a wide stride."""
+"""Planning a large im2col to "columns" with a wide stride."""
 
 import math
 
@@ -26,7 +26,7 @@ _WINDOWS, _FIELDS = Loop("window", 0), Loop("tap", -1)
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
     """A job, if the problem suits."""
-    if not ((flat := Flat.of(problem, tuning)) and _pays(problem, flat.channels)):
+    if not ((flat := Flat.of(problem)) and _pays(problem, flat.channels)):
         return None
     planner = _Planner(flat, target, tuning)
     return planner.job() if planner.cut() else None
