@@ -10,6 +10,8 @@ Key = TypeVar("Key")
 
 # Costs are rough, so a search ends when they fall no faster than this.
 _LEAST_GAIN = 0.97
+# If so many guesses do not fit, the size hardly depends on that dimension.
+_GUESSES = 3
 
 
 def shrink(tiles: dict[Key, int], steps: Iterable[tuple[Key, int]], fits: Callable[[], bool]) -> None:
@@ -37,7 +39,7 @@ def shrink_cheaply(
     dimension that adds least to the cost for what it takes from the size.
     """
     counts = dict(tiles)
-    shrink(tiles, [(key, 1) for key in counts], lambda: excess() <= 1)
+    _shrink_in_turn(tiles, excess)
     if tiles == counts or cost() <= fair:
         return
     plain, plain_cost = dict(tiles), cost()
@@ -57,6 +59,20 @@ def shrink_cheaply(
         tiles.update(plain)
     while cost() > fair**2 and _traded(tiles, counts, excess, cost):
         pass
+
+
+def _shrink_in_turn(tiles: dict[Key, int], excess: Callable[[], float]) -> None:
+    """As `shrink` does. A tile's size is nearly in proportion to each count, so a guess mostly does."""
+    over = excess()
+    for key, count in tiles.items():
+        for _ in range(_GUESSES):
+            if over > 1 and tiles[key] > 1:
+                tiles[key] = -(-count // -(-count // max(1, int(tiles[key] / over))))
+                over = excess()
+        if over > 1 and tiles[key] > 1:
+            tiles[key] = count
+            shrink(tiles, [(key, 1)], lambda: excess() <= 1)
+            over = excess()
 
 
 def _traded(
