@@ -134,9 +134,8 @@ class RowFinisher:
         divisors, (planes, steps) = totals + scratch.row_bytes, across[0] if across else (1, _Row(0, 0, 0, 0))
         count = cells.stop - first
         if self.early:
-            reorder(
-                self.b, layout, count, planes, self._finished(count, planes, row, steps, divisors), totals
-            )
+            finished = self._finished(count, planes, row, steps, buffer=divisors)
+            reorder(self.b, layout, count, planes, finished, totals)
         else:
             self._relay(count, planes, row.totals, steps.totals, totals)
         if self._merges_only:
@@ -151,14 +150,8 @@ class RowFinisher:
         """Of totals or divisors."""
         layout = self.layout
         pitches = layout.axes[layout.row_axis].pitch, layout.scratch.phase_pitch, plane_pitch
-        reorder(
-            self.b,
-            layout,
-            count,
-            planes,
-            Source(address, layout.types.arithmetic.accumulator, *pitches),
-            target,
-        )
+        source = Source(address, layout.types.arithmetic.accumulator, *pitches)
+        reorder(self.b, layout, count, planes, source, target)
 
     def _finished(self, count: Index, planes: Index, row: _Row, steps: _Row, buffer: Index) -> Source:
         """Finish a row as it lies, all of its phases and its depth in one run, and close up its planes."""
@@ -170,9 +163,9 @@ class RowFinisher:
         size = layout.phases * phase_pitch if layout.phases > 1 else count * cell_pitch
         # Upward, so that each run replaces what the last one wrote past its end.
         for plane in b.loop(0, planes if layout.depth is None else 1):
-            at = row.advanced(plane, steps)
+            at, dense = row.advanced(plane, steps), _Row(0, 0, self.itemsize, self.itemsize)
             for start in b.loop(0, size // words.itemsize, self.width):
-                bits = self._result(at.advanced(start, _Row(0, 0, self.itemsize, self.itemsize)), self.width)
+                bits = self._result(at.advanced(start, dense), self.width, dense)
                 memory.store(b, buffer + plane * size + start * words.itemsize, words, bits, words.itemsize)
         return Source(buffer, words, cell_pitch, phase_pitch, size)
 
@@ -181,8 +174,8 @@ class RowFinisher:
             self.folder.kind
         )
 
-    def _result(self, at: _Row, width: int, steps: _Row | None = None, old: Value | None = None) -> Value:
-        types, steps = self.layout.types, steps or _Row(0, 0, self.itemsize, self.itemsize)
+    def _result(self, at: _Row, width: int, steps: _Row, old: Value | None = None) -> Value:
+        types = self.layout.types
         divisors = self._load(at.divisors, width, steps.divisors) if types.needs_divisor else None
         bias = None if types.bias is None else memory.load(self.b, at.bias, types.bias, width, steps.bias)
         return self.folder.finish(self._load(at.totals, width, steps.totals), divisors, bias, old)

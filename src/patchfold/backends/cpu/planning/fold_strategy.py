@@ -61,9 +61,8 @@ class Strategy:
         self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", self.natural[::-1]))[::-1]
         self.alone = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
-        self.stages = self._can_stage(tuning) and (
-            not may_transpose or self._fills_no_vector() if patch_axes else self._has_tiny_runs()
-        )
+        wanted = (not may_transpose or self._fills_no_vector()) if patch_axes else None
+        self.stages = self._can_stage(tuning) and (self._has_tiny_runs() if wanted is None else wanted)
         if self.stages:
             *outer, windows = self.natural[: -len(self.patch)]
             self.nest = Nest((*outer, *self.patch, windows), None, windows)
@@ -123,9 +122,8 @@ class Strategy:
 
     def _fills_no_vector(self) -> bool:
         """Whether a patch that could be added across its channels has too few of them, and of taps."""
-        return (
-            self.count(self.patch[0]) < _SHORT_RUN and math.prod(map(self.count, self.patch[1:])) < _SHORT_RUN
-        )
+        channels, *taps = map(self.count, self.patch)
+        return max(channels, math.prod(taps)) < _SHORT_RUN
 
     def _has_tiny_runs(self) -> bool:
         merges, depth = self._merges(), self.nest.depth
@@ -142,9 +140,8 @@ class Strategy:
         narrow = (
             self.types.cols.itemsize < self.itemsize and run * self.types.cols.itemsize <= _TINY_RUN_BYTES
         )
-        return (stalls or (adjacent and narrow)) and self.count(
-            self.natural[-len(self.patch) - 1]
-        ) >= _LONG_ROW
+        windows = self.count(self.natural[-len(self.patch) - 1])
+        return (stalls or (adjacent and narrow)) and windows >= _LONG_ROW
 
     def _transposed_axes(self, tuning: Tuning) -> int:
         """How many of the last axes have their taps transposed with the channels; 0 if that does not pay."""

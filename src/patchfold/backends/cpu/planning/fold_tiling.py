@@ -131,24 +131,30 @@ class Tiles:
         return not plane.bias and self.strategy.row_span.image == plane.size * plane.image
 
     def relay(self) -> Relay | None:
-        strategy, depth, cells = self.strategy, self.strategy.depth, self._phase_cells()
+        strategy, depth = self.strategy, self.strategy.depth
         across = None if strategy.finishes_along == depth else strategy.finishes_along or depth
         if across is None and strategy.phases <= _SHUFFLED_PHASES:
             return None
         finished = self._finishes_first(across)
         word = strategy.types.image.itemsize if finished else strategy.itemsize
-        vector_bytes = strategy.target.vector_bytes
-        if across is not None and across == depth:
-            cells = self.sizes[strategy.row]
-            block = Block.of(cells, self.sizes[across], word, vector_bytes, self.is_whole(across))
-            pitch = strategy.baking.size(off_page(cells * word))
-            return Relay(across, block or Block(1, 1), pitch, finished, None)
+        if across is None or across != depth:
+            return self._merging(across, word, finished)
+        cells = self.sizes[strategy.row]
+        block = Block.of(cells, self.sizes[across], word, strategy.target.vector_bytes, self.is_whole(across))
+        return Relay(
+            across, block or Block(1, 1), strategy.baking.size(off_page(cells * word)), finished, None
+        )
+
+    def _merging(self, across: Loop | None, word: int, finished: bool) -> Relay:
+        """Of the phases, of a plane that the image has innermost, or of both."""
+        strategy, cells = self.strategy, max(self._phase_cells(), _SHUFFLED_PHASES)
         planes = 1 if across is None else self.sizes[across]
         joins = strategy.phases > 1 and 1 < planes * word <= _JOINED_BYTES and across is not None
         fields = planes * (strategy.phases if joins or across is None else 1)
         packed = across is None or joins or (self.is_whole(across) and strategy.phases == 1)
-        block = Block.of(max(cells, _SHUFFLED_PHASES), fields, word, vector_bytes, packed)
+        block = Block.of(cells, fields, word, strategy.target.vector_bytes, packed)
         pitch = (fields if across is None else planes) * word
+        # Compiled in, it saves a register for each record of a block.
         known = joins or (self.tuning.is_large(self.problem) and self.is_whole(across))
         pitch = pitch if known else strategy.baking.step(pitch)
         return Relay(across, block or Block(1, 1), pitch, finished, planes if joins else None)

@@ -29,7 +29,7 @@ class Tuning(NamedTuple):
     # Where either side could be walked in order, the result is until its pieces fill a page.
     ordered_piece: int = 4 * 2**10
     # Plain stores in shorter pieces wait for each line, even on fresh pages.
-    fresh_piece: int = 2 * 2**10
+    fresh_piece: int = 6 * 2**10
     # A tile that spans more of a fresh result clears more pages at once than the last-level cache keeps.
     fresh_span: int = 8 * 2**20
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.

@@ -68,8 +68,9 @@ class _Planner:
         inward = [(self.counts[x], self.tiles[x], abs(self._cols(x))) for x in reversed(self.nest.order)]
         pieces = contiguous_bytes(inward, self.itemsize)
         aligned = self.problem.alignment("cols") >= self.itemsize
-        # Only a buffer lets a run of a length not yet known be copied as one vector.
+        # Only a buffer lets a run be copied as one vector if its length is not yet known, or short and odd.
         ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
+        ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
         spread = sum((tile - 1) * stride for _, tile, stride in inward) > self.tuning.fresh_span
         streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread)
         short = streaming and pieces[run - 1] < _LINED_RUN_BYTES

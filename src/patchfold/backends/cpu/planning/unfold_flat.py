@@ -14,7 +14,7 @@ from patchfold.backends.cpu.target import LINE, Target
 from patchfold.backends.cpu.transposing import Block
 from patchfold.backends.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.core.problem import Problem
-from patchfold.core.tiles import shrink, tile_count
+from patchfold.core.tiles import shrink
 
 # The tiled schedule has one pass fewer, and stages overlapping windows only once. It is the faster unless a
 # row has so few windows that it fills no vector; or this many, and they do not overlap.
@@ -58,10 +58,8 @@ class _Planner:
     @property
     def _whole_rows(self) -> bool:
         """Staging the gaps between windows costs less than stepping over them, unless they are long."""
-        gap = self.axes[-1].stride - self.most_fields
-        return self.matrix[_FIELDS] == self.most_fields and gap <= max(
-            self.most_fields, LINE // self.itemsize
-        )
+        gap, short = self.axes[-1].stride - self.most_fields, max(self.most_fields, LINE // self.itemsize)
+        return self.matrix[_FIELDS] == self.most_fields and gap <= short
 
     @property
     def _length(self) -> int:
@@ -83,46 +81,47 @@ class _Planner:
         each: float = costs.TILE + costs.RUN * runs
         each += costs.access([*read, (fields, self.itemsize)], self.itemsize, costs.READ_PIECE)
         written = [(self._length // self.itemsize, self.itemsize), (fields, spans[-1].tap)]
-        return (each + costs.access(written, self.itemsize, costs.WRITTEN_PIECE)) / (
-            2 * self._length * fields
-        )
+        each += costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
+        return each / (2 * self._length * fields)
+
+    def _taps(self) -> list[int]:
+        """How many of each axis a tile has: as many matrices as let the next tile be prefetched."""
+        fields, staged = self.matrix[_FIELDS], self._staged_bytes()
+        counts = dict(enumerate(axis.kernel for axis in self.axes))
+        counts[len(counts) - 1] = -(-self.axes[-1].kernel // fields)
+        steps = [(dim, 1) for dim in counts]
+        shrink(counts, steps, lambda: math.prod(counts.values()) * staged <= self.tuning.tile)
+        *outer, matrices = counts.values()
+        return [*outer, matrices * fields]
+
+    def _block(self) -> Block:
+        fields, records = self.matrix[_FIELDS], self._length // self.itemsize
+        packed = fields == self.axes[-1].stride or not self._whole_rows
+        return Block.of(records, fields, self.itemsize, self.target.vector_bytes, packed) or Block(1, 1)
 
     def job(self) -> Job:
-        problem, fields, last = self.problem, self.matrix[_FIELDS], len(self.axes) - 1
-        counts = {dim: axis.kernel for dim, axis in enumerate(self.axes)} | {
-            last: -(-self.axes[-1].kernel // fields)
-        }
-        taps, staged = dict(counts), self._staged_bytes()
-        shrink(
-            taps, [(dim, 1) for dim in counts], lambda: math.prod(taps.values()) * staged <= self.tuning.tile
-        )
-        items = tile_count(counts, taps) * -(-self.axes[0].windows // self.matrix[_WINDOWS])
-        taps[last] *= fields
-        packed = fields == self.axes[-1].stride or not self._whole_rows
-        block = Block.of(
-            self._length // self.itemsize, fields, self.itemsize, self.target.vector_bytes, packed
-        )
+        problem, fields, taps = self.problem, self.matrix[_FIELDS], self._taps()
         together = self._length == problem.spans[-1].tap
         aligned = problem.alignment("cols") >= self.itemsize
-        part = round_up(staged, LINE) + 2 * OVERSHOOT
+        part = round_up(self._staged_bytes(), LINE) + 2 * OVERSHOOT
         schedule = UnfoldFlat(
             image=problem.image.dtype,
             cols=problem.cols.dtype,
             planes=tuple(FlatPlane(*map(Late, plane[:3])) for plane in problem.planes),
-            axes=tuple(self._axis(dim, tile) for dim, tile in taps.items()),
+            axes=tuple(self._axis(dim, tile) for dim, tile in enumerate(taps)),
             channels=self.channels,
             fields=fields,
             whole_rows=self._whole_rows,
-            block=block or Block(1, 1),
+            block=self._block(),
             pad_mode=problem.pad_mode,
             pad_value=PadValue.of(problem),
             streaming=aligned and self.tuning.streams(problem, self._length * (fields if together else 1)),
             records=BUFFER_BYTES,
             transposed=Late(BUFFER_BYTES + part),
         )
-        return Job(
-            schedule, items * math.prod(plane.size for plane in problem.planes), BUFFER_BYTES + 2 * part
-        )
+        items = math.prod(-(-axis.kernel // tile) for axis, tile in zip(self.axes, taps, strict=True))
+        items *= -(-self.axes[0].windows // self.matrix[_WINDOWS]) * math.prod(x.size for x in problem.planes)
+        return Job(schedule, items, BUFFER_BYTES + 2 * part)
 
     def _axis(self, dim: int, taps: int) -> FlatAxis:
         span, axis = self.problem.spans[dim], self.axes[dim]
