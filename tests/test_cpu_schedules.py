@@ -187,7 +187,7 @@ SCHEDULES = {
         3,
         {"padding": 1, "stride": 2, **ROWS},
     ),
-    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.loops[-2].role == "window", 2, 2, LAST),
+    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.depth and schedule.run == 2, 2, 2, LAST),
     "merge-planes": ("col2im", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
     "merge-phases": ("col2im", SMALL, transposes(None), 1, (2, 9), {"stride": (1, 7), "padding": 4}),
     "shifts": ("col2im", FLAT, named("FoldPhases"), 2, (3, 13), {"stride": (2, 6), "padding": (3, 7)}),
@@ -444,6 +444,50 @@ def test_a_huge_patch_or_padding_keeps_scratch_and_work_small(shape, kernel, opt
     with forced(Tuning()) as schedules:
         assert plan.col2im(np.ones(plan.cols_shape, np.float32)).sum() == np.prod(plan.cols_shape)
     assert not any(named("FoldMirrors")(each) or getattr(each, "staging", None) for each in schedules)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "padding"),
+    [(3, 2, 2, 1), (2, 3, 6, ((4, 0), (2, 7))), (1, 4, 1, 3), (3, 40, 5, 0)],
+)
+@pytest.mark.parametrize(
+    ("dtype", "fold", "options"),
+    [("float32", {}, {}), ("uint8", {"reduce": "mean"}, LAST), ("float16", {"reduce": "min"}, ROWS)],
+)
+def test_slices_that_nothing_reaches_are_cleared_apart(
+    kernel, stride, dilation, padding, dtype, fold, options
+):
+    with forced(SMALL._replace(cleared_slice=0)) as schedules:
+        for height, width in [(23, 35), (24, 13), (25, 16)]:
+            shape = (2, height, width, 70) if options is LAST else (2, 3, height, width)
+            plan = pf.plan(shape, kernel, stride=stride, dilation=dilation, padding=padding, **options)
+            cols, old = random_values(plan.cols_shape, dtype), random_values(shape, dtype)
+            check(functools.partial(plan.col2im, **fold), cols, old)
+    assert any(map(named("ClearGaps", streaming=True), schedules))
+
+
+@pytest.mark.parametrize("fold", [{"bias": [1, 2, 3]}, {"accumulate": True}], ids=str)
+def test_slices_that_nothing_reaches_still_get_their_addends(fold):
+    plan = pf.plan((3, 23, 35), (3, 3), stride=3, dilation=3)
+    cols, old = random_values(plan.cols_shape, "float32"), random_values(plan.shape, "float32")
+    with forced(SMALL._replace(cleared_slice=0)):
+        check(functools.partial(plan.col2im, **fold), cols, old)
+
+
+def test_clearing_leaves_the_holes_of_a_strided_result_alone():
+    plan = pf.plan((3, 23, 35), (3, 3), stride=3, dilation=3)
+    cols, wide = random_values(plan.cols_shape, "float32"), np.ones((3, 23, 40), np.float32)
+    with forced(SMALL._replace(cleared_slice=0)):
+        plan.col2im(cols, out=wide[..., :35], backend="cpu")
+    assert_same_bits(wide[..., :35], plan.col2im(cols, backend="reference"), nans_alike=True)
+    assert (wide[..., 35:] == 1).all()
+
+
+def test_a_strided_row_of_few_channels_is_added_in_runs_of_pixels():
+    plan = pf.plan((1, 20, 200, 4), 4, stride=2, **LAST)
+    with forced(SMALL) as schedules:
+        check(plan.col2im, random_values(plan.cols_shape, "float32"), random_values(plan.shape, "float32"))
+    assert schedules[0].run == 2
 
 
 def test_divisors_serve_every_tile_of_a_cut_depth():

@@ -24,6 +24,15 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
     """With constant padding."""
     problem = in_half_words(as_bits(problem))
+    if not tuning.is_large(problem):
+        return _fold_all(problem, target, tuning)
+    from patchfold.backends.cpu.planning import gaps
+
+    clearing, reached = gaps.split(problem, tuning)
+    return [*clearing, *_fold_all(reached, target, tuning)]
+
+
+def _fold_all(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
     if FoldTypes.of(problem).two_words:
         return [(problem, general.fold(problem))]
     if direct := blocks.plan(problem, tuning):
