@@ -34,14 +34,14 @@ _FEW_STREAMS = 4
 _SHORT_RUN = 8
 # Beyond this stride, splitting a row of few windows into phases costs more than gathering it.
 _WIDE_STRIDE = 32
-# A patch of more entries gives the stores of one window time to finish before the next loads them.
-_SMALL_PATCH = 64
 # Widening and adding so few bytes costs more than transposing them, if a row has this many windows.
-_TINY_RUN_BYTES, _LONG_ROW = 12, 48
+_TINY_RUN_BYTES, _TINY_PIXEL_RUN_BYTES, _LONG_ROW = 12, 21, 48
 # So does adding runs of two, unless a loop over this many planes goes around them.
 _MANY_PLANES = 16
-# The stores of a channels-last patch of up to so many entries are still under way for the next window.
-_STALLING_PIXELS = 24
+# The stores of a patch of so few entries, or of one of pixels, are still under way for the next window.
+_STALLING_PATCH, _STALLING_PIXELS = 16, 24
+# Transposing fewer bytes of channels than this fills only part of the narrowest vector.
+_LEAST_BYTE_CHANNELS = 16
 
 
 def _gathered_row(problem: Problem) -> int:
@@ -123,6 +123,8 @@ class Strategy:
     def _fills_no_vector(self) -> bool:
         """Whether a patch that could be added across its channels has too few of them, and of taps."""
         channels, *taps = map(self.count, self.patch)
+        if self.types.cols.itemsize == 1 and channels < _LEAST_BYTE_CHANNELS:
+            return True
         return max(channels, math.prod(taps)) < _SHORT_RUN
 
     def _has_tiny_runs(self) -> bool:
@@ -136,12 +138,16 @@ class Strategy:
             return True
         # Each window waits for the last.
         entries = math.prod(map(self.count, self.patch))
-        stalls = entries <= (_SHORT_RUN if depth is None else _STALLING_PIXELS)
-        narrow = (
-            self.types.cols.itemsize < self.itemsize and run * self.types.cols.itemsize <= _TINY_RUN_BYTES
-        )
+        stalls = entries <= (_STALLING_PATCH if depth is None else _STALLING_PIXELS)
         windows = self.count(self.natural[-len(self.patch) - 1])
-        return (stalls or (adjacent and narrow)) and windows >= _LONG_ROW
+        return (stalls or (adjacent and self._is_narrow(run))) and windows >= _LONG_ROW
+
+    def _is_narrow(self, run: int) -> bool:
+        itemsize, stride = self.types.cols.itemsize, self.problem.spans[self.nest.major.dim].axis.stride
+        if stride == MOST_FUSED_PHASES and run >= _SHORT_RUN:  # Each of so many phases has few taps to fuse.
+            return False
+        most = _TINY_RUN_BYTES if self.nest.depth is None else _TINY_PIXEL_RUN_BYTES
+        return itemsize < self.itemsize and run * itemsize <= most
 
     def _transposed_axes(self, tuning: Tuning) -> int:
         """How many of the last axes have their taps transposed with the channels; 0 if that does not pay."""
@@ -196,10 +202,6 @@ class Strategy:
             together = [dim - 1, dim] if dim > 0 and self.row_shape.kernel <= _FEW_STREAMS else [dim]
             taps = [Loop("tap", each) for each in together]
             return (*(loop for loop in order[:-1] if loop not in taps), *taps, order[-1]), 2
-        if self._windows_inside():
-            order.remove(Loop("window", dim))
-            order.insert(-1, Loop("window", dim))
-            return tuple(order), 1
         run = 2 if whole_depth and self._merges() else 1
         planes = [loop for loop in self.patch[:-run] if loop.role == "plane"]
         if planes and self.with_halo and math.prod(map(self.count, order[-run:])) < _SHORT_RUN:
@@ -207,23 +209,6 @@ class Strategy:
             order.remove(planes[-1])
             order.insert(-run, planes[-1])
         return tuple(order), run
-
-    def _windows_inside(self) -> bool:
-        """Whether a row's windows go inside the taps of a small patch of pixels.
-
-        Otherwise each run would load what the last window has only just stored, and wait for it.
-        """
-        depth, axis = self.depth, self.row_span.axis
-        return (
-            depth is not None
-            and self.nest.major.role == "tap"
-            and not self.alone
-            and self._merges()
-            and self.lanes % (2 * self.count(depth)) == 0
-            and math.prod(map(self.count, self.patch)) <= _SMALL_PATCH
-            and axis.windows >= 2 * axis.kernel
-            and self.row.dim == len(self.problem.spans) - 1
-        )
 
     def _merges(self) -> bool:
         """Whether the depth and the loop around it are one run, in the columns and in the totals."""
