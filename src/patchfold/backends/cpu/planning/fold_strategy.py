@@ -61,8 +61,9 @@ class Strategy:
         self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", self.natural[::-1]))[::-1]
         self.alone = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
-        wanted = (not may_transpose or self._fills_no_vector()) if patch_axes else None
-        self.stages = self._can_stage(tuning) and (self._has_tiny_runs() if wanted is None else wanted)
+        self.stages = self._can_stage(tuning) and (
+            (not may_transpose or self._fills_no_vector()) if patch_axes else self._has_tiny_runs()
+        )
         if self.stages:
             *outer, windows = self.natural[: -len(self.patch)]
             self.nest = Nest((*outer, *self.patch, windows), None, windows)

@@ -63,14 +63,13 @@ def _clearing(problem: Problem, dim: int, tuning: Tuning) -> Job | None:
 
 
 def _reached(problem: Problem, dim: int) -> Problem:
+    axis = problem.spans[dim].axis
+    kept = _reached_slices(axis)
+    problem = problem.part(dim, range(kept.start, axis.size), range(axis.windows), range(axis.kernel))
     span = problem.spans[dim]
-    axis, kept = span.axis, _reached_slices(span.axis)
     stride, dilation = (max(1, step // kept.step) for step in (axis.stride, axis.dilation))
-    before, reach = (axis.before + kept.start) // kept.step, (axis.reach - 1) // kept.step + 1
+    before, reach = span.axis.before // kept.step, (axis.reach - 1) // kept.step + 1
     thin = Axis(len(kept), axis.kernel, stride, dilation, before, reach - before - len(kept))
     span = span._replace(axis=thin, image=span.image * kept.step)
-    # Clearing has touched its pages.
-    image = problem.image._replace(
-        offset=problem.image.offset + kept.start * problem.spans[dim].image, fresh=False
-    )
+    image = problem.image._replace(fresh=False)  # Clearing has touched its pages.
     return problem._replace(spans=(*problem.spans[:dim], span, *problem.spans[dim + 1 :]), image=image)
