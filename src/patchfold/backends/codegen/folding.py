@@ -34,6 +34,12 @@ class FoldTypes(NamedTuple):
         return self.arithmetic.reduce != "sum"
 
     @property
+    def stays_in_range(self) -> bool:
+        """A mean of narrow integers under a taper lies among them, and needs no clamping."""
+        plain = self.arithmetic.reduce == "mean" and not self.arithmetic.accumulate and self.bias is None
+        return self.moderate and plain and self.image == self.cols and self.cols.itemsize < 4
+
+    @property
     def two_words(self) -> bool:
         """Whether a sum could pass 64 bits where wrapping would show: it is then kept as high·2³² + low."""
         arithmetic = self.arithmetic
@@ -117,6 +123,8 @@ class Folder:
         if divisor is not None:
             divide = b.divide_moderate if types.moderate else b.divide_unless
             total = divide(divisor.equals(0), total, divisor)
+        if types.stays_in_range:
+            return formats.encode_integer(b.rint(total).to(I32), types.image)
         for addend in addends:
             total = total + addend.to(self.kind)
         if self.arithmetic.saturate and not dtypes.is_integer(types.image):
@@ -178,11 +186,15 @@ class Tally:
         self.high = b.variable(b.constant(0, I64)) if types.two_words else None
         self.divisor = b.variable(b.constant(0, folder.kind)) if types.needs_divisor else None
 
-    def add(self, value: Value, share: Value) -> None:
+    def add(self, value: Value, share: Value | None) -> None:
         if self.high is not None:
             high, value = two_words(value)
             self.high.set(self.high.get() + high)
         self.low.set(self.folder.combine(self.low.get(), value))
+        if share is not None:
+            self.count(share)
+
+    def count(self, share: Value) -> None:
         if self.divisor is not None:
             self.divisor.set(self.divisor.get() + share)
 

@@ -228,6 +228,13 @@ def total(terms: Iterable[Index]) -> Index:
     return result
 
 
+def product(factors: Iterable[Index]) -> Index:
+    result: Index = 1
+    for factor in factors:
+        result = result * factor
+    return result
+
+
 def floor_power_of_two(count: int) -> int:
     return 1 << (count.bit_length() - 1)
 

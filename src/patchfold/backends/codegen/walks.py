@@ -13,9 +13,13 @@ from patchfold.core.geometry import Axis
 
 
 class Contribution(NamedTuple):
+    """Those that are written out share a tap and a window, and lie a known number of each beyond them."""
+
     tap: Index
     window: Index
     valid: Condition = True
+    more_taps: int = 0
+    more_windows: int = 0
 
 
 class Spanning(NamedTuple):
@@ -61,11 +65,17 @@ class Lattice(NamedTuple):
             steps = stop - 1 + first - rounds
             yield Contribution(lowest.tap + steps * self.tap_step, lowest.window - steps * self.window_step)
 
-    def candidates(self, b: Builder, cell: Index) -> Iterator[Contribution]:
-        """Written out, every tap that could reach a cell, each with whether it does."""
-        lowest = self._lowest(b, cell)
+    def candidates(self, b: Builder, cell: Index, beyond: int = 0) -> list[Contribution]:
+        """Written out, every tap that could reach a cell, or one ``beyond`` it, each with whether it does."""
+        assert isinstance(self.tap_step, int)
+        assert isinstance(self.window_step, int)
+        shift = beyond if _is_one(self.common) and _is_one(self.tap_step) else 0
+        lowest, found = self._lowest(b, cell + (beyond - shift)), []
         for steps in reversed(range(self._most)):
-            yield self._candidate(b, lowest, steps)
+            taps, windows = steps * self.tap_step, shift - steps * self.window_step
+            valid = self._lands(b, lowest, taps, windows, steps)
+            found.append(Contribution(lowest.tap, lowest.window, valid, taps, windows))
+        return found
 
     def rotated(self, b: Builder, cell: Index) -> list[tuple[Contribution, Value]]:
         """The candidates, rotated so that at each place neighbouring cells have the same window.
@@ -74,13 +84,13 @@ class Lattice(NamedTuple):
         """
         lowest, most = self._lowest(b, cell), self._most
         last = b.value(b.maximum(lowest.window, 0)) // self.window_step % most
-        return [
-            (
-                self._candidate(b, lowest, b.select(last < place, last + (most - place), last - place)),
-                last < place,
-            )
-            for place in range(most)
-        ]
+        found = []
+        for place in range(most):
+            steps = b.select(last < place, last + (most - place), last - place)
+            taps, windows = steps * self.tap_step, -steps * self.window_step
+            valid = self._lands(b, lowest, taps, windows, most - 1)
+            found.append((Contribution(lowest.tap + taps, lowest.window + windows, valid), last < place))
+        return found
 
     @property
     def _most(self) -> int:
@@ -88,11 +98,10 @@ class Lattice(NamedTuple):
         assert isinstance(self.tap_step, int)
         return -(-self.kernel // self.tap_step)
 
-    def _candidate(self, b: Builder, lowest: Contribution, steps: Index) -> Contribution:
-        tap, window = lowest.tap + steps * self.tap_step, lowest.window - steps * self.window_step
-        surely = (steps + 1 if isinstance(steps, int) else self._most) * self.tap_step <= self.kernel
-        in_kernel = surely or tap < self.kernel
-        return Contribution(tap, window, every((lowest.valid, in_kernel, b.within(window, self.windows))))
+    def _lands(self, b: Builder, lowest: Contribution, taps: Index, windows: Index, steps: int) -> Condition:
+        """Whether there is a tap so far from the lowest, which is at most so many ``steps``."""
+        in_kernel = (steps + 1) * self.tap_step <= self.kernel or lowest.tap + taps < self.kernel
+        return every((lowest.valid, in_kernel, b.within(lowest.window + windows, self.windows)))
 
     def steps(self, b: Builder, cell: Index) -> tuple[Index, Index]:
         """A range with as many rounds as taps reach the cell."""
@@ -113,7 +122,7 @@ class Lattice(NamedTuple):
 
     def _clipped(self, b: Builder, lowest: Contribution) -> tuple[Index, Index]:
         """The steps from the lowest tap that stay among the taps and the windows."""
-        tap, window, exists = lowest
+        tap, window, exists, *_ = lowest
         stop = b.minimum(
             b.ceil_div(self.kernel - tap, self.tap_step), b.ceil_div(window + 1, self.window_step)
         )

@@ -50,6 +50,9 @@ class Address(NamedTuple):
     def moved(self, steps: int, stride: Index = 1) -> "Address":
         return Address(self.start, (*self.moves, (steps, stride))) if steps else self
 
+    def plus(self, other: "Address") -> "Address":
+        return Address(self.start + other.start, (*self.moves, *other.moves))
+
     @property
     def whole(self) -> Index:
         return total([self.start, *(steps * stride for steps, stride in self.moves)])

@@ -79,21 +79,24 @@ def index_kind(problem: Problem) -> Kind:
     return I32 if max(numbers) < _NARROW else I64
 
 
-def _padding_is_far(problem: Problem) -> bool:
-    """Whether the pointer that an im2col's loads share, which may be to padding, could pass 32 bits."""
-    low, end = byte_span(*problem.dimensions("image"), 1)
-    beyond = sum(
-        (abs(axis.before) + abs(axis.overhang) + MAX_ALIGNMENT * max(axis.stride, axis.dilation))
-        * abs(stride)
-        for axis, stride, *_ in problem.spans
-    )
-    return end - low + beyond >= _NARROW * problem.image.dtype.itemsize
+def _pointer_is_far(problem: Problem) -> bool:
+    """Whether the pointer that loads share, which may lie outside their array, could pass 32 bits."""
+    source, beyond = "image" if problem.arithmetic is None else "cols", 0
+    for axis, image, _, window, _ in problem.spans:
+        if source == "image":
+            shift = MAX_ALIGNMENT * max(axis.stride, axis.dilation)
+            beyond += (abs(axis.before) + abs(axis.overhang) + shift) * abs(image)
+        else:
+            beyond += (axis.extent // axis.stride + MAX_ALIGNMENT * (axis.stride == 1)) * abs(window)
+    low, end = byte_span(*problem.dimensions(source), 1)
+    return bool(end - low + beyond >= _NARROW * getattr(problem, source).dtype.itemsize)
 
 
 def _mapped(
-    problem: Problem, dimensions: list[Dimension], choices: tuning.Choices, wide: bool = False
+    problem: Problem, dimensions: list[Dimension], choices: tuning.Choices, abilities: Abilities
 ) -> tuple[Threads, Kind]:
     """Digits that pass the ends of their dimensions can take more threads than there are results."""
+    wide = not abilities.shader and _pointer_is_far(problem)
     result, index = getattr(problem, result_name(problem)), I64 if wide else index_kind(problem)
     mapping = share(dimensions, result, choices, index)
     if index == I32 and cast("int", mapping.threads) >= _NARROW:
@@ -137,7 +140,7 @@ def _plan_unfold(problem: Problem, abilities: Abilities) -> Job:
         choices = _for_shaders(choices, result.itemsize)
     else:
         choices = search.improved(problem, dimensions, choices, abilities.exchanges)
-    mapping, index = _mapped(problem, dimensions, choices, not abilities.shader and _padding_is_far(problem))
+    mapping, index = _mapped(problem, dimensions, choices, abilities)
     words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
     image, cols = buffers(problem)
     schedule = Unfold(
@@ -168,7 +171,7 @@ def _plan_fold(problem: Problem, abilities: Abilities) -> Job:
         choices = _for_shaders(choices, types.image.itemsize)
     elif not classic:
         choices = search.improved(problem, dimensions, choices, abilities.exchanges)
-    mapping, index = _mapped(problem, dimensions, choices)
+    mapping, index = _mapped(problem, dimensions, choices, abilities)
     axes = tuple(_fold_axis(problem, source, span) for span in problem.spans)
     looped = looped_axes(problem, choices.unrolled)
     schedule = Fold(

@@ -1,6 +1,8 @@
 """Turning the wishes of `tuning` into the digits by which threads find their results."""
 
+import itertools
 import math
+import operator
 from typing import NamedTuple
 
 from patchfold.backends.codegen.late import Late
@@ -10,6 +12,9 @@ from patchfold.backends.gpu.kernels.mapping import Digit, Divisor, Limit, Thread
 from patchfold.backends.gpu.tuning import Choices
 from patchfold.core.problem import Operand, Problem
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
+
+# From here on a float32 count depends on whether taps are counted one at a time.
+_EXACT_COUNT = 2**24
 
 
 class Dimension(NamedTuple):
@@ -21,6 +26,10 @@ class Dimension(NamedTuple):
     @property
     def sign(self) -> int:
         return -1 if self.stride < 0 else 1
+
+    @property
+    def limit(self) -> Limit:
+        return Limit(self.loop, self.size if self.steady else Late(self.size))
 
 
 class _Part(NamedTuple):
@@ -48,6 +57,11 @@ def share(dimensions: list[Dimension], result: Operand, choices: Choices, index:
     radices = [
         Divisor(part.radix) if part.fixed else Divisor.late(part.radix, index.bits) for part in parts[:-1]
     ]
+    slides = {
+        each
+        for each in limited
+        if each == repeats.dimension and 0 < each.sign * repeats.number * step <= each.size
+    }
     along, phase = dimensions[-1:], (result.misalignment + result.offset) // itemsize % width
     return Threads(
         threads=Late(-(-math.prod(part.radix for part in parts) // (width if flat else 1))),
@@ -57,11 +71,11 @@ def share(dimensions: list[Dimension], result: Operand, choices: Choices, index:
         ),
         starts=tuple((each.loop, Late(each.size - 1)) for each in dimensions if each.stride < 0),
         limits=tuple(
-            Limit(each.loop, each.size if each.steady else Late(each.size))
-            for each in dimensions
-            if each in limited or (slack and each in along)
+            each.limit for each in dimensions if each in limited - slides or (slack and each in along)
         ),
         width=width,
+        wrapping=_wrapping(parts, width) if flat else 0,
+        slides=next((each.limit for each in slides), None),
         along=None if flat or not along else Digit(along[0].loop, None, along[0].sign),
         repeat=repeats.number,
         repeated=repeats.dimension and Digit(repeats.dimension.loop, None, step * repeats.dimension.sign),
@@ -138,6 +152,12 @@ def _parts(
     return parts, step
 
 
+def _wrapping(parts: list[_Part], width: int) -> int:
+    """The fewest first digits that count to the width."""
+    periods = itertools.accumulate((part.radix for part in parts), operator.mul)
+    return next((count for count, period in enumerate(periods, 1) if period >= width), len(parts))
+
+
 def _may_overrun(part: _Part, parts: list[_Part], width: int, flat: bool) -> bool:
     if flat and part == parts[-1] and math.prod(each.radix for each in parts) % width:
         return True
@@ -169,6 +189,8 @@ def loaded_together(problem: Problem, mapping: Threads) -> int:
 def looped_axes(problem: Problem, unrolled: int) -> int:
     """How many of the first axes of a col2im are loops, if so many taps may be written out."""
     taps = [span.axis.most_taps for span in problem.spans]
+    if math.prod(taps) >= _EXACT_COUNT:
+        return len(taps)
     return next((dim for dim in range(len(taps)) if math.prod(taps[dim:]) <= unrolled), len(taps))
 
 

@@ -155,7 +155,7 @@ class FoldElementwise(NamedTuple):
                 yield entry, weight
             return
         axis = self.axes[index]
-        for tap, window, hits in (axis.walk or axis.shape.lattice).contributions(b, cell[index]):
+        for tap, window, hits, *_ in (axis.walk or axis.shape.lattice).contributions(b, cell[index]):
             step = tap * axis.tap + window * axis.window
             yield from self._entries(
                 b, cell, entry + step, weight + tap * axis.weight, index + 1, valid & hits

@@ -77,8 +77,9 @@ class FoldPlanes(NamedTuple):
         assert isinstance(row.before, int)
         bits, tap_bytes = Kind("uint", folder.kind.bits), rows.windows * row.windows * itemsize
         totals = [b.variable(b.constant(0, folder.kind, lanes)) for _ in range(row.stride)]
-        for tap_row, window_row, reaches in rows.lattice.candidates(b, y + rows.before):
-            with b.when(reaches, likely=True):
+        for each in rows.lattice.candidates(b, y + rows.before):
+            tap_row, window_row = each.tap + each.more_taps, each.window + each.more_windows
+            with b.when(each.valid, likely=True):
                 first = (
                     cols
                     + tap_row * row.kernel * tap_bytes

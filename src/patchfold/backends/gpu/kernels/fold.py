@@ -5,7 +5,8 @@
               tap 0  a a a a . .
     image              ^ one thread
 
-The innermost taps are written out with predicated loads, so that many are in flight at once.
+The innermost taps are written out with predicated loads, so that many are in flight at once. They
+share a pointer, as do the neighbours of an axis whose stride is 1.
 
 In "rows", the same tap of neighbouring elements lies in different windows, a cache line each. So the taps of
 the last axis can be loaded in a rotated order, in which neighbours read one window, and then added in turn.
@@ -13,20 +14,32 @@ the last axis can be loaded in a rotated order, in which neighbours read one win
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from patchfold.backends.codegen import axes
 from patchfold.backends.codegen.axes import Window
 from patchfold.backends.codegen.folding import Folder, FoldTypes, Tally
 from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.codegen.values import Condition, Index, Value, every, total
+from patchfold.backends.codegen.values import Condition, Index, Value, every, product, total
 from patchfold.backends.codegen.walks import Contribution, Lattice, Spanning
 from patchfold.backends.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
 from patchfold.backends.gpu.kernels.mapping import Point, Results, Threads
 
 # Rounds that the compiler writes out of an innermost loop with too many taps to write out whole.
 _UNROLLED_ROUNDS = 8
+
+_Taps: TypeAlias = tuple[Contribution, ...]  # one on each of the first axes
+# What one tap adds to each lane of some targets, and its weight's part of their divisor.
+_Entries: TypeAlias = tuple[list[Value], Value | None]
+
+
+class _Target(NamedTuple):
+    """A result, and the neighbours that are loaded with it."""
+
+    point: Point
+    tallies: list[Tally]
 
 
 class FoldAxis(NamedTuple):
@@ -54,16 +67,27 @@ class Fold(NamedTuple):
         self.mapping.fill(b, self.buffers[0], self.image, functools.partial(self._results, b))
 
     def _results(self, b: KernelBuilder, repeats: list[list[Point]]) -> Results:
-        folder, repeated = Folder(b, self.types), self.mapping.repeated
+        folder = Folder(b, self.types)
         tallies = [[Tally(folder) for _ in points] for points in repeats]
-        # Repeats along a plane take the same taps too, so they share the loops.
-        together = len(repeats) if repeated is None or repeated.loop.role == "plane" else 1
-        for first, at in itertools.product(
-            range(0, len(repeats), together), range(0, self.mapping.width, self.lanes)
-        ):
-            rows = range(first, first + together)
-            self._gather(b, folder, [(repeats[row][at], tallies[row][at : at + self.lanes]) for row in rows])
+        targets = [
+            _Target(points[at], sums[at : at + self.lanes])
+            for points, sums in zip(repeats, tallies, strict=True)
+            for at in range(0, self.mapping.width, self.lanes)
+            if not self._is_missed(points[at])
+        ]
+        # Targets share the loops of the axes on which they agree, and mirrors are loops on every axis.
+        for group in _agreeing(targets, self.looped if self.pad_mode == "constant" else len(self.axes)):
+            self._gather(b, folder, group)
         return [self._finish(b, points, sums) for points, sums in zip(repeats, tallies, strict=True)]
+
+    def _is_missed(self, point: Point) -> bool:
+        """Whether it is known already that no tap reaches it, since stride and dilation share a factor."""
+        for dim, (shape, *_) in enumerate(self.axes if self.pad_mode == "constant" else ()):
+            loop, common = Loop("element", dim), math.gcd(shape.stride, shape.dilation)
+            known = isinstance(shape.before, int) and self.mapping.multiple(loop) % common == 0
+            if known and (shape.before + point.moved.get(loop, 0)) % common:
+                return True
+        return False
 
     def _buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)
@@ -74,85 +98,104 @@ class Fold(NamedTuple):
         buffer = self._buffer(name)
         return elements_of(b.load(buffer, address, count, guard), buffer.itemsize, count)
 
-    def _gather(self, b: KernelBuilder, folder: Folder, group: list[tuple[Point, list[Tally]]]) -> None:
-        element = [group[0][0](Loop("element", dim)) for dim in range(len(self.axes))]
+    def _gather(self, b: KernelBuilder, folder: Folder, group: list[_Target]) -> None:
+        element = [group[0].point(Loop("element", dim)) for dim in range(len(self.axes))]
+        mirrored = self.pad_mode != "constant"
         for cell in axes.cells(b, element, [axis.shape for axis in self.axes], self.pad_mode):
-            mirrored = self.pad_mode != "constant"
-            sums = [[Tally(folder) for _ in tallies] if mirrored else tallies for _, tallies in group]
-            for taps in self._contributions(b, cell, ()):
-                self._add(b, folder, taps, cell, [point for point, _ in group], sums)
-            for (_, tallies), cells in zip(group, sums, strict=True) if mirrored else ():
-                for tally, own in zip(tallies, cells, strict=True):
-                    tally.absorb(own)
+            own = (
+                [_Target(point, [Tally(folder) for _ in sums]) for point, sums in group]
+                if mirrored
+                else group
+            )
+            for outer in self._loops(b, cell, ()):
+                for place in _agreeing(own, len(self.axes)):
+                    cells = [(each, 0) for each in cell] if mirrored else self._cells(place[0].point)
+                    self._add_written_out(b, folder, outer, cells, place)
+            for whole, part in zip(_tallies(group), _tallies(own), strict=True) if mirrored else ():
+                whole.absorb(part)
 
-    def _contributions(
-        self, b: KernelBuilder, cell: list[Index], outer: tuple[Contribution, ...]
-    ) -> Iterator[tuple[Contribution, ...]]:
+    def _cells(self, point: Point) -> list[tuple[Index, int]]:
+        """On each axis: that of the thread's first result, and how far beyond it this one lies."""
+        loops = [Loop("element", dim) for dim in range(len(self.axes))]
+        return [
+            (point.base.get(loop, 0) + axis.shape.before, point.moved.get(loop, 0))
+            for loop, axis in zip(loops, self.axes, strict=True)
+        ]
+
+    def _loops(self, b: KernelBuilder, cell: list[Index], outer: _Taps) -> Iterator[_Taps]:
         dim = len(outer)
-        if dim == len(self.axes) - self.rotates:
+        if dim == self.looped:
             yield outer
             return
-        axis, lattice = self.axes[dim], self.axes[dim].shape.lattice
+        axis = self.axes[dim]
         b.unroll_loops = None if axis.walk else _UNROLLED_ROUNDS if dim == len(self.axes) - 1 else 1
-        for each in (
-            (axis.walk or lattice).contributions(b, cell[dim])
-            if dim < self.looped
-            else lattice.candidates(b, cell[dim])
-        ):
-            yield from self._contributions(b, cell, (*outer, each))
+        for each in (axis.walk or axis.shape.lattice).contributions(b, cell[dim]):
+            yield from self._loops(b, cell, (*outer, each))
         b.unroll_loops = 1
 
-    def _add(
+    def _add_written_out(
         self,
         b: KernelBuilder,
         folder: Folder,
-        taps: tuple[Contribution, ...],
-        cell: list[Index],
-        points: list[Point],
-        sums: list[list[Tally]],
+        outer: _Taps,
+        cells: list[tuple[Index, int]],
+        place: list[_Target],
     ) -> None:
-        tallies = [tally for lanes in sums for tally in lanes]
-        if not self.rotates:
-            values, share = self._entries(b, folder, taps, points)
-            for tally, value in zip(tallies, values, strict=True):
-                tally.add(value, share)
-            return
-        loaded = [
-            (self._entries(b, folder, (*taps, each), points), early)
-            for each, early in self.axes[-1].shape.lattice.rotated(b, cell[-1])
-        ]
-        turns = [*loaded[1:], *((entries, early.equals(False)) for entries, early in loaded)]
-        for (values, share), due in turns:
-            with b.when(due):
-                for tally, value in zip(tallies, values, strict=True):
-                    tally.add(value, share)
+        pairs = list(zip(self.axes, cells, strict=True))[self.looped :]
+        candidates = [axis.shape.lattice.candidates(b, *cell) for axis, cell in pairs]
+        if self.rotates:
+            rotated = self.axes[-1].shape.lattice.rotated(b, total(cells[-1]))
+            candidates[-1] = [each for each, _ in rotated]
+            for middle in itertools.product(*candidates[:-1]):
+                self._add_rotated(b, folder, (*outer, *middle), rotated, place)
+        else:
+            for inner in itertools.product(*candidates):
+                _add(place, *self._entries(b, folder, (*outer, *inner), place))
+        if self.types.needs_divisor and self.types.weights is None:
+            landing = product(total(b.select(each.valid, 1, 0) for each in axis) for axis in candidates)
+            for tally in _tallies(place):
+                tally.count(b.value(landing).to(folder.kind))
 
-    def _entries(
-        self, b: KernelBuilder, folder: Folder, taps: tuple[Contribution, ...], points: list[Point]
-    ) -> tuple[list[Value], Value]:
-        """What one tap adds to each lane of each point, and to their divisor."""
-        steps = list(zip(taps, self.axes, strict=True))
-        valid = every(each.valid for each in taps)
-        entry = total(each.tap * axis.tap + each.window * axis.window for each, axis in steps)
-        weight = None
-        if self.types.weights is not None:
-            tap = Address(total(each.tap * axis.weight for each, axis in steps))
-            (bits,) = self._read(b, "weights", tap, valid)
-            weight = folder.weight(bits)
+    def _add_rotated(
+        self,
+        b: KernelBuilder,
+        folder: Folder,
+        outer: _Taps,
+        rotated: list[tuple[Contribution, Value]],
+        place: list[_Target],
+    ) -> None:
+        loaded = [(self._entries(b, folder, (*outer, each), place), early) for each, early in rotated]
+        turns: list[tuple[_Entries, Condition]] = [(entries, True) for entries, _ in loaded]
+        if folder.kind.family == "float":  # Integers may be added in any order.
+            turns = [*loaded[1:], *((entries, early.equals(False)) for entries, early in loaded)]
+        for entries, due in turns:
+            with b.when(due):
+                _add(place, *entries)
+
+    def _entries(self, b: KernelBuilder, folder: Folder, taps: _Taps, place: list[_Target]) -> _Entries:
+        valid, entry, tap = every(each.valid for each in taps), Address(0), Address(0)
+        for each, axis in zip(taps, self.axes, strict=True):
+            first = Address(each.tap * axis.tap + each.window * axis.window)
+            entry = entry.plus(first.moved(each.more_taps, axis.tap).moved(each.more_windows, axis.window))
+            tap = tap.plus(Address(each.tap * axis.weight).moved(each.more_taps, axis.weight))
         # A load that is skipped gives zero bits: an entry of 0 with a weight of 0, which a sum ignores.
-        share = folder.share(weight) if weight is not None else b.select(valid, folder.share(None), 0)
+        weight = None if self.types.weights is None else folder.weight(*self._read(b, "weights", tap, valid))
         # A valid tap is an entry of the columns, even for a position outside the image.
         planes = [loop for loop, _ in self.cols]
         values = [
             folder.contribution(bits, weight)
-            for point in points
+            for point, _ in place
             for bits in self._read(
-                b, "cols", point.address(self.cols, entry), valid & point.exists_along(planes), self.lanes
+                b,
+                "cols",
+                entry.plus(point.address(self.cols)),
+                valid & point.exists_along(planes),
+                self.lanes,
             )
         ]
         if folder.arithmetic.selects:
             values = [b.select(valid, value, folder.identity) for value in values]
-        return values, share
+        return values, None if weight is None else folder.share(weight)
 
     def _finish(self, b: KernelBuilder, points: list[Point], tallies: list[Tally]) -> list[list[Value]]:
         image, first = self.buffers[0], points[0].address(self.image)
@@ -170,3 +213,24 @@ class Fold(NamedTuple):
             )
             words.append(words_of([tally.finish(bias, old)], image.itemsize))
         return words
+
+
+def _agreeing(targets: list[_Target], rank: int) -> list[list[_Target]]:
+    """In groups that have the same coordinates on the first axes."""
+    groups: dict[tuple[tuple[int, int], ...], list[_Target]] = {}
+    for target in targets:
+        base, moved, *_ = target.point
+        loops = (Loop("element", dim) for dim in range(rank))
+        groups.setdefault(tuple((id(base.get(loop)), moved.get(loop, 0)) for loop in loops), []).append(
+            target
+        )
+    return list(groups.values())
+
+
+def _tallies(targets: list[_Target]) -> list[Tally]:
+    return [tally for target in targets for tally in target.tallies]
+
+
+def _add(place: list[_Target], values: list[Value], share: Value | None) -> None:
+    for tally, value in zip(_tallies(place), values, strict=True):
+        tally.add(value, share)

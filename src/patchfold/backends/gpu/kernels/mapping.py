@@ -10,6 +10,12 @@ of each row are shifted to where a store is aligned:
     row 0      | t0 t0 t0 t0 | t1 t1 t1
     row 1                                 t3 | t4 t4 t4 t4 | t5 t5
 
+Repeats that would pass the end slide back, so that no load needs a check. A thread stores only its own:
+
+    planes     0  1  2  3  4
+    t0         *  *  *
+    t1               .  *  *
+
 Where the input is dense across the result's rows, the first digit runs that way, so that loads are close
 together. A block can then exchange its results through shared memory, so that stores are too:
 
@@ -17,15 +23,17 @@ together. A block can then exchange its results through shared memory, so that s
                   t1 t5 t9 ..                   t32 t33 t34 ..
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.codegen.values import U32, Condition, Index, Value, every, total
+from patchfold.backends.codegen.values import U32, Condition, Index, Value, every, product, total
 from patchfold.backends.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
 
 Strides: TypeAlias = Sequence[tuple[Loop, Index]]
+Coordinates: TypeAlias = dict[Loop, Index]
 
 
 class Divisor(NamedTuple):
@@ -72,10 +80,15 @@ class Point(NamedTuple):
     base: Mapping[Loop, Index]
     moved: Mapping[Loop, int]
     checks: Mapping[Loop, Value]  # of the coordinates that may be out of range
+    owned: Condition = True  # not if the thread has slid onto another's results
+
+    @property
+    def in_range(self) -> Condition:
+        return every(self.checks.values())
 
     @property
     def exists(self) -> Condition:
-        return every(self.checks.values())
+        return self.in_range & self.owned
 
     def exists_along(self, loops: Iterable[Loop]) -> Condition:
         return every(self.checks[loop] for loop in loops if loop in self.checks)
@@ -100,8 +113,10 @@ class Threads(NamedTuple):
     limits: tuple[Limit, ...]
     width: int
     along: Digit | None  # the step between neighbours, or None if the result is taken flat
+    wrapping: int  # if it is flat: the first digits, which come round at most once among the neighbours
     repeat: int
     repeated: Digit | None
+    slides: Limit | None  # if the repeats do
     ragged: bool  # only some of a thread's neighbours may exist
     phase: "Index | None"  # if rows are shifted: the result's address in elements, modulo the width
     streaming: bool
@@ -149,30 +164,66 @@ class Threads(NamedTuple):
 
     def _points(self, b: KernelBuilder, thread: Value, strides: Strides) -> list[list[Point]]:
         """For each repeat, the neighbours."""
-        neighbours: list[tuple[dict[Loop, Index], dict[Loop, int]]]
-        if self.along is None:
-            neighbours = [(self._decode(b, thread * self.width + at), {}) for at in range(self.width)]
-        else:
-            first = self._decode(b, thread)
-            if self.phase is not None:
-                index = Point(first, {}, {}).address(strides, self.phase).start
-                first[self.along.loop] -= index & (self.width - 1)
-            neighbours = [(first, _moves(self.along, at)) for at in range(self.width)]
+        bases = (
+            self._flat(b, thread * self.width) if self.along is None else [self._first(b, thread, strides)]
+        )
+        slid = self._slide(b, bases)
         return [
-            [self._point(b, base, moved | _moves(self.repeated, at)) for base, moved in neighbours]
-            for at in range(self.repeat)
+            [self._point(b, bases[at % len(bases)], at, turn, slid) for at in range(self.width)]
+            for turn in range(self.repeat)
         ]
 
-    def _decode(self, b: KernelBuilder, number: Value) -> dict[Loop, Index]:
-        coordinates: dict[Loop, Index] = dict(self.starts)
-        for loop, radix, scale in self.digits:
-            number, digit = (number, number) if radix is None else radix.divide(b, number)
-            coordinates[loop] = coordinates.get(loop, 0) + digit * scale
-        return coordinates
+    def _first(self, b: KernelBuilder, thread: Value, strides: Strides) -> Coordinates:
+        first = _decoded(b, thread, self.digits, self.starts)
+        if self.along is not None and self.phase is not None:
+            index = Point(first, {}, {}).address(strides, self.phase).start
+            first[self.along.loop] -= index & (self.width - 1)
+        return first
 
-    def _point(self, b: KernelBuilder, base: dict[Loop, Index], moved: dict[Loop, int]) -> Point:
-        point = Point(base, moved, {})
-        return point._replace(checks={loop: b.within(point(loop), count) for loop, count in self.limits})
+    def _flat(self, b: KernelBuilder, number: Value) -> list[Coordinates]:
+        """Beyond the digits that wrap, a neighbour has those of the first or of the last."""
+        inner, outer = self.digits[: self.wrapping], self.digits[self.wrapping :]
+        if not outer:
+            return [_decoded(b, number + at, inner, self.starts) for at in range(self.width)]
+        *within, top = inner
+        period = product(cast("Divisor", each.radix).number for each in inner)
+        turns = number
+        for each in inner:
+            turns, _ = cast("Divisor", each.radix).divide(b, turns)
+        early, late = (_decoded(b, turns + more, outer, self.starts) for more in (0, 1))
+        offset, bases = number - turns * period, []
+        for at in range(self.width):
+            wrapped = at > 0 and offset >= period - at
+            chosen = [(loop, b.select(wrapped, late[loop], early[loop])) for loop in early]
+            rest = b.select(wrapped, offset + (at - period), offset + at)
+            bases.append(_decoded(b, rest, (*within, top._replace(radix=None)), chosen))
+        return bases
+
+    def _slide(self, b: KernelBuilder, bases: list[Coordinates]) -> Index:
+        """Moves the coordinates back, and returns by how many repeats."""
+        if self.slides is None or self.repeated is None:
+            return 0
+        (loop, size), step = self.slides, self.repeated.scale
+        slid = b.ceil_div(bases[0][loop] + ((self.repeat - 1) * step + 1) - size, step)
+        for base in bases:
+            base[loop] -= slid * step
+        return slid
+
+    def _point(self, b: KernelBuilder, base: Coordinates, at: int, turn: int, slid: Index) -> Point:
+        point = Point(base, _moves(self.along, at) | _moves(self.repeated, turn), {}, slid <= turn)
+        limits = list(self.limits)
+        # A flat result may end among the neighbours of the last repeat.
+        if self.slides and self.along is None and self.ragged and at > 0 and turn == self.repeat - 1:
+            limits.append(self.slides)
+        return point._replace(checks={loop: b.within(point(loop), count) for loop, count in limits})
+
+    def multiple(self, loop: Loop) -> int:
+        """What every thread's first coordinate is a multiple of."""
+        shifted = self.along is None or (self.phase is not None and self.along.loop == loop)
+        if shifted or loop in dict(self.starts):
+            return 1
+        steps = [*self.digits, *filter(None, [self.slides and self.repeated])]
+        return math.gcd(*(cast("int", each.scale) for each in steps if each.loop == loop))
 
     def _store_all(
         self, b: KernelBuilder, buffer: Buffer, strides: Strides, repeats: list[list[Point]], results: Results
@@ -183,17 +234,30 @@ class Threads(NamedTuple):
         ]
         for address, points, words in rows:
             packed = words_of([word for element in words for word in element], min(buffer.itemsize, 4))
-            b.store(buffer, address, packed, self._all_exist(points), self.streaming, self.width)
-        if not self.ragged:
+            b.store(
+                buffer, address, packed, self._whole(points) & points[0].owned, self.streaming, self.width
+            )
+        rows = [row for row in rows if self.ragged and self._whole(row[1]) is not True]
+        if not rows:
             return
-        with b.when(b.value(every(self._all_exist(points) for points in repeats)).equals(False)):
+        with b.when(b.value(every(self._whole(points) for _, points, _ in rows)).equals(False)):
             for address, points, words in rows:
-                partly = b.value(self._all_exist(points)).equals(False)
+                partly = b.value(self._whole(points)).equals(False)
                 for at, (point, element) in enumerate(zip(points, words, strict=True)):
                     b.store(buffer, address.moved(at), element, partly & point.exists)
 
-    def _all_exist(self, neighbours: list[Point]) -> Condition:
-        return neighbours[-1].exists & (self.phase is None or neighbours[0].exists)
+    def _whole(self, neighbours: list[Point]) -> Condition:
+        return neighbours[-1].in_range & (self.phase is None or neighbours[0].in_range)
+
+
+def _decoded(
+    b: KernelBuilder, number: Value, digits: Iterable[Digit], starts: Iterable[tuple[Loop, Index]]
+) -> Coordinates:
+    coordinates = dict(starts)
+    for loop, radix, scale in digits:
+        number, digit = (number, number) if radix is None else radix.divide(b, number)
+        coordinates[loop] = coordinates.get(loop, 0) + digit * scale
+    return coordinates
 
 
 def _moves(step: Digit | None, count: int) -> dict[Loop, int]:
