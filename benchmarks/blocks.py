@@ -1,8 +1,9 @@
 """Three blocks that unfold and fold, beside PyTorch eager and `torch.compile`; and a tiny call.
 
-    python benchmarks/blocks.py [--device cuda] [--batch N] [--no-compile] [--no-autograd-thread]
+    python benchmarks/blocks.py [--device cuda] [--batch N] [--depth N] [--no-compile]
 
-A step is the whole block's forward and backward pass in float32, timed by the clock, launches included.
+A step is the whole block's forward and backward pass in float32, timed by the clock, launches included. A GPU
+also times it with its own events. With --depth, so many blocks share one backward pass, as in a model.
 """
 
 import argparse
@@ -74,35 +75,59 @@ def seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def device_seconds(call: Callable[[], Any]) -> float:
+    """Products queued first keep the GPU busy until the whole step is launched."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    matrix = torch.ones(4096, 4096, device="cuda")
+    for products in (4, 16, 64):
+        for _ in range(products):
+            matrix @ matrix
+        start.record()
+        call()
+        end.record()
+        in_time = not start.query()
+        end.synchronize()
+        if in_time:
+            return start.elapsed_time(end) / 1000
+    raise RuntimeError("the step waits for the GPU, so its events would time the host too")
+
+
 def compare(
-    calls: list[Callable[[], Any]], device: str, repeats: int, rounds: int, patched: tuple[int, ...] = ()
+    calls: list[Callable[[], Any]], timer: Callable[[Any], float], rounds: int, patched: tuple[int, ...] = ()
 ) -> list[float]:
     """The calls at the positions ``patched`` run under `patch()`, as a whole model would."""
     results, timers = [], []
     for position, call in enumerate(calls):
         wrap = patchfold.torch.patch() if position in patched else lambda function: function
         results.append(wrap(call)())
-        timers.append(wrap(functools.partial(seconds, call, device, repeats)))
+        timers.append(wrap(functools.partial(timer, call)))
     for other in results[1:]:
         for ours, theirs in zip(results[0], other, strict=True):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()))
     return interleaved(timers, rounds, len(calls))
 
 
-def step(module: Any, inputs: list[torch.Tensor], gradient: torch.Tensor) -> Any:
-    return torch.autograd.grad(module(*inputs), (*inputs, *module.parameters()), gradient)
+def step(module: Any, inputs: list[torch.Tensor], gradient: torch.Tensor, depth: int = 1) -> Any:
+    results = [module(*inputs) for _ in range(depth)]
+    return torch.autograd.grad(results, (*inputs, *module.parameters()), [gradient] * depth)
 
 
-def time_blocks(device: str, batch: int, rounds: int, compiled: bool) -> None:
-    print(f"{'block':<26}{'patchfold':>11}{'eager':>11}{'compiled':>11}{'both':>11}")
+def time_blocks(device: str, batch: int, depths: list[int], rounds: int, compiled: bool) -> None:
+    clock = functools.partial(seconds, device=device, repeats=10 if device == "cuda" else 1)
+    timings = [("events", device_seconds, 1)] * (device == "cuda")
+    timings += [(f"clock, depth {depth}", clock, depth) for depth in depths]
+    print(f"{'block':<42}{'patchfold':>11}{'eager':>11}{'compiled':>11}{'both':>11}")
     for block in (OutlookAttention, SoftSplitAndComposition, ConvexUpsampling):
         module = block().to(device)
         inputs = [torch.randn(batch, *shape, device=device, requires_grad=True) for shape in block.shapes]
         gradient = torch.randn_like(module(*inputs))
         ways = [module, module, *(torch.compile(module, fullgraph=True) for _ in range(2 * compiled))]
-        calls = [functools.partial(step, way, inputs, gradient) for way in ways]
-        times = compare(calls, device, 10 if device == "cuda" else 1, rounds, patched=(0, 3))
-        print(f"{block.__name__:<26}" + "".join(f"{1e3 * each:>8.2f} ms" for each in times), flush=True)
+        for name, timer, depth in timings:
+            calls = [functools.partial(step, way, inputs, gradient, depth) for way in ways]
+            times = "".join(
+                f"{1e3 * each / depth:>8.2f} ms" for each in compare(calls, timer, rounds, (0, 3))
+            )
+            print(f"{block.__name__:<26}{name:<16}{times}", flush=True)
 
 
 def time_tiny_calls(device: str, rounds: int) -> None:
@@ -118,7 +143,7 @@ def time_tiny_calls(device: str, rounds: int) -> None:
     }
     print(f"{'1×3×32×32, kernel 3':<26}{'drop-in':>11}{'native':>11}{'PyTorch':>11}")
     for name, calls in ways.items():
-        times = compare(calls, device, 500, rounds)
+        times = compare(calls, functools.partial(seconds, device=device, repeats=500), rounds)
         print(f"{name:<26}" + "".join(f"{1e6 * each:>8.1f} µs" for each in times), flush=True)
 
 
@@ -126,14 +151,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--depth", type=int, nargs="+", default=[1])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--autograd-thread", action=argparse.BooleanOptionalAction, default=True)
     flags = parser.parse_args()
-    torch.autograd.set_multithreading_enabled(flags.autograd_thread)
     print(f"batch {flags.batch}, PyTorch {torch.__version__}, {pf.backend_status()[flags.device].detail}")
     time_tiny_calls(flags.device, flags.rounds)
-    time_blocks(flags.device, flags.batch, flags.rounds, flags.compile)
+    time_blocks(flags.device, flags.batch, flags.depth, flags.rounds, flags.compile)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Every GPU schedule: right at sizes around its widths, free of races and stray accesses, and of spills."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -14,14 +15,16 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import effort, kinds, tuning
-from support.gpu_schedules import CALLS, SHARINGS, SIZES, Call, check_sharing
+from support.gpu_schedules import CALLS, SHARINGS, SIZES, TILINGS, Call, check_sharing, check_tiling
 
 import patchfold as pf
 from patchfold import backends
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import I32, I64
-from patchfold.backends.gpu import dialects, launch, nvrtc, planning, search
+from patchfold.backends.gpu import dialects, jobs, launch, nvrtc, planning, search
+from patchfold.backends.gpu.tiles import choosing
 from patchfold.backends.gpu.tuning import Choices
+from patchfold.core.arithmetic import Arithmetic
 from patchfold.core.geometry import Axis
 from patchfold.core.problem import Operand, Plane, Problem, Span
 from patchfold.core.view import HOST
@@ -41,7 +44,7 @@ def test_schedule_around_its_widths(gpu, name):
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("gpu", ["cuda", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_schedule_with_64_bit_indices(gpu, name, replan):
-    with mock.patch.object(planning, "index_kind", return_value=I64):
+    with mock.patch.object(jobs, "index_kind", return_value=I64):
         CALLS[name].check(kinds.require(gpu), *SIZES[0])
 
 
@@ -56,19 +59,26 @@ def test_schedule_as_the_search_may_change_it(gpu, name, replan):
             changes = itertools.chain.from_iterable(rng.choice(kind).items() for kind in finder.changes())
             choices = finder.fitted(ruled._replace(**dict(changes)))
             if finder.cost(choices) < math.inf:
-                return choices
+                return search.Found(choices, 0)
 
     changed = mock.patch.object(search, "improved", any_change)
-    runs = [(changed, SIZES[4]), (changed, SIZES[6]), (tuning.searched(), SIZES[7])]
-    for choosing, size in runs if gpu == "cuda" or effort.LONG else [rng.choice(runs)]:
-        with choosing:
+    runs = [
+        (changed, False, SIZES[4]),
+        (changed, True, SIZES[6]),
+        (contextlib.nullcontext(), False, SIZES[7]),
+    ]
+    for changing, fixed, size in runs if gpu == "cuda" or effort.LONG else [rng.choice(runs)]:
+        with tuning.searched(fixed), changing:
             CALLS[name].check(kinds.require(gpu), *size)
 
 
 @pytest.mark.parametrize("fold", [{}, {"reduce": "wola", "weights": "hann"}, {"reduce": "min"}], ids=str)
 @pytest.mark.parametrize("gpu", ["cuda", "opencl"])
 def test_rotated_taps_are_added_in_ascending_order(gpu, fold, replan):
-    with mock.patch.object(search, "improved", lambda *given: given[2]._replace(rotates=True)):
+    def rotating(problem, dimensions, ruled, exchanges):
+        return search.Found(ruled._replace(rotates=True), 0)
+
+    with tuning.searched(), mock.patch.object(search, "improved", rotating):
         for geometry in ({}, {"stride": 2, "dilation": 3}):
             Call(2, (2, 7), {"padding": 5, "layout": "rows", **geometry}, fold=fold).check(
                 kinds.require(gpu), 4, 41
@@ -81,12 +91,39 @@ def test_results_exchanged_within_a_block_or_shifted_along_their_rows(gpu, name,
     check_sharing(kinds.require(gpu), name)
 
 
+@pytest.mark.parametrize("name", TILINGS)
+@pytest.mark.parametrize("gpu", ["cuda", "opencl"])
+def test_tiles_in_shared_memory(gpu, name):
+    check_tiling(kinds.require(gpu), name)
+
+
+@pytest.mark.parametrize("name", TILINGS)
+@pytest.mark.parametrize("gpu", ["cuda", pytest.param("opencl", marks=pytest.mark.slow)])
+def test_tiles_with_64_bit_indices(gpu, name):
+    with mock.patch.object(jobs, "index_kind", return_value=I64):
+        check_tiling(kinds.require(gpu), name)
+
+
+@pytest.mark.parametrize("name", ["unfold-patches", "fold-transposed"])
+@pytest.mark.parametrize("gpu", ["cuda", "opencl"])
+def test_the_tiles_that_the_model_chooses(gpu, name):
+    def best(problem, shared_bytes, to_beat, model=choosing.best):
+        return model(problem, shared_bytes, math.inf)
+
+    with (
+        tuning.searched(fixed=True),
+        mock.patch.object(choosing, "best", best),
+        mock.patch.object(jobs, "tiled", wraps=jobs.tiled) as tiled,
+    ):
+        CALLS[name].check(kinds.require(gpu), 37, 61)
+    tiled.assert_called_once()
+
+
 def test_threads_that_outnumber_the_results_get_64_bit_numbers():
     byte, rows = Operand(np.dtype("u1")), 40_000_000
     problem = Problem((Plane(rows, 1, 33), Plane(33, rows, 1)), (), byte, byte, HOST, pad_value=b"\0")
-    assert planning.index_kind(problem) == I32
-    with mock.patch.object(search, "improved", return_value=Choices(1, fastest=((Loop("plane", 1), 32),))):
-        job = planning.plan(problem, planning.Abilities())
+    assert jobs.index_kind(problem) == I32
+    job = jobs.direct(problem, Choices(1, fastest=((Loop("plane", 1), 32),)))
     assert (job.threads, job.index_kind) == (64 * rows, I64)
 
 
@@ -98,32 +135,87 @@ def test_a_pointer_far_into_the_padding_gets_64_bits(padding, kind):
     assert planning.plan(problem, planning.Abilities(shader=True)).index_kind == I32
 
 
-class Compiler(launch.Runtime):
-    """Compiles for an H100, with no device to run on."""
+def test_a_pointer_far_before_the_columns_gets_64_bits():
+    """Windows that would reach an element, if there were so many, lie outside the columns."""
+    byte, far = Operand(np.dtype("u1")), 2**21
+    arithmetic = Arithmetic("max", np.dtype("i4"), False, False)
+    for dilation, kind in [(2, I32), (2**11, I64)]:
+        span = Span(Axis(dilation + 4, 2, 1, dilation, 0, 0), 1, 1, far)
+        problem = Problem((), (span,), byte, byte, HOST, arithmetic=arithmetic)
+        assert planning.plan(problem, planning.Abilities()).index_kind == kind
+
+
+class StandIn(launch.Runtime):
+    """Takes the place of an H100, and keeps the source of its kernels."""
 
     dialect, name = dialects.CUDA, "sm_90"
 
     def __init__(self):
-        self.logs = []
+        self.sources = []
 
     def compile(self, source):
-        self.logs.append(nvrtc.build(source, 90, "--ptxas-options=-v")[1])
+        self.sources.append(source)
 
     def queue(self, views, source):
         return mock.MagicMock()
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_nvrtc_compiles_without_spills(name, replan):
-    compiler = Compiler()
-    stand_in = {"status": mock.Mock(), "prepare": lambda problem: launch.Launch(compiler, problem)}
+@pytest.fixture
+def sources(replan):
+    """Of the kernels that calls on "cuda" ask for. Nothing runs."""
+    device = StandIn()
+    stand_in = {"status": mock.Mock(), "prepare": lambda problem: launch.Launch(device, problem)}
+    planning._fixed.cache_clear()
     with mock.patch.multiple(backends.load("cuda"), **stand_in), mock.patch.object(launch.Launch, "__call__"):
-        for size in (SIZES[0], SIZES[3]):
-            call, values, old = CALLS[name].bound(*size)
-            call(values, old, backend="cuda")
-    assert compiler.logs
-    for log in compiler.logs:
+        yield device.sources
+
+
+def assert_no_spills(sources):
+    assert sources
+    for source in sources:
+        log = nvrtc.build(source, 90, "--ptxas-options=-v")[1]
         assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", log), log
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_nvrtc_compiles_without_spills(name, sources):
+    for size in (SIZES[0], SIZES[3]):
+        call, values, old = CALLS[name].bound(*size)
+        call(values, old, backend="cuda")
+    assert_no_spills(sources)
+
+
+@pytest.mark.parametrize("name", TILINGS)
+def test_nvrtc_compiles_tiles_without_spills(name, sources):
+    call, values, old = TILINGS[name].call.bound(11, 43)
+    with tuning.tiled(TILINGS[name].choose):
+        call(values, old, backend="cuda")
+    assert_no_spills(sources)
+
+
+def test_small_images_of_any_size_share_a_kernel_for_each_direction(sources):
+    for height, width in itertools.product(range(64, 68), range(100, 108)):
+        image = np.empty((1, 3, height, width), np.float32)
+        pf.col2im(pf.im2col(image, 3, padding=1, backend="cuda"), image.shape, 3, padding=1, backend="cuda")
+    assert len(sources) == 2
+
+
+def test_only_the_first_few_large_sizes_get_a_kernel_of_their_own(sources, monkeypatch):
+    monkeypatch.setattr(planning, "_SIZES_FIXED", 3)
+    counts = []
+    for height in range(200, 280, 8):
+        pf.im2col(np.empty((8, 5, height, 201), np.float16), 3, layout="rows", backend="cuda")
+        counts.append(len(sources))
+    assert counts[:4] == [1, 2, 3, 4]
+    assert counts[-1] <= 5
+
+
+def test_a_taper_that_cannot_change_a_mean_is_not_loaded(sources):
+    cols = np.empty((1, 4, 9), np.uint8)
+    for size, stride in ((6, 2), (4, 1)):
+        options = {"reduce": "mean", "weights": "hann", "dtype": np.uint8, "backend": "cuda"}
+        pf.col2im(cols, (1, 1, size, size), 2, stride=stride, **options)
+    assert ["weights[" in source or "weights +" in source for source in sources] == [False, True]
 
 
 def under(tool, *arguments):
@@ -140,22 +232,18 @@ def under(tool, *arguments):
     return done.stdout
 
 
-def test_oclgrind_finds_no_race_and_no_stray_access():
+# Tiles are not optimised, since they may then switch on a 2-bit number, which oclgrind runs wrongly.
+@pytest.mark.parametrize(
+    ("names", "flags"),
+    [([*CALLS, *SHARINGS], []), (TILINGS, ["--build-options", "-cl-opt-disable"])],
+    ids=["direct", "tiled"],
+)
+def test_oclgrind_finds_no_race_and_no_stray_access(names, flags):
     kinds.require("opencl")
+    program = [sys.executable, "-m", "support.gpu_schedules", "opencl", *names]
     # It exits with 0 whatever it finds, and reports among the program's own output.
-    output = under(
-        "oclgrind",
-        "--data-races",
-        "--uniform-writes",
-        sys.executable,
-        "-m",
-        "support.gpu_schedules",
-        "opencl",
-    )
-    assert output.splitlines() == [
-        "Oclgrind Simulator (Oclgrind)",
-        *(f"{name} ok" for name in [*CALLS, *SHARINGS]),
-    ]
+    output = under("oclgrind", "--data-races", "--uniform-writes", *flags, *program)
+    assert output.splitlines() == ["Oclgrind Simulator (Oclgrind)", *(f"{name} ok" for name in names)]
 
 
 def test_compute_sanitizer_finds_no_stray_access():
@@ -164,3 +252,10 @@ def test_compute_sanitizer_finds_no_stray_access():
         "compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", "support.gpu_schedules", "cuda"
     )
     assert "ERROR SUMMARY: 0 errors" in output
+
+
+def test_compute_sanitizer_finds_no_race_in_shared_memory():
+    kinds.require("cuda")
+    program = [sys.executable, "-m", "support.gpu_schedules", "cuda", *SHARINGS, *TILINGS]
+    output = under("compute-sanitizer", "--tool=racecheck", "--error-exitcode=1", *program)
+    assert "RACECHECK SUMMARY: 0 hazards" in output

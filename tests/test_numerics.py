@@ -5,6 +5,7 @@ import functools
 import ml_dtypes
 import numpy as np
 import pytest
+from support import kinds
 from support.cases import random_values
 from support.memory import assert_same_bits
 
@@ -202,14 +203,16 @@ def test_tapers_are_outer_products_formed_in_float64(backend, name, profile):
 
 @pytest.mark.parametrize("dtype", ["float16", "uint8", "int16", "int32", BF16])
 @pytest.mark.parametrize("taper", ["hann", "gaussian"])
-def test_a_taper_on_lone_entries_keeps_the_references_bits(dtype, taper):
+@pytest.mark.parametrize("compiled", ["cpu", "cuda"])
+def test_a_taper_on_lone_entries_keeps_the_references_bits(compiled, dtype, taper):
     """Every 16-bit pattern, under every weight. Only bfloat16 has the range to underflow."""
     width = np.dtype(dtype).itemsize
     values = np.arange(256 ** min(width, 2), dtype=f"u{width}").view(dtype)
     plan = pf.plan((values.size, 1, 9, 9), 9)
     cols = np.broadcast_to(values[:, None, None], plan.cols_shape)
     got, expected = (
-        plan.col2im(cols, reduce="mean", weights=taper, backend=name) for name in ("cpu", "reference")
+        plan.col2im(cols, reduce="mean", weights=taper, backend=name)
+        for name in (kinds.require(compiled), "reference")
     )
     assert_same_bits(got, expected, nans_alike=True)
     assert (got[1] == values[1]).all() == (dtype != BF16 or taper == "hann")

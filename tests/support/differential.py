@@ -26,7 +26,7 @@ def conditions(family, backend):
     with (
         tuning.tuned(family.thresholds, family.level)
         if backend == "cpu"
-        else (tuning.searched() if family.thresholds.get("streaming") == 0 else contextlib.nullcontext()),
+        else tuning.GPU_PLANNERS[family.planner](),
         mock.patch.object(NumpyAdapter, "empty", _guarded_result),
         warnings.catch_warnings(),
     ):

@@ -37,6 +37,7 @@ class Family(NamedTuple):
     out: Placement | None
     level: str
     thresholds: dict
+    planner: str  # a key of `GPU_PLANNERS`
 
 
 class Member(NamedTuple):
@@ -59,9 +60,11 @@ def family(name, backend, arrays=("numpy",)):
     source, out = _placements(rng, style, function, base, batch_axes, aligned=arrays != "numpy")
     has_out = options.get("accumulate") or rng.random() < 0.8
     is_refused = backend == "gles" and function == "col2im" and source_type not in cases.NARROW
+    planner = random.Random(f"{name} on a GPU").choice(list(tuning.GPU_PLANNERS))
+    each_compiles = planner == "tiled" and backend in ("cuda", "opencl")
     return Family(
         name=name,
-        members=1 if is_refused else 24 if style == "tiny" else 300,
+        members=1 if is_refused else 8 if each_compiles else 24 if style == "tiny" else 300,
         style=style,
         function=function,
         base=base,
@@ -81,6 +84,7 @@ def family(name, backend, arrays=("numpy",)):
         level=rng.choice(["native", "native", "avx2", "sse2"]),
         thresholds=tuning.random_thresholds(rng)
         | ({"streaming": 0, "stream": 8192} if style == "planes" else {}),
+        planner=planner,
     )
 
 

@@ -1,4 +1,4 @@
-"""One call for each kind of GPU schedule. Run as a program, it checks them all on the backend named."""
+"""One call for each kind of GPU schedule. As a program, it takes a backend and the names to check."""
 
 import functools
 import sys
@@ -10,7 +10,11 @@ import ml_dtypes
 import patchfold as pf
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.gpu import search
+from patchfold.backends.gpu.tiles import banks
+from patchfold.backends.gpu.tiles.shapes import Tile
+from patchfold.backends.gpu.tiles.whole import Whole
 from patchfold.backends.gpu.tuning import Choices, Exchange
+from support import tuning
 from support.cases import random_values
 from support.memory import assert_same_bits
 
@@ -107,17 +111,91 @@ SHARINGS = {
 
 def check_sharing(backend, name):
     call, choices = SHARINGS[name]
-    for size, large in [((4, 9), search.LARGE), ((3, 43), 0)]:  # A large problem has more compiled in.
-        with mock.patch.multiple(search, improved=mock.Mock(return_value=choices), LARGE=large):
+    # A large problem has more compiled in, and its first sizes have everything.
+    for size, fixed in [((4, 9), True), ((3, 43), False)]:
+        with (
+            tuning.searched(fixed),
+            mock.patch.object(search, "improved", return_value=search.Found(choices, 0)),
+        ):
             call.check(backend, *size)
 
 
+class Tiling(NamedTuple):
+    call: Call
+    advances: dict  # by the role and the dimension of a loop; the others are whole
+    skewed: tuple = ()
+    hands_over: bool = False
+
+    def choose(self, problem, shared_bytes):
+        whole = Whole(problem, self.skewed)
+        tile = Tile(
+            whole, {loop: min(size, self.advances.get(loop, size)) for loop, size in whole.sizes.items()}
+        )
+        assert tile.bytes <= shared_bytes
+        assert tile.number > 1
+        assert bool(tile.overlaps) == self.hands_over
+        return tile, min(banks.sharings(tile.part), key=lambda each: each.instructions * each.threads)
+
+
+_ONE_IMAGE = {("plane", 0): 1}
+TILINGS = {
+    "tiles-handing-over": Tiling(
+        Call(3, 3, {"padding": 1}, "float16"), {**_ONE_IMAGE, ("window", 0): 3}, hands_over=True
+    ),
+    "tiles-with-ragged-ends": Tiling(
+        Call(5, 2, {"padding": 2, "pad_mode": "reflect", **LAST}, "uint8"),
+        {**_ONE_IMAGE, ("plane", 1): 2, ("window", 0): 4, ("window", 1): 7},
+    ),
+    "tiles-of-every-other-row": Tiling(
+        Call(2, 3, {"stride": 2, "dilation": 2, "padding": 3, "pad_value": 5, **ROWS}, "float64"),
+        {**_ONE_IMAGE, ("window", 0): 2},
+        hands_over=True,
+    ),
+    "tiles-with-halos": Tiling(
+        Call(3, 4, {"stride": 2, "padding": 1, **ROWS}, ml_dtypes.bfloat16, {}),
+        {**_ONE_IMAGE, ("plane", 1): 2, ("element", 0): 4, ("element", 1): 20},
+        hands_over=True,
+    ),
+    "tiles-skewed": Tiling(
+        Call(
+            2,
+            3,
+            {"stride": (2, 1), "dilation": (3, 2), "padding": 3},
+            fold={"reduce": "mean", "weights": "hann"},
+        ),
+        {**_ONE_IMAGE, ("element", 0): 3, ("element", 1): 5},
+        skewed=(0, 1),
+    ),
+    "tiles-mirrored": Tiling(
+        Call(
+            5, 2, {"padding": 2, "pad_mode": "symmetric", "channels_last": True}, "uint8", {"reduce": "max"}
+        ),
+        {**_ONE_IMAGE, ("plane", 1): 2},
+    ),
+}
+
+
+def check_tiling(backend, name):
+    choose = mock.Mock(side_effect=TILINGS[name].choose)
+    with tuning.tiled(choose):
+        TILINGS[name].call.check(backend, 11, 43)
+    choose.assert_called()
+
+
+def check_call(backend, name):
+    for size in SIZES[:4]:
+        CALLS[name].check(backend, *size)
+
+
+CHECKS = (
+    dict.fromkeys(CALLS, check_call)
+    | dict.fromkeys(SHARINGS, check_sharing)
+    | dict.fromkeys(TILINGS, check_tiling)
+)
+
 if __name__ == "__main__":
-    print(pf.backend_status()[sys.argv[1]].detail)
-    for name, each in CALLS.items():
-        for size in SIZES[:4]:
-            each.check(sys.argv[1], *size)
-        print(name, "ok")
-    for name in SHARINGS:
-        check_sharing(sys.argv[1], name)
+    backend, *names = sys.argv[1:]
+    print(pf.backend_status()[backend].detail)
+    for name in names or CHECKS:
+        CHECKS[name](backend, name)
         print(name, "ok")

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import random
 from unittest import mock
 
 import patchfold as pf
 from patchfold import recipes
 from patchfold.backends.cpu import backend, target
 from patchfold.backends.cpu.planning.tuning import Tuning
-from patchfold.backends.gpu import search
+from patchfold.backends.gpu import planning, search, tuning
+from patchfold.backends.gpu.tiles import banks, choosing, growing, shapes
 
 
 def random_thresholds(rng):
@@ -48,10 +50,42 @@ def tuned(thresholds, level):
 
 
 @contextlib.contextmanager
-def searched():
+def searched(fixed=False):
     """A GPU shares out any call by its model, as if it were large enough to fill the device."""
     with (
-        mock.patch.multiple(search, LARGE=0, _FAIR=0, _RULES_BIAS=100, _IDLE_WAVES=0),
+        mock.patch.object(tuning, "LARGE", 0),
+        mock.patch.object(planning, "_may_fix", return_value=fixed),
+        mock.patch.multiple(search, _FAIR=0, _RULES_BIAS=100, _IDLE_WAVES=0),
         mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
     ):
         yield
+
+
+@contextlib.contextmanager
+def tiled(choose):
+    """A GPU takes ``choose(problem, shared_bytes)`` wherever tiles are possible. Even small ones overlap."""
+    with (
+        searched(fixed=True),
+        mock.patch.object(
+            choosing, "best", lambda p, size, _: choose(p, size) if choosing.suits(p) else None
+        ),
+        mock.patch.multiple(shapes, _LEAST_SKIP=0, _OVERLAPS_IN_A_RUN=1),
+    ):
+        yield
+
+
+def any_tile(problem, shared_bytes):
+    """The same one for the same sizes."""
+    rng = random.Random(repr((problem.planes, problem.spans)))
+    tile = growing._least(rng.choice(choosing.wholes(problem)))
+    if tile.bytes > shared_bytes:
+        return None
+    for loop in rng.choices(list(tile.advances), k=rng.randint(1, 12)):
+        if tile.advances[loop] < tile.whole.sizes[loop]:
+            larger = growing._grown(tile, loop, rng.choice([1.5, 2, 4, 16]))
+            tile = larger if larger.bytes <= shared_bytes else tile
+    sharings = banks.sharings(tile.part)
+    return (tile, rng.choice(sharings)) if sharings else None
+
+
+GPU_PLANNERS = {"ruled": contextlib.nullcontext, "searched": searched, "tiled": lambda: tiled(any_tile)}

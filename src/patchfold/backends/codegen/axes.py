@@ -23,6 +23,7 @@ class Window(NamedTuple):
     before: Index
     windows: Index
     near: bool = False  # the padding is shorter than the image, so it repeats no element twice on one side
+    taps: "Index | None" = None  # if only so many of the first exist
 
     @staticmethod
     def of(axis: Axis, pad_mode: str) -> "Window":
@@ -40,7 +41,8 @@ class Window(NamedTuple):
 
     @property
     def lattice(self) -> Lattice:
-        return Lattice.of(self.kernel, self.stride, self.dilation, self.windows)
+        lattice = Lattice.of(self.kernel, self.stride, self.dilation, self.windows)
+        return lattice if self.taps is None else lattice._replace(kernel=self.taps)
 
     @property
     def tap_step(self) -> int:

@@ -8,6 +8,8 @@ recompile, such as the image's size. `split` takes those out, leaving a template
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from patchfold.backends.codegen.loops import Loop
+
 Tree = TypeVar("Tree")
 
 
@@ -23,12 +25,12 @@ class _Slot(NamedTuple):
 
 
 def _mapped(tree: Any, leaf: type, replace: Callable[[Any, str], Any], name: str = "") -> Any:
-    """It runs for every new image size, so only tuples cost a call."""
+    """It runs for every new image size, so only tuples cost a call, and not the commonest."""
     fields, children = getattr(tree, "_fields", None), list(tree)
     for position, child in enumerate(children):
         if isinstance(child, leaf):
             children[position] = replace(child, fields[position] if fields else name)
-        elif isinstance(child, tuple):
+        elif isinstance(child, tuple) and type(child) is not Loop:
             children[position] = _mapped(child, leaf, replace, fields[position] if fields else name)
     return tuple.__new__(type(tree) if fields else tuple, children)
 
@@ -48,6 +50,12 @@ def bind(template: Tree, argument: Callable[[int, str], Any]) -> Tree:
     """The template with ``argument(position, field name)`` for each late number."""
     bound: Tree = _mapped(template, _Slot, lambda slot, _: argument(*slot))
     return bound
+
+
+def fixed(schedule: Tree) -> Tree:
+    """With every number compiled in."""
+    known: Tree = _mapped(schedule, Late, lambda number, _: int(number))
+    return known
 
 
 def describe(schedule: Any) -> str:

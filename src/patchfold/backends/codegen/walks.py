@@ -5,7 +5,7 @@ Both walks yield them in ascending window order, and work with numbers that are 
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.values import Builder, Condition, Index, Value, every
@@ -50,12 +50,14 @@ class Lattice(NamedTuple):
     tap_step: Index
     window_step: Index
     inverse: Index
+    most: int  # that can reach a cell
 
     @staticmethod
     def of(kernel: int, stride: int, dilation: int, windows: Index) -> "Lattice":
         common = math.gcd(stride, dilation)
         tap_step, window_step = stride // common, dilation // common
-        return Lattice(kernel, windows, common, tap_step, window_step, pow(window_step, -1, tap_step))
+        inverse = pow(window_step, -1, tap_step)
+        return Lattice(kernel, windows, common, tap_step, window_step, inverse, -(-kernel // tap_step))
 
     def contributions(self, b: Builder, cell: Index) -> Iterator[Contribution]:
         """Loop over exactly the taps that reach a cell."""
@@ -65,13 +67,15 @@ class Lattice(NamedTuple):
             steps = stop - 1 + first - rounds
             yield Contribution(lowest.tap + steps * self.tap_step, lowest.window - steps * self.window_step)
 
-    def candidates(self, b: Builder, cell: Index, beyond: int = 0) -> list[Contribution]:
-        """Written out, every tap that could reach a cell, or one ``beyond`` it, each with whether it does."""
+    def candidates(self, b: Builder, cell: Index, shift: int = 0) -> list[Contribution]:
+        """Written out, every tap that could reach a cell, each with whether it does.
+
+        If one of the steps is 1, the cell may be given as a number of strides, ``shift``, beyond another.
+        """
         assert isinstance(self.tap_step, int)
         assert isinstance(self.window_step, int)
-        shift = beyond if _is_one(self.common) and _is_one(self.tap_step) else 0
-        lowest, found = self._lowest(b, cell + (beyond - shift)), []
-        for steps in reversed(range(self._most)):
+        lowest, found = self._lowest(b, cell), []
+        for steps in reversed(range(self.most)):
             taps, windows = steps * self.tap_step, shift - steps * self.window_step
             valid = self._lands(b, lowest, taps, windows, steps)
             found.append(Contribution(lowest.tap, lowest.window, valid, taps, windows))
@@ -82,7 +86,7 @@ class Lattice(NamedTuple):
 
         Each comes with whether it is early. The early ones, and then the others, are in ascending order.
         """
-        lowest, most = self._lowest(b, cell), self._most
+        lowest, most = self._lowest(b, cell), self.most
         last = b.value(b.maximum(lowest.window, 0)) // self.window_step % most
         found = []
         for place in range(most):
@@ -92,16 +96,24 @@ class Lattice(NamedTuple):
             found.append((Contribution(lowest.tap + taps, lowest.window + windows, valid), last < place))
         return found
 
-    @property
-    def _most(self) -> int:
-        assert isinstance(self.kernel, int)
-        assert isinstance(self.tap_step, int)
-        return -(-self.kernel // self.tap_step)
-
     def _lands(self, b: Builder, lowest: Contribution, taps: Index, windows: Index, steps: int) -> Condition:
         """Whether there is a tap so far from the lowest, which is at most so many ``steps``."""
-        in_kernel = (steps + 1) * self.tap_step <= self.kernel or lowest.tap + taps < self.kernel
+        surely = isinstance(self.kernel, int) and (steps + 1) * self.tap_step <= self.kernel
+        in_kernel = surely or lowest.tap + taps < self.kernel
         return every((lowest.valid, in_kernel, b.within(lowest.window + windows, self.windows)))
+
+    def solution(self, b: Builder, cell: Index) -> tuple[Index, Index, Index]:
+        """The lowest tap, its window, which may be negative, and the number of taps from it on."""
+        tap, _, exists, *_ = self._lowest(b, cell)
+        taps = b.select(exists, b.ceil_div(self.kernel - tap, self.tap_step), 0)
+        tap = b.minimum(tap, self.kernel - 1)
+        window, _ = b.floor_divmod(b.value(cell // self.common - tap * self.window_step), self.tap_step)
+        full = (
+            _is_one(self.common)
+            and isinstance(self.kernel, int)
+            and self.kernel == self.most * cast("int", self.tap_step)
+        )
+        return tap, window, self.most if full else taps
 
     def steps(self, b: Builder, cell: Index) -> tuple[Index, Index]:
         """A range with as many rounds as taps reach the cell."""
@@ -135,7 +147,7 @@ def classic_walk(algorithm: str, axis: Axis) -> Spanning | Lattice:
         return Spanning(*map(Late, (axis.extent, axis.stride, axis.dilation, axis.windows)))
     lattice = Lattice.of(axis.kernel, axis.stride, axis.dilation, Late(axis.windows))
     # Only compiled-in numbers can be multiplied past 31 bits without a wider type.
-    return lattice if axis.stride**2 >= 2**31 else Lattice._make(map(Late, lattice))  # type: ignore[arg-type]
+    return lattice if axis.stride**2 >= 2**31 else Lattice(*map(Late, lattice[:-1]), lattice.most)  # type: ignore
 
 
 def _is_one(number: Index) -> bool:

@@ -35,6 +35,7 @@ class Buffer(NamedTuple):
     name: str
     itemsize: int
     written: bool = False
+    tile: str = ""  # the pointer to it, if it is a part in a block's shared memory
 
     @property
     def const(self) -> str:
@@ -108,7 +109,7 @@ class KernelBuilder(Builder):
             least_blocks=self.least_blocks,
             buffers="".join(dialect.buffer.format(**entry) for entry in fields),
             index=TYPE_NAMES[self.index],
-            count=self._late,
+            count=max(self._late, 1),
             body="\n".join(declarations + self._lines),
         )
 
@@ -151,11 +152,25 @@ class KernelBuilder(Builder):
             self.dialect.thread.format(index=TYPE_NAMES[self.index], block=self.block), self.index, "thread"
         )
 
-    def shared(self, count: int) -> "SharedWords":
-        """Not inside a branch or a loop."""
+    def block_number(self) -> Value:
+        return self.define(self._cast(self.dialect.block_number, self.index), self.index, "block")
+
+    def lane(self) -> Value:
+        return self.define(self._cast(self.dialect.lane, self.index), self.index, "lane")
+
+    def shared(self, count: int, size: int = 4) -> "SharedWords":
+        """Of units of ``size`` bytes. Not inside a branch or a loop."""
         self._attributes, name = self.dialect.whole_block.format(block=self.block), self.fresh("shared")
-        self.line(self.dialect.shared.format(name=name, count=count))
+        self.line(self.dialect.shared.format(name=name, count=count, unit=UNIT_NAMES[size]))
         return SharedWords(self, name)
+
+    def tile(self, like: Buffer, chunks: int) -> Buffer:
+        """Shared memory, of so many times 16 bytes."""
+        pointer = f"({self.dialect.shared_space}char*){self.shared(chunks, 16).name}"
+        return like._replace(written=True, tile=pointer)
+
+    def moved(self, tile: Buffer, elements: Index) -> Buffer:
+        return tile._replace(tile=self._pointer(tile, Address(elements))[0])
 
     def barrier(self) -> None:
         """Every thread of the block must come here."""
@@ -250,16 +265,28 @@ class KernelBuilder(Builder):
         with self._block(f"for ({first}; {name} < {stop.handle}; {name} += {step.handle})"):
             yield Value(self, name, start.kind)
 
-    def _place(self, buffer: Buffer, address: Address, size: int) -> str:
-        """Indices wrap and pointers do not, so a compiler could not find the shared pointer by itself."""
-        qualifiers, pointer, beyond = self.dialect.address_space + buffer.const, buffer.name, 0
+    def _qualifiers(self, buffer: Buffer) -> str:
+        return self.dialect.shared_space if buffer.tile else self.dialect.address_space + buffer.const
+
+    def _pointer(self, buffer: Buffer, address: Address) -> tuple[str, int]:
+        """A pointer that other accesses may share, and the bytes beyond it.
+
+        Indices wrap and pointers do not, so a compiler could not find it by itself.
+        """
+        pointer, beyond, wide = buffer.tile or buffer.name, 0, "" if buffer.tile else "(int64)"
         for steps, stride in [(1, self.value(address.start)), *address.moves]:
             if isinstance(stride, Value):
-                moved = f"{pointer} + (int64){stride.handle} * {steps * buffer.itemsize}"
-                pointer = self.define(moved, _POINTER, "at", type_name=f"{qualifiers}char*").handle
+                moved = f"{pointer} + {wide}{stride.handle} * {steps * buffer.itemsize}"
+                pointer = self.define(
+                    moved, _POINTER, "at", type_name=f"{self._qualifiers(buffer)}char*"
+                ).handle
             else:
                 beyond += steps * stride * buffer.itemsize
-        return f"*({qualifiers}{UNIT_NAMES[size]}*)({pointer} + {beyond})"
+        return pointer, beyond
+
+    def _place(self, buffer: Buffer, address: Address, size: int) -> str:
+        pointer, beyond = self._pointer(buffer, address)
+        return f"*({self._qualifiers(buffer)}{UNIT_NAMES[size]}*)({pointer} + {beyond})"
 
     def _unit(self, words: Sequence[Value], size: int) -> str:
         if size <= 4:
@@ -286,6 +313,23 @@ class KernelBuilder(Builder):
         else:
             self.line(f"{UNIT_NAMES[held]} {name} = {place};")
         return [Value(self, f"{name}.{part}" if held > 4 else name, U32) for part in _COMPONENTS[: held // 4]]
+
+    def fetch(self, buffer: Buffer, tile: Buffer, chunks: Sequence[tuple[Index, Index, Condition]]) -> None:
+        """Copy 16 bytes from each first index to the second, if the condition holds; all at the same time."""
+        count = 16 // buffer.itemsize
+        if not self.dialect.fetch:
+            loaded = [self.load(buffer, Address(start), count, guard) for start, _, guard in chunks]
+            for words, (_, place, guard) in zip(loaded, chunks, strict=True):
+                self.store(tile, Address(place), words, guard, count=count)
+            return
+        for start, place, guard in chunks:
+            ends = {
+                "memory": self._place(buffer, Address(start), 16),
+                "tile": self._place(tile, Address(place), 16),
+            }
+            with self.when(guard):
+                self.line(self.dialect.fetch.format(**ends))
+        self.line(self.dialect.fetched)
 
     def store(
         self,

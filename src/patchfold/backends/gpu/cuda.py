@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from patchfold.backends.gpu import cuda_shortcut, dialects, nvrtc
+from patchfold.backends.gpu.jobs import Job
 from patchfold.backends.gpu.launch import Launch, Pointer, Queue, Runtime
-from patchfold.backends.gpu.planning import Job
 from patchfold.core import cuda
 from patchfold.core.cuda import check
 from patchfold.core.dtypes import Array

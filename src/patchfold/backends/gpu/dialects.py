@@ -28,7 +28,12 @@ class Dialect(NamedTuple):
     functions: Mapping[str, str]
     unroll: str
     address_space: str = ""  # of a pointer into a buffer
-    shared: str = ""  # declares {name}, of {count} words for a block
+    shared_space: str = ""  # of a pointer into a block's shared memory
+    shared: str = ""  # declares {name}, of {count} of {unit} for a block
+    fetch: str = ""  # starts to copy 16 bytes from {memory} to {tile}, if that needs no registers
+    fetched: str = ""  # waits for this thread's copies
+    block_number: str = ""
+    lane: str = ""  # a thread's number within its block
     barrier: str = ""
     whole_block: str = ""  # before a kernel that needs exactly {block} threads together
 
@@ -51,6 +56,16 @@ static __device__ uint float_to_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+#if __CUDA_ARCH__ >= 800
+static __device__ void fetch(uint4* tile, const uint4* memory) {
+  uint place = (uint)__cvta_generic_to_shared(tile);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(place), "l"(memory) : "memory");
+}
+static __device__ void fetched() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+#else
+static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
+static __device__ void fetched() {}
+#endif
 """,
     kernel="""\
 struct Late {{ {index} at[{count}]; }};
@@ -72,7 +87,11 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
     streaming_store="__stcs(&{place}, {value});",
     functions={"rint": "rint({})", "mul_hi": "__umulhi({}, {})"},
     unroll="#pragma unroll {rounds}",
-    shared="__shared__ uint {name}[{count}];",
+    shared="__shared__ {unit} {name}[{count}];",
+    fetch="fetch(&{tile}, &{memory});",
+    fetched="fetched();",
+    block_number="blockIdx.x",
+    lane="threadIdx.x",
     barrier="__syncthreads();",
 )
 
@@ -116,7 +135,10 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
     functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})"},
     unroll="#pragma unroll {rounds}",
     address_space="__global ",
-    shared="__local uint {name}[{count}];",
+    shared_space="__local ",
+    shared="__local {unit} {name}[{count}];",
+    block_number="get_group_id(0)",
+    lane="get_local_id(0)",
     barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",  # `accumulate` reads the result.
     whole_block="__attribute__((reqd_work_group_size({block}, 1, 1))) ",
 )

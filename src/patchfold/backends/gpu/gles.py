@@ -12,8 +12,8 @@ import numpy as np
 
 from patchfold.backends.codegen.values import Kind
 from patchfold.backends.gpu import devices, dialects, egl, planning, rounds, splitting
+from patchfold.backends.gpu.jobs import Job
 from patchfold.backends.gpu.launch import Pointer, Queue, Runtime
-from patchfold.backends.gpu.planning import Job
 from patchfold.backends.gpu.shader import ShaderBuilder
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import AllocationError, BackendError, DTypeError

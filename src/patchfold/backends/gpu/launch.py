@@ -17,8 +17,10 @@ from patchfold.backends.codegen.values import Kind
 from patchfold.backends.gpu import planning, staging
 from patchfold.backends.gpu.builder import KernelBuilder
 from patchfold.backends.gpu.dialects import Dialect
+from patchfold.backends.gpu.jobs import Job
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import BackendError
+from patchfold.core.narrowing import without_idle_taper
 from patchfold.core.problem import Problem, Views
 
 # A loaded kernel and its source take about 50 kB.
@@ -44,9 +46,7 @@ class Queue(ABC):
         """Returns when the bytes have arrived."""
 
     @abstractmethod
-    def launch(
-        self, kernel: Any, job: planning.Job, pointers: Sequence[Pointer | None], numbers: Array
-    ) -> None:
+    def launch(self, kernel: Any, job: Job, pointers: Sequence[Pointer | None], numbers: Array) -> None:
         """``pointers`` are in the order of `Views`, and ``numbers`` are the late ones."""
 
     @abstractmethod
@@ -91,10 +91,10 @@ class Runtime(ABC):
     name: str
     abilities = planning.Abilities()
 
-    def plan(self, problem: Problem) -> planning.Job:
+    def plan(self, problem: Problem) -> Job:
         return planning.plan(problem, self.abilities)
 
-    def builder(self, job: planning.Job) -> KernelBuilder:
+    def builder(self, job: Job) -> KernelBuilder:
         return KernelBuilder(self.dialect, job.index_kind, job.block, job.least_blocks)
 
     def check(self, kinds: set[Kind]) -> None:  # noqa: B027 (an optional hook)
@@ -114,24 +114,27 @@ def generate(b: KernelBuilder, template: Any) -> str:
 
 
 @functools.lru_cache(_KERNELS_KEPT)
-def _kernel(runtime: Runtime, template: planning.Job) -> tuple[Any, str]:
+def _kernel(runtime: Runtime, template: Job) -> tuple[Any, str, Job]:
+    """The template comes back so that all sizes share it: thousands of copies would slow the collector."""
     b = runtime.builder(template)
     source = generate(b, template.schedule)
     runtime.check(b.kinds)
-    return runtime.compile(source), source
+    return runtime.compile(source), source, template
 
 
 class Launch:
     def __init__(self, runtime: Runtime, problem: Problem) -> None:
-        problem, transfers = staging.stage(problem)
+        problem, transfers = staging.stage(without_idle_taper(problem))
         _check_aligned(problem)
-        self.runtime, self.problem, self.job = runtime, problem, runtime.plan(problem)
+        self.runtime, self.problem, job = runtime, problem, runtime.plan(problem)
         self.transfers = {transfer.name: transfer for transfer in transfers}
         self.result = staging.result_name(problem)
         self.source_name = "image" if self.result == "cols" else "cols"
-        template, numbers = late.split(self.job.schedule)
-        self.numbers = np.array(numbers, np.int64).astype(f"i{self.job.index_kind.bits // 8}")
-        self.kernel, self.source = _kernel(runtime, self.job._replace(schedule=template, threads=0))
+        template, numbers = late.split(job.schedule)
+        # No language has an argument of size 0.
+        self.numbers = np.array(numbers or [0], np.int64).astype(f"i{job.index_kind.bits // 8}")
+        self.kernel, self.source, shared = _kernel(runtime, job._replace(schedule=template, threads=0))
+        self.job = shared._replace(threads=job.threads)
 
     def __call__(self, views: Views) -> None:
         with self.runtime.queue(views, self.source_name) as queue:
@@ -161,7 +164,8 @@ class Launch:
         return Pointer(buffer, offset + transfer.origin)
 
     def explain(self) -> str:
-        return f"device: {self.runtime.name}\n{late.describe(self.job.schedule)}\n\n{self.source}"
+        schedule = late.bind(self.job.schedule, lambda position, _: int(self.numbers[position]))
+        return f"device: {self.runtime.name}\n{late.describe(schedule)}\n\n{self.source}"
 
 
 def _check_aligned(problem: Problem) -> None:

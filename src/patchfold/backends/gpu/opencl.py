@@ -11,8 +11,9 @@ from typing import Any
 
 from patchfold.backends.codegen.values import F64, Kind
 from patchfold.backends.gpu import devices, dialects, splitting
+from patchfold.backends.gpu.jobs import Job
 from patchfold.backends.gpu.launch import Launch, Pointer, Queue, Runtime
-from patchfold.backends.gpu.planning import Abilities, Job
+from patchfold.backends.gpu.planning import Abilities
 from patchfold.backends.gpu.tuning import BLOCK
 from patchfold.core import protocols
 from patchfold.core.dtypes import Array
@@ -104,10 +105,11 @@ def _reported() -> Iterator[None]:
         raise BackendError(f"OpenCL failed: {error}") from error
 
 
-def _runs_whole_blocks(device: Any) -> bool:
-    """OpenCL's embedded profile promises only 1 kB of shared memory; the full one, 32."""
+def _shared_bytes(device: Any) -> int:
+    """OpenCL's embedded profile promises only 1 kB; the full one, 32. A driver may keep a little."""
     most = min(device.max_work_group_size, device.max_work_item_sizes[0])
-    return bool(most >= BLOCK and device.local_mem_size >= 2**15)
+    size = min(int(device.local_mem_size), Abilities().shared_bytes)
+    return size - 2**8 if most >= BLOCK and size >= 2**15 else 0
 
 
 class _Runtime(Runtime):
@@ -119,7 +121,7 @@ class _Runtime(Runtime):
         rounds = _api().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.abilities = Abilities(
             divides_exactly=all(device.single_fp_config & rounds for device in context.devices),
-            exchanges=all(_runs_whole_blocks(device) for device in context.devices),
+            shared_bytes=min(map(_shared_bytes, context.devices)),
         )
 
     def check(self, kinds: set[Kind]) -> None:

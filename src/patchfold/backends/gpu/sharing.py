@@ -58,9 +58,7 @@ def share(dimensions: list[Dimension], result: Operand, choices: Choices, index:
         Divisor(part.radix) if part.fixed else Divisor.late(part.radix, index.bits) for part in parts[:-1]
     ]
     slides = {
-        each
-        for each in limited
-        if each == repeats.dimension and 0 < each.sign * repeats.number * step <= each.size
+        each for each in limited if each == repeats.dimension and _may_slide(each, repeats.number * step)
     }
     along, phase = dimensions[-1:], (result.misalignment + result.offset) // itemsize % width
     return Threads(
@@ -96,6 +94,8 @@ def _stores(dimensions: list[Dimension], result: Operand, choices: Choices) -> _
     wish = math.gcd(choices.width, MAX_ALIGNMENT // itemsize)
     aligned = math.gcd(wish, (result.misalignment + result.offset + low) // itemsize)
     in_rows = math.gcd(aligned, counts[-1], *(stride // itemsize for stride in strides[:-1]))
+    if choices.always_shifts and wish > 1 and min(strides) > 0:
+        return _Stores(wish, slack=wish - 1)
     if choices.shifts and in_rows < wish <= counts[-1] // 2 and min(strides) > 0:
         return _Stores(wish, slack=wish - in_rows)
     dense = end - low == math.prod(counts) * itemsize
@@ -107,7 +107,7 @@ def _stores(dimensions: list[Dimension], result: Operand, choices: Choices) -> _
 class _Repeats(NamedTuple):
     dimension: Dimension | None = None
     number: int = 1
-    group: int = 1  # Slices this far apart are aligned alike.
+    group: int = 1  # Slices this far apart are aligned alike, or take the same taps.
 
 
 def _repeats(dimensions: list[Dimension], itemsize: int, stores: _Stores, choices: Choices) -> _Repeats:
@@ -118,7 +118,7 @@ def _repeats(dimensions: list[Dimension], itemsize: int, stores: _Stores, choice
     if stores.flat and group > 1 and repeated != dimensions[0]:  # Its groups would straddle the next digit.
         return _Repeats()
     number = choices.repeat if choices.repeat <= repeated.size else floor_power_of_two(repeated.size)
-    return _Repeats(repeated, number, group)
+    return _Repeats(repeated, number, math.lcm(group, choices.apart))
 
 
 def _parts(
@@ -150,6 +150,11 @@ def _parts(
         size = each.size + stores.slack * (each == dimensions[-1])
         parts.append(_Part(each, -(-size // scales[each]), scales[each], each.steady))
     return parts, step
+
+
+def _may_slide(dimension: Dimension, reach: int) -> bool:
+    """A col2im has no need to along an axis, since its loads there are checked anyway."""
+    return dimension.loop.role != "element" and dimension.stride >= 0 and reach <= dimension.size
 
 
 def _wrapping(parts: list[_Part], width: int) -> int:
@@ -186,16 +191,26 @@ def loaded_together(problem: Problem, mapping: Threads) -> int:
     )
 
 
-def looped_axes(problem: Problem, unrolled: int) -> int:
-    """How many of the first axes of a col2im are loops, if so many taps may be written out."""
+def looped_axes(problem: Problem, choices: Choices) -> int:
+    """How many of the first axes of a col2im are loops."""
     taps = [span.axis.most_taps for span in problem.spans]
     if math.prod(taps) >= _EXACT_COUNT:
         return len(taps)
-    return next((dim for dim in range(len(taps)) if math.prod(taps[dim:]) <= unrolled), len(taps))
+    fitting = (dim for dim in range(choices.looped, len(taps)) if math.prod(taps[dim:]) <= choices.unrolled)
+    return next(fitting, len(taps))
 
 
-def places(mapping: Threads) -> int:
-    """How many of a thread's results differ in more than their plane."""
-    along, repeated = mapping.along, mapping.repeated
-    neighbours = 1 if along is not None and along.loop.role == "plane" else mapping.width
-    return neighbours * (1 if repeated is None or repeated.loop.role == "plane" else mapping.repeat)
+def even(size: int, most: int) -> int:
+    """The length of parts of up to ``most`` that wastes least."""
+    return -(-size // -(-size // most))
+
+
+def places(mapping: Threads, rank: int) -> int:
+    """How many of a thread's results differ on the first ``rank`` axes."""
+
+    def differ(step: Digit | None) -> bool:
+        return rank > 0 and (step is None or (step.loop.role != "plane" and step.loop.dim < rank))
+
+    return (mapping.width if differ(mapping.along) else 1) * (
+        mapping.repeat if differ(mapping.repeated) else 1
+    )

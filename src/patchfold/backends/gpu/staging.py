@@ -60,9 +60,8 @@ def stage(problem: Problem) -> tuple[Problem, list[Transfer]]:
         if operand is not None and operand.on_host:
             transfer = _transfer(problem, name, operand)
             transfers.append(transfer)
-            problem = problem.moved(
-                name, Operand(dtypes.native(operand.dtype), transfer.origin), transfer.strides
-            )
+            copy = Operand(dtypes.native(operand.dtype), transfer.origin, taper=operand.taper)
+            problem = problem.moved(name, copy, transfer.strides)
     return problem, transfers
 
 

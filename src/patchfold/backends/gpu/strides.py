@@ -9,8 +9,9 @@ from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.axes import Window
 from patchfold.backends.codegen.late import Late
 from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.gpu.search import is_large
 from patchfold.backends.gpu.sharing import Dimension
+from patchfold.backends.gpu.staging import result_name
+from patchfold.backends.gpu.tuning import is_large
 from patchfold.core.problem import Problem, Span
 
 # Bytes. A longer stride hardly fits a load's constant offset, and suggests a part of an image, not a patch.
@@ -36,7 +37,7 @@ class Side(NamedTuple):
             "weights": [_LONGEST_STEADY],
             "bias": [],
         }[name]
-        steady = min((abs(step) for step in steps if step), default=0) * is_large(problem)
+        steady = min((abs(step) for step in steps if step), default=0) if operand and is_large(problem) else 0
         return Side(problem, name, itemsize, max(itemsize, min(steady, _LONGEST_STEADY)))
 
     def step(self, stride: int) -> int:
@@ -59,6 +60,12 @@ class Side(NamedTuple):
         if self.name == "bias":
             return self.problem.planes[loop.dim].bias
         return (loops.image_stride if self.name == "image" else loops.cols_stride)(self.problem, loop)
+
+
+def dimensions_of(problem: Problem) -> list[Dimension]:
+    """Of the result."""
+    roles = ("tap", "window") if problem.arithmetic is None else ("element",)
+    return Side.of(problem, result_name(problem)).dimensions(loops.loops_of(problem, "plane", *roles))
 
 
 def window_of(problem: Problem, span: Span) -> Window:

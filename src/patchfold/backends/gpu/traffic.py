@@ -5,14 +5,13 @@ from typing import NamedTuple, TypeAlias, cast
 
 from patchfold.backends.codegen import loops
 from patchfold.backends.codegen.loops import Loop
+from patchfold.backends.gpu.kernels.fold import UNROLLED_ROUNDS
 from patchfold.backends.gpu.kernels.mapping import Threads
 from patchfold.backends.gpu.sharing import loaded_together, looped_axes, places
-from patchfold.backends.gpu.tuning import LINE, SECTOR, Choices
+from patchfold.backends.gpu.tuning import BURST, LINE, SECTOR, WARP, Choices
 from patchfold.core.problem import Problem
 from patchfold.core.tiles import cut_up
 
-_WARP = 32
-_BURST = 64  # bytes that memory delivers at once
 # The L2 cache keeps the input for a second use while about this much traffic passes.
 _REMEMBERED = 16 * 2**20
 # In additions and searches: a conversion to 64 bits, and a thread's start.
@@ -21,27 +20,31 @@ _WIDENING, _STARTING = 4, 9
 _Box: TypeAlias = list[tuple[float, float]]  # of (count, stride)
 
 
-class Traffic(NamedTuple):
-    """Over a whole launch. Instructions count once for each warp."""
+class Memory(NamedTuple):
+    """Over a whole launch, as `Instructions` are."""
 
-    dram: float  # bytes
+    least: float  # bytes that any kernel must move
+    dram: float  # bytes that this one reads
     read_lines: float  # from the L2 cache
     evicted: float  # sectors that are loaded while the L1 cache is too crowded to keep them
+    loaded_lines: float  # from the L1 cache
     written_lines: float
-    written_sectors: float
-    stores: float
     end_stores: float  # of single elements, at the ends of shifted rows
     end_lines: float
-    guarded: float  # loads that check a plane
-    rotated: float  # loads
     exchanged: float  # words, through shared memory
-    loaded_lines: float  # from the L1 cache
+
+
+class Instructions(NamedTuple):
+    """Each counts once for a warp."""
+
+    guarded: float  # loads that check a plane
     searches: float  # a digit decoded, or a step of finding an axis's taps
-    checks: float  # of whether a tap lands
-    values: float  # that are converted and added, or packed
-    divisions: float
+    rounds: float  # of loops, and their starts
+    weights: float  # that are loaded
     waits: float  # times that a warp waits for memory
     awaited: float  # registers that are held meanwhile, which leave room for fewer warps
+    held: float  # sums, likewise
+    looped_values: float  # that are converted and added in a loop, and so cannot be loaded ahead
 
 
 class _Extent(NamedTuple):
@@ -52,8 +55,9 @@ class _Extent(NamedTuple):
     scale: int
 
 
-def count(problem: Problem, mapping: Threads, choices: Choices) -> Traffic:
-    return _Counter(problem, mapping, choices).traffic()
+def count(problem: Problem, mapping: Threads, choices: Choices) -> dict[str, float]:
+    counter = _Counter(problem, mapping, choices)
+    return counter.memory()._asdict() | counter.instructions()._asdict()
 
 
 class _Counter:
@@ -63,52 +67,62 @@ class _Counter:
         sizes = problem.image.dtype.itemsize, problem.cols.dtype.itemsize
         self.read_size, self.written_size = sizes[::-1] if self.folds else sizes
         self.lanes = loaded_together(problem, mapping) if self.folds else 1
-        self.looped = looped_axes(problem, choices.unrolled) if self.folds else 0
+        self.looped = looped_axes(problem, choices) if self.folds else 0
         self.rotates = choices.rotates and self.looped < len(problem.spans)
         self.step = choices.exchange.step if choices.exchange else 1
-        self.warp = self._box(_WARP)
+        self.warp, self.warps = self._box(WARP), self.threads / WARP
+        self.taps, self.rounds = self._taps()
+        self.loads = self.warps * self.taps * (mapping.width // self.lanes) * mapping.repeat
+        self.loaded_size = self.read_size * self.lanes
 
-    def traffic(self) -> Traffic:
-        problem, mapping, warps = self.problem, self.mapping, self.threads / _WARP
-        (taps, rounds), points = self._taps(), mapping.width // self.lanes
-        loads, own = warps * taps * points * mapping.repeat, mapping.width * mapping.repeat
+    def memory(self) -> Memory:
+        problem, mapping, loaded = self.problem, self.mapping, self._one_load()
         # Lanes whose tap does not land load nothing.
-        landing = _WARP * (problem.cols_elements / (problem.image_elements * taps) if self.folds else 1)
-        loaded, size = self._one_load(), self.read_size * self.lanes
-        stride = loops.image_stride if self.folds else loops.cols_stride
-        exchanged = mapping.exchanged_words(self.written_size) * mapping.exchanges
-        storing = self._storing() if exchanged else self.warp
-        stored: _Box = [(each.number, each.scale * stride(problem, each.loop)) for each in storing]
+        landing = WARP * (problem.cols_elements / (problem.image_elements * self.taps) if self.folds else 1)
+        sectors, lines = (min(landing, _units(loaded, self.loaded_size, unit)) for unit in (SECTOR, LINE))
         read_lines = self._fetched(self.block, LINE)
-        crowding = (read_lines / self.threads / rounds) ** 2  # The cache has about a line for each thread.
+        # The cache has about a line for each thread.
+        crowding = (read_lines / self.threads / max(self.rounds, 1)) ** 2
         remembered = self.threads * _REMEMBERED / (problem.image_bytes + problem.cols_bytes)
-        apart, arithmetic = places(mapping), problem.arithmetic
-        doubles = arithmetic is not None and arithmetic.accumulator.itemsize == 8
-        widens = doubles and self.read_size < 8
-        stores, stored_size = warps * mapping.repeat, self.written_size * mapping.width
-        written_lines = stores * _units(stored, stored_size, LINE)
-        ends = mapping.width * self._share_at_ends(storing)
-        waits = warps * rounds * (apart if rounds > 1 else 1)
-        return Traffic(
-            dram=self._fetched(remembered, _BURST) * _BURST + self.threads * own * self.written_size,
+        storing, stores = self._storing(), self.warps * mapping.repeat
+        written_lines, ends = stores * self._lines_of(storing), mapping.width * self._share_at_ends(storing)
+        return Memory(
+            least=problem.cols_bytes
+            + (problem.image_bytes if self.folds else min(problem.image_bytes, problem.cols_bytes)),
+            dram=self._fetched(remembered, BURST) * BURST,
             read_lines=read_lines,
-            evicted=loads * min(landing, _units(loaded, size, SECTOR)) * crowding / (crowding + 1),
+            evicted=self.loads * sectors * crowding / (crowding + 1),
+            loaded_lines=self.loads * lines,
             written_lines=written_lines,
-            written_sectors=stores * _units(stored, stored_size, SECTOR),
-            stores=stores,
             end_stores=stores * ends,
             end_lines=written_lines * ends,
-            guarded=loads * any(limit.loop.role == "plane" for limit in mapping.limits),
-            rotated=loads * self.rotates,
-            exchanged=warps * exchanged,
-            loaded_lines=loads * min(landing, _units(loaded, size, LINE)),
-            searches=warps * self._searches(apart),
-            checks=warps * taps * apart * self.folds,
-            values=warps * taps * own * (1 + self.rotates + _WIDENING * widens),
-            divisions=warps * own * (arithmetic is not None and arithmetic.divides) * (1 + doubles),
-            waits=waits,
-            awaited=waits * taps / rounds * points * mapping.repeat * max(1, size / 4),
+            exchanged=self.warps * mapping.exchanged_words(self.written_size) * mapping.exchanges,
         )
+
+    def instructions(self) -> Instructions:
+        problem, mapping, warps, rounds = self.problem, self.mapping, self.warps, self.rounds
+        apart, arithmetic = places(mapping, len(problem.spans)), problem.arithmetic
+        doubles = arithmetic is not None and arithmetic.accumulator.itemsize == 8
+        turns = self.rotates and arithmetic is not None and arithmetic.accumulator.kind == "f"
+        own, each = mapping.width * mapping.repeat, 1 + turns + _WIDENING * (doubles and self.read_size < 8)
+        serial = places(mapping, self.looped) if problem.pad_mode == "constant" or not self.folds else apart
+        together = min(rounds, UNROLLED_ROUNDS) if self.looped == len(problem.spans) else 1
+        waits = warps * rounds / together * serial
+        return Instructions(
+            guarded=self.loads * any(limit.loop.role == "plane" for limit in mapping.limits),
+            searches=warps * self._searches(apart),
+            rounds=warps * (self.looped + rounds * bool(self.looped)) * serial,
+            weights=warps * self.taps * apart * (problem.weights is not None),
+            waits=waits,
+            awaited=self.loads * serial * max(1, self.loaded_size / 4),
+            held=waits * own * (1 + doubles),
+            looped_values=warps * self.taps * own * bool(self.looped) * each,
+        )
+
+    def _lines_of(self, storing: list[_Extent]) -> float:
+        stride = loops.image_stride if self.folds else loops.cols_stride
+        stored: _Box = [(each.number, each.scale * stride(self.problem, each.loop)) for each in storing]
+        return _units(stored, self.written_size * self.mapping.width, LINE)
 
     def _share_at_ends(self, storing: list[_Extent]) -> float:
         """Of the warps, those that store the end of a shifted row."""
@@ -128,18 +142,27 @@ class _Counter:
     def _taps(self) -> tuple[float, float]:
         """How many taps a result tries, and in how many rounds of loops."""
         axes = [span.axis for span in self.problem.spans] if self.folds else []
-        rounds: float = math.prod(min(axis.most_taps, axis.windows) for axis in axes[: self.looped])
-        for dim, axis in enumerate(axes if self.problem.pad_mode != "constant" else ()):
-            # A warp goes round again if any of its lanes has a mirror.
-            spanned = math.prod(each.number for each in self.warp if each.loop == Loop("element", dim))
-            rounds *= 1 + axis.padded * min(1, (axis.before + axis.overhang + spanned) / axis.size)
-        return rounds * math.prod(axis.most_taps for axis in axes[self.looped :]), rounds
+        rounds = written_out = 1.0
+        for dim, axis in enumerate(axes):
+            loop, common = Loop("element", dim), math.gcd(axis.stride, axis.dilation)
+            spanned = math.prod(each.number for each in self.warp if each.loop == loop)
+            if dim < self.looped:  # A warp goes round as often as the busiest of its lanes.
+                rounds *= min(axis.most_taps, axis.windows, spanned * axis.kernel * axis.windows / axis.reach)
+            else:
+                written_out *= axis.most_taps
+            if self.problem.pad_mode != "constant":  # It goes round again if any of them has a mirror.
+                rounds *= 1 + axis.padded * min(1, (axis.before + axis.overhang + spanned) / axis.size)
+            elif self.mapping.multiple(loop) % common == 0:  # The cells between are left out.
+                written_out /= common
+        return rounds * written_out, rounds
 
     def _storing(self) -> list[_Extent]:
-        """What a warp stores at once after an exchange."""
+        """What a warp stores at once."""
+        if not self.mapping.exchanges:
+            return self.warp
         lanes, *_ = self.warp
         rows = self.block / lanes.number
-        return [*self._box(min(_WARP, rows), skipped=1), lanes._replace(number=_WARP / rows)]
+        return [*self._box(min(WARP, rows), skipped=1), lanes._replace(number=WARP / rows)]
 
     def _box(self, threads: float, skipped: int = 0) -> list[_Extent]:
         """Where so many consecutive threads have their first result."""

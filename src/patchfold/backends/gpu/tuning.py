@@ -9,9 +9,12 @@ from patchfold.core.problem import Problem
 
 SECTOR, LINE = 32, 128  # bytes that are fetched together, and that are looked up together
 MOST_BYTES = 16  # in one access
-BLOCK = 256  # threads
+BURST = 64  # bytes that memory delivers at once
+WARP, BLOCK = 32, 256  # threads
 # A thread needs about this many loads under way to hide the latency of memory.
 _LOADS_IN_FLIGHT = 8
+# Bytes. A smaller problem takes little longer than its launch, so it matters more that sizes share a kernel.
+LARGE = 16 * 2**20
 
 
 class Exchange(NamedTuple):
@@ -34,11 +37,27 @@ class Choices(NamedTuple):
     block: int = BLOCK
     rotates: bool = False  # see `Fold`
     exchange: Exchange | None = None  # in place of `fastest`
+    apart: int = 1  # the repeats
+    looped: int = 0  # the first axes that are loops in any case, which skip the taps that do not land
     shifts: bool = False  # rows that are no multiple of the width; see `mapping`
+    always_shifts: bool = False  # and the others too
 
 
 # One thread for each element, and loops over the taps.
 CLASSIC = Choices(width=1, unrolled=0)
+
+
+def is_large(problem: Problem) -> bool:
+    return problem.algorithm == "auto" and problem.image_bytes + problem.cols_bytes >= LARGE
+
+
+def for_any_size(choices: Choices, problem: Problem, inner: Loop) -> Choices:
+    """Without what would depend on how the rows and planes of one size are aligned."""
+    if choices.repeated is not None and choices.repeated.role == "plane":
+        choices = choices._replace(repeat=1, repeated=None)
+    # Shifting wastes about one thread in each row.
+    long_rows = inner.role in ("window", "element") and loops.count_of(problem, inner) >= 8 * choices.width
+    return choices._replace(always_shifts=long_rows)
 
 
 def for_unfold(problem: Problem, order: list[Loop]) -> Choices:

@@ -100,10 +100,10 @@ def by_shortcut(
             prepared = _prepare(key, options)
     except (RuntimeError, TypeError, ValueError):
         return None
-    if prepared is None or source.is_neg() or source.is_conj():
+    if prepared is None or source.is_neg() or (prepared.element.is_complex and source.is_conj()):
         return None
     if source.requires_grad and torch.is_grad_enabled():
-        return prepared.transpose and _with_gradient(source, prepared)
+        return prepared.transpose and _with_gradient(source, prepared, address)
     return _run(prepared, source, address)
 
 
@@ -129,13 +129,13 @@ class _Transposable(torch.autograd.Function):  # type: ignore[misc]
     """A model on a GPU is often bound by the host, and the operators' general rules cost twice as much."""
 
     @staticmethod
-    def forward(context: Any, source: Any, prepared: Prepared) -> Any:
+    def forward(context: Any, source: Any, prepared: Prepared, address: int) -> Any:
         context.transpose = prepared.transpose
-        return _run(prepared, source, source.data_ptr())
+        return _run(prepared, source, address)
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> tuple[Any, None]:
-        return context.transpose(gradient), None
+    def backward(context: Any, gradient: Any) -> tuple[Any, None, None]:
+        return context.transpose(gradient), None, None
 
 
 # `Function.apply` only adds what transforms need, and none is active here.

@@ -6,7 +6,7 @@
     image              ^ one thread
 
 The innermost taps are written out with predicated loads, so that many are in flight at once. They
-share a pointer, as do the neighbours of an axis whose stride is 1.
+share a pointer, as do the results of a thread that lie whole strides apart.
 
 In "rows", the same tap of neighbouring elements lies in different windows, a cache line each. So the taps of
 the last axis can be loaded in a rotated order, in which neighbours read one window, and then added in turn.
@@ -28,7 +28,7 @@ from patchfold.backends.gpu.builder import Address, Buffer, KernelBuilder, eleme
 from patchfold.backends.gpu.kernels.mapping import Point, Results, Threads
 
 # Rounds that the compiler writes out of an innermost loop with too many taps to write out whole.
-_UNROLLED_ROUNDS = 8
+UNROLLED_ROUNDS = 8
 
 _Taps: TypeAlias = tuple[Contribution, ...]  # one on each of the first axes
 # What one tap adds to each lane of some targets, and its weight's part of their divisor.
@@ -48,6 +48,8 @@ class FoldAxis(NamedTuple):
     window: Index
     weight: Index
     walk: Lattice | Spanning | None = None  # of a classic algorithm
+    first_entry: Index = 0  # where tap 0 of window 0 lies
+    first_weight: Index = 0
 
 
 class Fold(NamedTuple):
@@ -109,18 +111,23 @@ class Fold(NamedTuple):
             )
             for outer in self._loops(b, cell, ()):
                 for place in _agreeing(own, len(self.axes)):
-                    cells = [(each, 0) for each in cell] if mirrored else self._cells(place[0].point)
+                    cells = [
+                        (each, 0) if mirrored else self._cell(place[0].point, dim)
+                        for dim, each in enumerate(cell)
+                    ]
                     self._add_written_out(b, folder, outer, cells, place)
             for whole, part in zip(_tallies(group), _tallies(own), strict=True) if mirrored else ():
                 whole.absorb(part)
 
-    def _cells(self, point: Point) -> list[tuple[Index, int]]:
-        """On each axis: that of the thread's first result, and how far beyond it this one lies."""
-        loops = [Loop("element", dim) for dim in range(len(self.axes))]
-        return [
-            (point.base.get(loop, 0) + axis.shape.before, point.moved.get(loop, 0))
-            for loop, axis in zip(loops, self.axes, strict=True)
-        ]
+    def _cell(self, point: Point, dim: int) -> tuple[Index, int]:
+        """As a number of strides beyond one that other results of the thread share."""
+        loop, shape, mapping = Loop("element", dim), self.axes[dim].shape, self.mapping
+        # The first cell of a shifted row may be negative, which only a stride of 1 can bear.
+        shifted = mapping.phase is not None and mapping.along is not None and mapping.along.loop == loop
+        shares = shape.stride == 1 or (1 in (shape.tap_step, shape.window_step) and not shifted)
+        moved = point.moved.get(loop, 0)
+        strides = max(moved, 0) // shape.stride if shares else 0
+        return point.base.get(loop, 0) + shape.before + (moved - strides * shape.stride), strides
 
     def _loops(self, b: KernelBuilder, cell: list[Index], outer: _Taps) -> Iterator[_Taps]:
         dim = len(outer)
@@ -128,7 +135,7 @@ class Fold(NamedTuple):
             yield outer
             return
         axis = self.axes[dim]
-        b.unroll_loops = None if axis.walk else _UNROLLED_ROUNDS if dim == len(self.axes) - 1 else 1
+        b.unroll_loops = None if axis.walk else UNROLLED_ROUNDS if dim == len(self.axes) - 1 else 1
         for each in (axis.walk or axis.shape.lattice).contributions(b, cell[dim]):
             yield from self._loops(b, cell, (*outer, each))
         b.unroll_loops = 1
@@ -144,7 +151,8 @@ class Fold(NamedTuple):
         pairs = list(zip(self.axes, cells, strict=True))[self.looped :]
         candidates = [axis.shape.lattice.candidates(b, *cell) for axis, cell in pairs]
         if self.rotates:
-            rotated = self.axes[-1].shape.lattice.rotated(b, total(cells[-1]))
+            shape, (cell, strides) = self.axes[-1].shape, cells[-1]
+            rotated = shape.lattice.rotated(b, cell + strides * shape.stride)
             candidates[-1] = [each for each, _ in rotated]
             for middle in itertools.product(*candidates[:-1]):
                 self._add_rotated(b, folder, (*outer, *middle), rotated, place)
@@ -175,9 +183,11 @@ class Fold(NamedTuple):
     def _entries(self, b: KernelBuilder, folder: Folder, taps: _Taps, place: list[_Target]) -> _Entries:
         valid, entry, tap = every(each.valid for each in taps), Address(0), Address(0)
         for each, axis in zip(taps, self.axes, strict=True):
-            first = Address(each.tap * axis.tap + each.window * axis.window)
+            first = Address(axis.first_entry + each.tap * axis.tap + each.window * axis.window)
             entry = entry.plus(first.moved(each.more_taps, axis.tap).moved(each.more_windows, axis.window))
-            tap = tap.plus(Address(each.tap * axis.weight).moved(each.more_taps, axis.weight))
+            tap = tap.plus(
+                Address(axis.first_weight + each.tap * axis.weight).moved(each.more_taps, axis.weight)
+            )
         # A load that is skipped gives zero bits: an entry of 0 with a weight of 0, which a sum ignores.
         weight = None if self.types.weights is None else folder.weight(*self._read(b, "weights", tap, valid))
         # A valid tap is an entry of the columns, even for a position outside the image.

@@ -51,7 +51,7 @@ class Divisor(NamedTuple):
         return Divisor(Late(count), Late(2**32 * (2**shift - count) // count + 1), Late(shift))
 
     def divide(self, b: KernelBuilder, dividend: Value) -> tuple[Value, Value]:
-        if self.multiplier is None:
+        if self.multiplier is None or isinstance(self.number, int):
             quotient = dividend // self.number
         else:  # Granlund and Montgomery's method, exact for dividends below 2³¹
             unsigned, multiplier, shift = (
@@ -130,6 +130,11 @@ class Threads(NamedTuple):
         compute: Callable[[list[list[Point]]], Results],
     ) -> None:
         """The whole kernel, given how to compute the results at some points."""
+        if buffer.tile:  # One block does it all.
+            for thread in b.loop(b.lane(), self.threads, b.block):
+                repeats = self._points(b, b.value(thread), strides)
+                self._store_all(b, buffer, strides, repeats, compute(repeats))
+            return
         if not self.exchanges:
             with b.when(b.thread() < self.threads):
                 repeats = self._points(b, b.thread(), strides)
@@ -218,12 +223,11 @@ class Threads(NamedTuple):
         return point._replace(checks={loop: b.within(point(loop), count) for loop, count in limits})
 
     def multiple(self, loop: Loop) -> int:
-        """What every thread's first coordinate is a multiple of."""
+        """What every thread's first coordinate is a multiple of, along an axis of the image."""
         shifted = self.along is None or (self.phase is not None and self.along.loop == loop)
         if shifted or loop in dict(self.starts):
             return 1
-        steps = [*self.digits, *filter(None, [self.slides and self.repeated])]
-        return math.gcd(*(cast("int", each.scale) for each in steps if each.loop == loop))
+        return math.gcd(*(cast("int", each.scale) for each in self.digits if each.loop == loop))
 
     def _store_all(
         self, b: KernelBuilder, buffer: Buffer, strides: Strides, repeats: list[list[Point]], results: Results

@@ -1,0 +1,165 @@
+"""Writing out a schedule, once it is chosen how threads share the work."""
+
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from patchfold.backends.codegen import late, loops
+from patchfold.backends.codegen.folding import FoldTypes
+from patchfold.backends.codegen.late import Late
+from patchfold.backends.codegen.values import I32, I64, Kind
+from patchfold.backends.codegen.walks import classic_walk
+from patchfold.backends.gpu.builder import Buffer
+from patchfold.backends.gpu.kernels.fold import Fold, FoldAxis
+from patchfold.backends.gpu.kernels.mapping import Threads
+from patchfold.backends.gpu.kernels.tiled import Tiled
+from patchfold.backends.gpu.kernels.unfold import Unfold, UnfoldAxis
+from patchfold.backends.gpu.sharing import loaded_together, looped_axes, share
+from patchfold.backends.gpu.staging import result_name
+from patchfold.backends.gpu.strides import Side, dimensions_of, window_of
+from patchfold.backends.gpu.tiles.banks import Sharing
+from patchfold.backends.gpu.tiles.shapes import Tile
+from patchfold.backends.gpu.tuning import Choices
+from patchfold.core.problem import Problem, Span, Views
+from patchfold.core.view import MAX_ALIGNMENT, byte_span
+
+# What 32 bits count to, with room for the threads that fill the last block.
+_NARROW = 2**31 - 2**28
+# Told that so few threads will do, CUDA spends registers on keeping a col2im's loads in flight. Left to
+# itself it saves them, which only suits a thread with one plain sum.
+_FEW_THREADS = 512
+
+
+class Job(NamedTuple):
+    schedule: Any  # a named tuple with `buffers` and `emit(builder)`
+    threads: int
+    index_kind: Kind
+    block: int
+    least_blocks: int = 0  # that must fit on a multiprocessor together; 0 leaves it to the compiler
+    loop_bodies: int = 1  # see `ShaderBuilder`
+
+
+def direct(problem: Problem, choices: Choices, pointers: bool = True) -> Job:
+    """Each thread reads and writes the device's memory itself. A shader has no ``pointers``."""
+    dimensions, result = dimensions_of(problem), getattr(problem, result_name(problem))
+    index = I64 if pointers and _pointer_is_far(problem) else index_kind(problem)
+    mapping = share(dimensions, result, choices, index)
+    # Digits that pass the ends of their dimensions can take more threads than there are results.
+    if index == I32 and cast("int", mapping.threads) >= _NARROW:
+        mapping, index = share(dimensions, result, choices, I64), I64
+    job = Job(_schedule(problem, mapping, choices), cast("int", mapping.threads), index, choices.block)
+    if problem.arithmetic is None or problem.algorithm != "auto":
+        return job
+    busy = job.schedule.looped or choices.rotates or mapping.repeat > 1 or problem.pad_mode != "constant"
+    return job._replace(least_blocks=_FEW_THREADS // choices.block if busy else 0)
+
+
+def tiled(tile: Tile, sharing: Sharing) -> Job:
+    whole, problem, block = tile.whole, tile.whole.problem, sharing.choices.block
+    inner: Any = _schedule(tile.part, sharing.mapping, sharing.choices)
+    axes = []
+    for each, span in zip(inner.axes, problem.spans, strict=True):
+        # Any tile may lie at the border.
+        each = each._replace(shape=each.shape._replace(near=window_of(problem, span).near))
+        axes.append(each if whole.folds else each._replace(padded=span.axis.padded))
+    schedule = Tiled(
+        buffers=_buffers(problem),
+        cuts=tile.cuts(),
+        axes=tile.reaches(),
+        strides=(whole.source.strides, whole.result.strides),
+        source=tile.box(whole.source),
+        result=tile.box(whole.result),
+        sector=whole.sector,
+        inner=inner._replace(axes=tuple(axes)),
+    )
+    index = I64 if _pointer_is_far(problem) else index_kind(problem)
+    return fixed(Job(schedule, tile.number * block, index, block))
+
+
+def fixed(job: Job) -> Job:
+    """For this one size. Strides become constant offsets, and counts constant divisors."""
+    return job._replace(schedule=late.fixed(job.schedule))
+
+
+def index_kind(problem: Problem) -> Kind:
+    """32 bits unless an offset or a position could pass them."""
+    numbers = [problem.image_elements, problem.cols_elements]
+    for name, operand in zip(Views._fields, problem.operands(), strict=True):
+        if operand is not None:
+            low, end = byte_span(*problem.dimensions(name), operand.dtype.itemsize)
+            numbers.append((end - low) // operand.dtype.itemsize)
+    for span in problem.spans:
+        axis = span.axis
+        numbers.append(2 * (axis.size + abs(axis.before)) + axis.reach + max(axis.stride, axis.dilation))
+    return I32 if max(numbers) < _NARROW else I64
+
+
+def _pointer_is_far(problem: Problem) -> bool:
+    """Whether the pointer that loads share, which may lie outside their array, could pass 32 bits."""
+    source, beyond = "image" if problem.arithmetic is None else "cols", 0
+    for axis, image, _, window, _ in problem.spans:
+        if source == "image":
+            shift = MAX_ALIGNMENT * max(axis.stride, axis.dilation)
+            beyond += (abs(axis.before) + abs(axis.overhang) + shift) * abs(image)
+        else:
+            beyond += (axis.extent // axis.stride + MAX_ALIGNMENT * (axis.stride == 1)) * abs(window)
+    low, end = byte_span(*problem.dimensions(source), 1)
+    return bool(end - low + beyond >= _NARROW * getattr(problem, source).dtype.itemsize)
+
+
+def _buffers(problem: Problem) -> tuple[Buffer, ...]:
+    named = zip(Views._fields, problem.operands(), strict=True)
+    return tuple(
+        Buffer(name, operand.dtype.itemsize, name == result_name(problem))
+        for name, operand in named
+        if operand
+    )
+
+
+def _schedule(problem: Problem, mapping: Threads, choices: Choices) -> Unfold | Fold:
+    return _unfold(problem, mapping) if problem.arithmetic is None else _fold(problem, mapping, choices)
+
+
+def _unfold(problem: Problem, mapping: Threads) -> Unfold:
+    source, result = Side.of(problem, "image"), Side.of(problem, "cols")
+    every_loop = loops.loops_of(problem, "plane", "tap", "window")
+    words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
+    image, cols = _buffers(problem)
+    return Unfold(
+        buffers=(image, cols),
+        mapping=mapping,
+        planes=source.strides(loops.loops_of(problem, "plane")),
+        axes=tuple(
+            UnfoldAxis(window_of(problem, span), source.step(span.image), span.axis.padded)
+            for span in problem.spans
+        ),
+        cols=result.strides(every_loop),
+        pad_mode=problem.pad_mode,
+        pad_words=tuple(Late(word) if words.any() else 0 for word in words),
+    )
+
+
+def _fold(problem: Problem, mapping: Threads, choices: Choices) -> Fold:
+    planes, every_loop = loops.loops_of(problem, "plane"), loops.loops_of(problem, "plane", "element")
+    source, result = Side.of(problem, "cols"), Side.of(problem, "image")
+    axes = tuple(_fold_axis(problem, source, span) for span in problem.spans)
+    looped = looped_axes(problem, choices)
+    return Fold(
+        buffers=_buffers(problem),
+        mapping=mapping,
+        types=FoldTypes.of(problem),
+        pad_mode=problem.pad_mode,
+        axes=axes,
+        looped=looped,
+        lanes=loaded_together(problem, mapping),
+        rotates=choices.rotates and looped < len(axes),
+        cols=source.strides(planes),
+        bias=Side.of(problem, "bias").strides(planes),
+        image=result.strides(every_loop),
+    )
+
+
+def _fold_axis(problem: Problem, cols: Side, span: Span) -> FoldAxis:
+    weight = Side.of(problem, "weights").step(span.weight)
+    walk = None if problem.algorithm == "auto" else classic_walk(problem.algorithm, span.axis)
+    return FoldAxis(window_of(problem, span), cols.step(span.tap), cols.step(span.window), weight, walk)
