@@ -20,6 +20,8 @@ _CYCLES = (
     {"passes": 0.89},
     {"latency": 4.5},
 )
+# The two models are not closer than this, and where they tie the direct kernel is mostly the faster.
+_DIRECT_BIAS = 0.95
 # Sharing a tile out takes milliseconds, and seldom beats the rough estimate by more than this.
 _ROUGHNESS = 1.3
 # Bytes of shared memory that the driver takes for each block.
@@ -41,9 +43,10 @@ class Work(NamedTuple):
 
 
 def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, banks.Sharing] | None:
-    """None unless they promise to take fewer cycles than ``to_beat``."""
+    """None unless they promise to take clearly fewer cycles than ``to_beat``."""
     if not suits(problem):
         return None
+    to_beat *= _DIRECT_BIAS
     tiles = (growing.cheapest(whole, shared_bytes, _rough_cycles) for whole in wholes(problem))
     found = [
         (_cycles(tile, each.instructions, each.passes, each.threads), tile, each)
