@@ -8,6 +8,7 @@ Cells are summed as a tiled col2im of the padded image would. An axis that the t
 whole, once for all its copies.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -147,12 +148,22 @@ class _Merger:
         b, layout, row = self.b, self.layout, self.layout.row_axis
         planes = [dim for dim in range(len(layout.planes)) if Loop("plane", dim) != layout.depth]
         axes = [dim for dim in range(len(layout.axes)) if dim != row]
+        outer, inner = axes[:-1], axes[-1:]
         for at in b.nest([self.tile.planes[dim].size for dim in planes]):
             plane = total(index * layout.planes[dim].pitch for dim, index in zip(planes, at, strict=True))
-            for steps in b.nest([self.copies[dim].elements.size for dim in axes]):
-                offsets = [self._offsets(dim, step) for dim, step in zip(axes, steps, strict=True)]
-                target, source = (plane + total(each[side] for each in offsets) for side in range(2))
-                self._merge_row(totals + target, sums + source)
+            for slab in self._places(outer, totals + plane, sums + plane):
+                self._merge_rows(inner, *slab)
+
+    def _places(self, axes: list[int], totals: Index, sums: Index) -> Iterator[tuple[Index, Index]]:
+        """Loop over the copy's elements along some axes, none of them the row's."""
+        if not axes:
+            yield totals, sums
+            return
+        copy, pitch = self.copies[axes[0]], self.layout.axes[axes[0]].pitch
+        target, source = self._offsets(axes[0], 0)
+        totals, sums, step = totals + target, sums + source, copy.sign * pitch
+        for index in self.b.loop(0, copy.elements.size):
+            yield from self._places(axes[1:], totals + index * pitch, sums + index * step)
 
     def _offsets(self, dim: int, step: Index) -> tuple[Index, ...]:
         """Of one of a copy's elements in the totals, and of its cell in the sums."""
@@ -164,21 +175,28 @@ class _Merger:
         )
         return tuple(at % phases * layout.scratch.phase_pitch + at // phases * pitch for at in places)
 
-    def _merge_row(self, totals: Index, sums: Index) -> None:
+    def _merge_rows(self, axes: list[int], totals: Index, sums: Index) -> None:
+        """A phase may have a single cell, so it is located once for all the rows."""
         b, layout, itemsize = self.b, self.layout, self.itemsize
         copy, pitch = self.copies[layout.row_axis], layout.axes[layout.row_axis].pitch
         for phase in b.loop(0, b.minimum(copy.elements.size, layout.phases)):
-            target, source = self._offsets(layout.row_axis, phase)
-            target, source = totals + target, sums + source
+            first, mirrored = self._offsets(layout.row_axis, phase)
+            rows = functools.partial(self._places, axes, totals + first, sums + mirrored)
             count = b.ceil_div(copy.elements.size - phase, layout.phases)
             with b.either(b.value(copy.sign) > 0) as (forward, backward):
                 with forward:
-                    self._add(count * pitch // itemsize, target, source, itemsize)
+                    for target, source in rows():
+                        self._add(count * pitch // itemsize, target, source, itemsize)
                 with backward:
-                    if layout.depth is None:
-                        self._add(count, target, source, -itemsize)
-                    for cell in b.loop(0, count) if layout.depth else ():
-                        self._add(pitch // itemsize, target + cell * pitch, source - cell * pitch, itemsize)
+                    for target, source in rows():
+                        self._add_reversed(count, pitch, target, source)
+
+    def _add_reversed(self, count: Index, pitch: Index, target: Index, source: Index) -> None:
+        if self.layout.depth is None:
+            self._add(count, target, source, -self.itemsize)
+            return
+        for cell in self.b.loop(0, count):
+            self._add(pitch // self.itemsize, target + cell * pitch, source - cell * pitch, self.itemsize)
 
     def _add(self, count: Index, target: Index, source: Index, step: int) -> None:
         b, words = self.b, self.layout.types.arithmetic.accumulator
