@@ -393,6 +393,20 @@ def test_flat_windows_with_gaps_and_overlaps(level, dtype, options, kernel, stri
         assert named("FoldPhases")(schedules[-1])
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("width", "stride", "padding"), [(7, 1, 0), (5, 1, 1), (8, 2, 0), (9, 30, 0), (4, 3, (0, 4))], ids=str
+)
+def test_rows_of_one_window_run_on_into_each_other(width, stride, padding, channels_last):
+    shape = (2, 90, width, 2) if channels_last else (2, 2, 90, width)
+    plan = pf.plan(shape, (3, 7), stride=(2, stride), padding=(1, padding), channels_last=channels_last)
+    image, cols = random_values(shape, "float32", 1), random_values(plan.cols_shape, "float32", 2)
+    with forced(FLAT) as schedules:
+        check(plan.im2col, image, cols)
+        check(plan.col2im, cols, image)
+    assert named("FoldPhases")(schedules[-1])
+
+
 @pytest.mark.parametrize(("dtype", "extreme"), [("uint8", 255), ("int8", -128), ("bool", True)])
 @pytest.mark.parametrize("taps", [128, 129, 255, 256, 257])
 @pytest.mark.sampled

@@ -17,6 +17,7 @@ class Flat(NamedTuple):
 
     @staticmethod
     def of(problem: Problem) -> "Flat | None":
+        problem = _with_stride(problem)
         if not (problem.spans and problem.spans[-1].axis.stride > 1):
             return None
         # These schedules know the channels when they look up a weight or a mirrored element.
@@ -36,3 +37,12 @@ class Flat(NamedTuple):
         )
         channels = axis.size // problem.spans[-1].axis.size
         return Flat(problem._replace(planes=joined.planes, spans=spans), channels, windows) if suits else None
+
+
+def _with_stride(problem: Problem) -> Problem:
+    """A row with one window ends with it, and so may have any stride."""
+    if len(problem.spans) < 2 or problem.spans[-1].axis.windows > 1:
+        return problem
+    *outer, row = problem.spans
+    axis = row.axis._replace(stride=row.axis.extent)
+    return problem._replace(spans=(*outer, row._replace(axis=axis)))

@@ -31,7 +31,8 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
         return None
     if any(axis.dilation > 1 or axis.before < 0 for axis in axes) or not (flat := Flat.of(problem)):
         return None
-    if flat.channels == 1 and axes[-1].stride < axes[-1].kernel and axes[-1].stride <= MOST_FUSED_PHASES:
+    row = flat.problem.spans[-1].axis
+    if flat.channels == 1 and row.stride < row.kernel and row.stride <= MOST_FUSED_PHASES:
         return None  # The tiled schedule sums those taps in registers.
     planner = _Planner(flat, target, tuning)
     return planner.job() if planner.cut() else None
