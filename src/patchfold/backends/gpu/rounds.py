@@ -40,8 +40,9 @@ def _loop_lengths(fold: Fold) -> list[int]:
                 else (2, max(2 * size - 2 * (fold.pad_mode == "reflect"), 1))
             )
             lengths.append(min(reach, copies * -(-reach // period)))
-    for shape, *_, walk in fold.axes[: fold.looped]:
-        most = -(-shape.extent // shape.stride) if isinstance(walk, Spanning) else shape.most_taps
+    for axis in fold.axes[: fold.looped]:
+        shape = axis.shape
+        most = -(-shape.extent // shape.stride) if isinstance(axis.walk, Spanning) else shape.most_taps
         lengths.append(min(most, cast("int", shape.windows)))
     return lengths
 
