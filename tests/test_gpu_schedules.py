@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import effort, kinds, tuning
-from support.gpu_schedules import CALLS, SHARINGS, SIZES, TILINGS, Call, check_sharing, check_tiling
+from support.gpu_schedules import CALLS, CHECKS, SHARINGS, SIZES, TILINGS, Call, check_sharing, check_tiling
 
 import patchfold as pf
 from patchfold import backends
@@ -232,11 +232,17 @@ def under(tool, *arguments):
     return done.stdout
 
 
-# Tiles are not optimised, since they may then switch on a 2-bit number, which oclgrind runs wrongly.
+# Optimised, tiles that hand over may switch on a 2-bit number, which oclgrind runs wrongly.
+HANDING_OVER = [name for name, tiling in TILINGS.items() if tiling.hands_over]
+
+
 @pytest.mark.parametrize(
     ("names", "flags"),
-    [([*CALLS, *SHARINGS], []), (TILINGS, ["--build-options", "-cl-opt-disable"])],
-    ids=["direct", "tiled"],
+    [
+        ([name for name in CHECKS if name not in HANDING_OVER], []),
+        (HANDING_OVER, ["--build-options", "-cl-opt-disable"]),
+    ],
+    ids=["optimised", "handing-over"],
 )
 def test_oclgrind_finds_no_race_and_no_stray_access(names, flags):
     kinds.require("opencl")
