@@ -90,15 +90,21 @@ def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
         return Reading(next_tile=True)
     if strategy.stages:  # Some windows on.
         return Reading(distance=Late(math.ceil(_PREFETCHED_PIECES / piece) * strategy.row_span.window))
-    # Some rounds on, in the innermost loop that steps from one piece to another.
-    stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece]
+    return Reading(distance=_some_rounds_on(strategy, order, entries, piece))
+
+
+def _some_rounds_on(
+    strategy: Strategy, order: tuple[Loop, ...], entries: dict[Loop, float], piece: float
+) -> int:
+    """In the innermost loop that steps from one piece to another. Fused taps are all read at once."""
+    together = list(itertools.takewhile(lambda x: x.role == "tap", order[-2::-1])) if strategy.fused else []
+    stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece and x not in together]
     if not stepping or (piece >= _PREFETCHED_PIECES and stepping[-1].role != "window"):
-        return Reading(distance=_PREFETCH_BYTES)
+        return _PREFETCH_BYTES
     loop = stepping[-1]
     downward = loop.role == "tap" and order.index(loop) < order.index(Loop("window", loop.dim))
-    taps = strategy.row_shape.kernel * (strategy.fused and loop.role != "window")
-    rounds = max(math.ceil(_PREFETCHED_PIECES / piece), taps)
-    return Reading(distance=Late(rounds * strategy.cols(loop) * (-1 if downward else 1)))
+    rounds = math.ceil(_PREFETCHED_PIECES / (piece * math.prod(entries[x] for x in together)))
+    return Late(rounds * strategy.cols(loop) * (-1 if downward else 1))
 
 
 def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
