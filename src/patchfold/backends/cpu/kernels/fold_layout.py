@@ -137,6 +137,7 @@ class Tile(NamedTuple):
     planes: list[Piece]
     elements: list[Piece]
     cells: list[Cells]
+    hands_on: bool = False  # its last windows are added whole, for the next tile's sake
     continues: Condition = False  # the totals already hold all the windows that start before the tile
 
     @staticmethod

@@ -107,7 +107,7 @@ class RunAdder:
             nearest = farthest = cursor.cells[loop.dim]
         else:
             nearest, farthest = 0, shape.reach - 1 - (count - 1) * step
-        carried = self.layout.carry is not None and self.layout.carry.dim == loop.dim
+        carried = tile.hands_on and self.layout.carry is not None and self.layout.carry.dim == loop.dim
         if carried and loop.role == "window":
             farthest = b.select(tile.continues, 0, farthest)
         stop = (
