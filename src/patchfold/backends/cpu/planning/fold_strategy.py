@@ -36,7 +36,9 @@ _SHORT_RUN = 8
 _WIDE_STRIDE = 32
 # Widening and adding so few bytes costs more than transposing them, if a row has this many windows.
 _TINY_RUN_BYTES, _TINY_PIXEL_RUN_BYTES, _LONG_ROW = 12, 21, 48
-# So does adding runs of two, unless a loop over this many planes goes around them.
+# So does only copying this many.
+_TINY_LONE_RUN_BYTES = 6
+# And adding runs of two, unless a loop over this many planes goes around them.
 _MANY_PLANES = 16
 # The stores of a patch of so few entries, or of one of pixels, are still under way for the next window.
 _STALLING_PATCH, _STALLING_PIXELS = 16, 24
@@ -61,9 +63,7 @@ class Strategy:
         self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", self.natural[::-1]))[::-1]
         self.alone = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
-        self.stages = self._can_stage(tuning) and (
-            (not may_transpose or self._fills_no_vector()) if patch_axes else self._has_tiny_runs()
-        )
+        self.stages = self._can_stage(tuning) and self._pays_to_stage(patch_axes > 0, may_transpose)
         if self.stages:
             *outer, windows = self.natural[: -len(self.patch)]
             self.nest = Nest((*outer, *self.patch, windows), None, windows)
@@ -108,25 +108,41 @@ class Strategy:
         strides = contiguous_strides([self.count(loop) for loop in nested], self.types.cols.itemsize)
         return tuple(map(self.cols, nested)) == strides
 
+    @property
+    def _last_window(self) -> Loop:
+        return self.natural[-len(self.patch) - 1]
+
     def _can_stage(self, tuning: Tuning) -> bool:
-        """Whether each row of windows is a matrix, worth transposing for the sake of its overlap."""
+        """Whether each row of windows is a matrix that there is room to transpose."""
         patch = self.patch
         taps = {loop for loop in loops.loops_of(self.problem, "tap") if self.count(loop) > 1}
         if not (tuning.is_large(self.problem) and patch and self._is_dense(patch) and taps <= set(patch)):
             return False
-        axis = self.problem.spans[self.natural[-len(patch) - 1].dim].axis
+        axis = self.problem.spans[self._last_window.dim].axis
         # A plane's patch is staged whole, for a run of windows and those that overlap it.
         entries = math.prod(map(self.count, patch[patch[0].role == "plane" :]))
         least = entries * self.types.cols.itemsize * (_SHORT_RUN + axis.extent // axis.stride)
-        fuses = axis.most_taps > 1 and axis.stride <= MOST_FUSED_PHASES
-        return fuses and axis.windows >= _SHORT_RUN and 2 * least <= tuning.stage
+        return axis.windows >= _SHORT_RUN and 2 * least <= tuning.stage
+
+    def _pays_to_stage(self, suits_transposing: bool, may_transpose: bool) -> bool:
+        span, run = self.problem.spans[self._last_window.dim], self.patch[-1]
+        if run.role == "tap" and abs(span.image) < abs(self.problem.spans[run.dim].image):
+            return True  # A run goes down the image, which would be written an element at a time.
+        if span.axis.stride > MOST_FUSED_PHASES:
+            return False
+        if self.alone:
+            tiny = run.role == "tap" and self.count(run) * self.types.cols.itemsize <= _TINY_LONE_RUN_BYTES
+            return tiny and span.axis.windows >= _LONG_ROW
+        if span.axis.most_taps == 1:  # There are no taps to fuse.
+            return False
+        return (not may_transpose or self._fills_no_vector()) if suits_transposing else self._has_tiny_runs()
 
     def _fills_no_vector(self) -> bool:
         """Whether a patch that could be added across its channels has too few of them, and of taps."""
         channels, *taps = map(self.count, self.patch)
         if self.types.cols.itemsize == 1 and channels < _LEAST_BYTE_CHANNELS:
             return True
-        return max(channels, math.prod(taps)) < _SHORT_RUN
+        return max(channels, math.prod(taps)) < _SHORT_RUN or (taps[-1] == 2 and channels < _MANY_PLANES)
 
     def _has_tiny_runs(self) -> bool:
         merges, depth = self._merges(), self.nest.depth
@@ -140,7 +156,7 @@ class Strategy:
         # Each window waits for the last.
         entries = math.prod(map(self.count, self.patch))
         stalls = entries <= (_STALLING_PATCH if depth is None else _STALLING_PIXELS)
-        windows = self.count(self.natural[-len(self.patch) - 1])
+        windows = self.count(self._last_window)
         return (stalls or (adjacent and self._is_narrow(run))) and windows >= _LONG_ROW
 
     def _is_narrow(self, run: int) -> bool:
