@@ -407,6 +407,43 @@ def test_rows_of_one_window_run_on_into_each_other(width, stride, padding, chann
     assert named("FoldPhases")(schedules[-1])
 
 
+@pytest.mark.parametrize("fold", [{}, {"reduce": "mean", "weights": "hann"}], ids=str)
+@pytest.mark.parametrize("stride", [1, 2, (3, 7)], ids=str)
+@pytest.mark.parametrize(
+    ("channels", "options"), [(3, ROWS), (3, LAST), (9, LAST), (9, {"channels_last": True})], ids=str
+)
+@pytest.mark.sampled(each="options")
+def test_a_kernel_of_one_column_still_goes_along_the_rows(channels, options, stride, fold):
+    shape = (2, 23, 61, channels) if options.get("channels_last") else (2, channels, 23, 61)
+    plan = pf.plan(shape, (5, 1), stride=stride, padding=(2, 0), **options)
+    image, cols = random_values(shape, "float32", 1), random_values(plan.cols_shape, "float32", 2)
+    with forced(SMALL) as schedules:
+        check(plan.im2col, image, cols)
+        check(functools.partial(plan.col2im, **fold), cols, image)
+    assert schedules[-1].row_axis == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fold"), [("uint8", {"reduce": "mean"}), ("float16", {"reduce": "wola", "weights": "hann"})]
+)
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(2, 2, 0), (3, 3, 1), (2, 4, 3)])
+@pytest.mark.sampled
+def test_tiny_lone_runs_are_staged(dtype, fold, kernel, stride, padding):
+    plan = pf.plan((2, 5, 9, 203), kernel, stride=stride, padding=padding, **ROWS)
+    cols, old = random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype)
+    with forced(SMALL) as schedules:
+        check(functools.partial(plan.col2im, **fold), cols, old)
+    assert named("FoldTiles", staging=True, alone=True)(schedules[-1])
+
+
+def test_fused_taps_prefetch_the_next_channel_if_it_lies_between_them():
+    plan = pf.plan((2, 3943, 35), (48,), channels_last=True)
+    cols, old = random_values(plan.cols_shape, "float16"), random_values(plan.shape, "float16")
+    with forced(Tuning(streaming=0)) as schedules:
+        check(plan.col2im, cols, old)
+    assert schedules[-1].reading.distance == cols.strides[1]
+
+
 @pytest.mark.parametrize(("dtype", "extreme"), [("uint8", 255), ("int8", -128), ("bool", True)])
 @pytest.mark.parametrize("taps", [128, 129, 255, 256, 257])
 @pytest.mark.sampled

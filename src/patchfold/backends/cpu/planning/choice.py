@@ -5,6 +5,7 @@ Planners are imported as they are needed: all of them together would be a third 
 
 from patchfold.backends.codegen import loops
 from patchfold.backends.cpu.frame import Job
+from patchfold.backends.cpu.nest import with_image_rows
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.narrowing import without_idle_taper
@@ -15,6 +16,8 @@ from patchfold.core.simplify import simplify
 def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
     problem = simplify(without_idle_taper(problem))
+    if tuning.is_large(problem):
+        problem = with_image_rows(problem)
     if problem.arithmetic is None:
         return [(problem, _unfold(problem, target, tuning))]
     from patchfold.backends.cpu.planning import fold_choice

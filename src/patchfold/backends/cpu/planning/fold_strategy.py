@@ -9,7 +9,7 @@ from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import floor_power_of_two
 from patchfold.backends.cpu.kernels.fold_patches import TAP_GROUP
 from patchfold.backends.cpu.kernels.fold_taps import TAPS_PER_PASS, most_shift
-from patchfold.backends.cpu.nest import Nest, nest_of
+from patchfold.backends.cpu.nest import LONG_ROW, Nest, nest_of
 from patchfold.backends.cpu.planning.tuning import Baking, Tuning
 from patchfold.backends.cpu.target import LINE, Target
 from patchfold.core.narrowing import most_contributions
@@ -34,8 +34,8 @@ _FEW_STREAMS = 4
 _SHORT_RUN = 8
 # Beyond this stride, splitting a row of few windows into phases costs more than gathering it.
 _WIDE_STRIDE = 32
-# Widening and adding so few bytes costs more than transposing them, if a row has this many windows.
-_TINY_RUN_BYTES, _TINY_PIXEL_RUN_BYTES, _LONG_ROW = 12, 21, 48
+# Widening and adding so few bytes costs more than transposing them, if a row is long.
+_TINY_RUN_BYTES, _TINY_PIXEL_RUN_BYTES = 12, 21
 # So does only copying this many.
 _TINY_LONE_RUN_BYTES = 6
 # And adding runs of two, unless a loop over this many planes goes around them.
@@ -126,13 +126,13 @@ class Strategy:
 
     def _pays_to_stage(self, suits_transposing: bool, may_transpose: bool) -> bool:
         span, run = self.problem.spans[self._last_window.dim], self.patch[-1]
-        if run.role == "tap" and abs(span.image) < abs(self.problem.spans[run.dim].image):
-            return True  # A run goes down the image, which would be written an element at a time.
+        if abs(span.image) < abs(self.problem.spans[self.nest.major.dim].image):
+            return True  # Runs go down the image, which would be written an element at a time.
         if span.axis.stride > MOST_FUSED_PHASES:
             return False
         if self.alone:
             tiny = run.role == "tap" and self.count(run) * self.types.cols.itemsize <= _TINY_LONE_RUN_BYTES
-            return tiny and span.axis.windows >= _LONG_ROW
+            return tiny and span.axis.windows >= LONG_ROW
         if span.axis.most_taps == 1:  # There are no taps to fuse.
             return False
         return (not may_transpose or self._fills_no_vector()) if suits_transposing else self._has_tiny_runs()
@@ -157,7 +157,7 @@ class Strategy:
         entries = math.prod(map(self.count, self.patch))
         stalls = entries <= (_STALLING_PATCH if depth is None else _STALLING_PIXELS)
         windows = self.count(self._last_window)
-        return (stalls or (adjacent and self._is_narrow(run))) and windows >= _LONG_ROW
+        return (stalls or (adjacent and self._is_narrow(run))) and windows >= LONG_ROW
 
     def _is_narrow(self, run: int) -> bool:
         itemsize, stride = self.types.cols.itemsize, self.problem.spans[self.nest.major.dim].axis.stride
