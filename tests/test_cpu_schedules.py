@@ -436,6 +436,25 @@ def test_tiny_lone_runs_are_staged(dtype, fold, kernel, stride, padding):
     assert named("FoldTiles", staging=True, alone=True)(schedules[-1])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fold"), [("float32", {}), ("float32", {"weights": "hann"}), ("uint8", {"reduce": "mean"})]
+)
+@pytest.mark.parametrize("layout", ["columns", "patches"])
+@pytest.mark.parametrize(("kernel", "stride"), [((3, 4), 1), ((5, 3), (2, 3)), ((2, 3, 3), 2)], ids=str)
+@pytest.mark.sampled
+def test_columns_with_their_axes_reversed_keep_the_order_of_sums(kernel, stride, layout, dtype, fold):
+    plan = pf.plan((1, 1, *(17, 23, 11)[: len(kernel)]), kernel, stride=stride, padding=1, layout="patches")
+    image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+    windows, taps = range(len(kernel), 0, -1), range(cols.ndim - 1, cols.ndim - 1 - len(kernel), -1)
+    order = [0, len(kernel) + 1, *([*taps, *windows] if layout == "columns" else [*windows, *taps])]
+    cols = cols.transpose(order).copy().transpose(np.argsort(order))
+    with forced(SMALL) as schedules:
+        expected = plan.col2im(cols, **fold, backend="reference")
+        assert_same_bits(plan.col2im(cols, **fold, backend="cpu"), expected, nans_alike=True)
+        assert_same_bits(plan.im2col(image, out=cols, backend="cpu"), plan.im2col(image, backend="reference"))
+    assert [type(each).__name__ for each in schedules] == ["FoldTiles", "UnfoldTiles"]
+
+
 def test_fused_taps_prefetch_the_next_channel_if_it_lies_between_them():
     plan = pf.plan((2, 3943, 35), (48,), channels_last=True)
     cols, old = random_values(plan.cols_shape, "float16"), random_values(plan.shape, "float16")

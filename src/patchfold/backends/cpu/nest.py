@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from patchfold.backends.codegen.loops import Loop, column_order, count_of
+from patchfold.backends.codegen.loops import Loop, cols_stride, column_order, count_of
 from patchfold.core.geometry import Axis
 from patchfold.core.problem import Plane, Problem, Span
 
 # A shorter plane is better transposed with the rows than made one.
-_SHORTEST_ROW = 8
+SHORTEST_ROW = 8
 # A row of so many windows of "rows" can be worth transposing into "columns".
 LONG_ROW = 48
 
@@ -26,7 +26,7 @@ def nest_of(problem: Problem, short_run: int = 0) -> tuple[Problem, Nest]:
     A row of fewer windows than ``short_run`` gives way to a much longer loop around the windows.
     """
     problem = problem if problem.spans else _with_axis(problem)
-    order = column_order(problem)
+    order = _with_free_inner_loops(problem, column_order(problem))
     around, windows = [loop for loop in order if loop.role != "window"][-1], count_of(problem, order[-1])
     if order[-1].role == "window" and windows < short_run and 2 * windows <= count_of(problem, around):
         order = [*(loop for loop in order if loop != around), around]
@@ -37,6 +37,16 @@ def nest_of(problem: Problem, short_run: int = 0) -> tuple[Problem, Nest]:
     return problem, Nest(tuple(order), order[-1] if order[-1].role == "plane" else None, major)
 
 
+def _with_free_inner_loops(problem: Problem, order: list[Loop]) -> list[Loop]:
+    """If all taps go around all windows they alone fix the order of a sum, and the other way round."""
+    busy = [loop for loop in order if loop.role != "plane" and count_of(problem, loop) > 1]
+    inner = [loop for loop in busy if loop.role == busy[-1].role]
+    if order[-1].role == "plane" or busy[len(busy) - len(inner) :] != inner:
+        return order
+    by_stride = iter(sorted(inner, key=lambda loop: -abs(cols_stride(problem, loop))))
+    return [next(by_stride) if loop in inner else loop for loop in order]
+
+
 def _has_column_of_pixels(problem: Problem, order: list[Loop], major: Loop) -> bool:
     """Whether the taps go down the image, and each is a run of its own. The lone tap across then leads."""
     last = problem.spans[-1]
@@ -45,7 +55,7 @@ def _has_column_of_pixels(problem: Problem, order: list[Loop], major: Loop) -> b
         and last.axis.kernel == 1
         and abs(last.image) < abs(problem.spans[major.dim].image)
     )
-    return down and order[-1].role == "plane" and count_of(problem, order[-1]) >= _SHORTEST_ROW
+    return down and order[-1].role == "plane" and count_of(problem, order[-1]) >= SHORTEST_ROW
 
 
 def _with_axis(problem: Problem) -> Problem:
@@ -53,30 +63,11 @@ def _with_axis(problem: Problem) -> Problem:
     candidates = [plane for plane in problem.planes if not plane.bias]
     if not candidates:
         return problem._replace(spans=(Span(Axis(1, 1, 1, 1, 0, 0), 0, 0, 0),))
-    chosen = min(candidates, key=lambda plane: (plane.size < _SHORTEST_ROW, abs(plane.image)))
-    return _as_last_axis(problem, chosen)
+    chosen = min(candidates, key=lambda plane: (plane.size < SHORTEST_ROW, abs(plane.image)))
+    return as_last_axis(problem, chosen)
 
 
-def with_image_rows(problem: Problem) -> Problem:
-    """Under a kernel of one column the image's rows are a plane, which may be better as an axis again.
-
-    Otherwise a tile's rows would run down the image, and be written or read across.
-    """
-    for plane in problem.planes if problem.spans else ():
-        last = problem.spans[-1]
-        continues = abs(plane.image) < abs(last.image) and plane.cols * plane.size == last.window
-        if continues and not plane.bias and _is_better_as_rows(problem, plane):
-            return _as_last_axis(problem, plane)
-    return problem
-
-
-def _is_better_as_rows(problem: Problem, plane: Plane) -> bool:
-    if plane.cols == problem.cols.dtype.itemsize:  # If the image is dense along it too, it is a good depth.
-        return plane.image != problem.image.dtype.itemsize and plane.size >= _SHORTEST_ROW
-    return problem.arithmetic is not None and len(problem.spans) == 1 and plane.size >= LONG_ROW
-
-
-def _as_last_axis(problem: Problem, plane: Plane) -> Problem:
+def as_last_axis(problem: Problem, plane: Plane) -> Problem:
     planes = list(problem.planes)
     planes.remove(plane)
     span = Span(Axis(plane.size, 1, 1, 1, 0, 0), plane.image, 0, plane.cols)

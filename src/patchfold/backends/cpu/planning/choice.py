@@ -5,7 +5,6 @@ Planners are imported as they are needed: all of them together would be a third 
 
 from patchfold.backends.codegen import loops
 from patchfold.backends.cpu.frame import Job
-from patchfold.backends.cpu.nest import with_image_rows
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.narrowing import without_idle_taper
@@ -17,7 +16,9 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
     problem = simplify(without_idle_taper(problem))
     if tuning.is_large(problem):
-        problem = with_image_rows(problem)
+        from patchfold.backends.cpu.planning import orienting
+
+        problem = orienting.oriented(problem)
     if problem.arithmetic is None:
         return [(problem, _unfold(problem, target, tuning))]
     from patchfold.backends.cpu.planning import fold_choice
