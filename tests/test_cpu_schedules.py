@@ -473,6 +473,20 @@ def test_sums_of_bytes_at_the_end_of_16_bits(dtype, extreme, taps):
     assert (plan.col2im(cols, reduce="mean", backend="cpu") == extreme).all()
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool"])
+@pytest.mark.parametrize("rank", [1, 2, 4])
+@pytest.mark.sampled
+def test_means_of_bytes_by_halving_round_ties_to_even(level, rank, dtype):
+    """The last element of each axis is not reached, and two channels hold the type's extremes."""
+    plan = pf.plan((3, *[6] * (rank - 1), 30), (3,) * rank, stride=2)
+    cols = random_values(plan.cols_shape, dtype)
+    extremes = (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    cols[: 3**rank], cols[3**rank : 2 * 3**rank] = extremes
+    with forced(SMALL) as schedules:
+        check(functools.partial(plan.col2im, reduce="mean"), cols, random_values(plan.shape, dtype))
+    assert schedules[-1].types.arithmetic.halvings == rank
+
+
 @pytest.mark.parametrize("pad_mode", ["edge", "reflect", "symmetric", "wrap"])
 @pytest.mark.parametrize("options", [{"stride": 2}, {"stride": 3, "dilation": 2, **ROWS}, LAST])
 @pytest.mark.sampled

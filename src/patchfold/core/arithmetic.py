@@ -31,6 +31,8 @@ class Arithmetic(NamedTuple):
     # For it too, on the cpu backend alone. Each axis has one window, and the image may overlap itself along
     # the last two: the entries that share an element are then accumulated in row-major order.
     in_order: bool = False
+    # If not 0, every count is a power of two up to 2**halvings, and a mean of integers needs no division.
+    halvings: int = 0
 
     @property
     def divides(self) -> bool:

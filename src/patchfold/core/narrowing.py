@@ -93,6 +93,22 @@ def in_half_words(problem: Problem) -> Problem:
     return problem._replace(arithmetic=arithmetic._replace(accumulator=np.dtype(np.int16)))
 
 
+def by_halving(problem: Problem) -> Problem:
+    """With at most two entries on an element along each axis, a mean of bytes is a shift.
+
+    Wider integers gain nothing from it.
+    """
+    arithmetic, counts = (
+        problem.arithmetic,
+        [_most_along(span.axis, problem.pad_mode) for span in problem.spans],
+    )
+    if arithmetic is None or arithmetic.quotient is None or not dtypes.is_integer(problem.image.dtype):
+        return problem
+    if not arithmetic.divides or arithmetic.accumulator != np.int16 or max(counts, default=1) > 2:
+        return problem
+    return problem._replace(arithmetic=arithmetic._replace(halvings=counts.count(2)))
+
+
 def as_bits(problem: Problem) -> Problem:
     """A col2im that only moves narrow elements keeps them as they are stored; see `Arithmetic.moves`."""
     arithmetic, dtype = problem.arithmetic, dtypes.native(problem.cols.dtype)

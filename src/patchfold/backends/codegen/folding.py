@@ -110,6 +110,8 @@ class Folder:
         ]
         if divisor is not None and self.arithmetic.selects:
             total, divisor = b.select(divisor.equals(0), 0, total) + 0, None  # Adding quiets a NaN.
+        if divisor is not None and self.arithmetic.halvings:
+            return formats.encode_integer(self._halved(total, divisor), types.image)
         if self.arithmetic.quotient is not None:
             kind = formats.number_kind(self.arithmetic.quotient)
             total = total.to(kind)
@@ -131,6 +133,13 @@ class Folder:
             largest = dtypes.largest_float(types.image)
             total = b.select(total > largest, largest, b.select(total < -largest, -largest, total))
         return formats.encode_float(b, total, types.image)
+
+    def _halved(self, total: Value, count: Value) -> Value:
+        """The total is doubled up to the largest count, so that all lanes shift alike. Ties go to even."""
+        shift = self.arithmetic.halvings
+        for power in range(shift):
+            total = self.b.select(count <= 2**power, total + total, total)
+        return (total + ((1 << (shift - 1)) - 1) + ((total >> shift) & 1)) >> shift
 
     def _finish_exactly(
         self, low: Value, high: Value | None, divisor: Value | None, addends: list[Value]

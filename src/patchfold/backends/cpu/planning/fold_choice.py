@@ -8,7 +8,7 @@ from patchfold.backends.cpu.planning import blocks, fold, general
 from patchfold.backends.cpu.planning.tuning import Tuning
 from patchfold.backends.cpu.target import Target
 from patchfold.core.geometry import Axis
-from patchfold.core.narrowing import as_bits, in_half_words, narrowed
+from patchfold.core.narrowing import as_bits, by_halving, in_half_words, narrowed
 from patchfold.core.problem import Problem
 
 
@@ -23,7 +23,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
 
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, Job]]:
     """With constant padding."""
-    problem = in_half_words(as_bits(problem))
+    problem = by_halving(in_half_words(as_bits(problem)))
     if not tuning.is_large(problem):
         return _fold_all(problem, target, tuning)
     from patchfold.backends.cpu.planning import gaps
