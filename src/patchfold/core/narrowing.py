@@ -98,13 +98,13 @@ def by_halving(problem: Problem) -> Problem:
 
     Wider integers gain nothing from it.
     """
-    arithmetic, counts = (
-        problem.arithmetic,
-        [_most_along(span.axis, problem.pad_mode) for span in problem.spans],
-    )
+    arithmetic = problem.arithmetic
     if arithmetic is None or arithmetic.quotient is None or not dtypes.is_integer(problem.image.dtype):
         return problem
-    if not arithmetic.divides or arithmetic.accumulator != np.int16 or max(counts, default=1) > 2:
+    if not arithmetic.divides or arithmetic.accumulator != np.int16:
+        return problem
+    counts = [_most_along(span.axis, problem.pad_mode) for span in problem.spans]
+    if max(counts, default=1) > 2:
         return problem
     return problem._replace(arithmetic=arithmetic._replace(halvings=counts.count(2)))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from patchfold.backends.codegen.axes import Window
 from patchfold.backends.codegen.folding import FoldTypes
 from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.codegen.values import Builder, Condition, Index
+from patchfold.backends.codegen.values import Builder, Index, Value
 from patchfold.backends.cpu.frame import Piece, Tiling
 from patchfold.backends.cpu.transposing import Block
 
@@ -137,8 +137,9 @@ class Tile(NamedTuple):
     planes: list[Piece]
     elements: list[Piece]
     cells: list[Cells]
-    hands_on: bool = False  # its last windows are added whole, for the next tile's sake
-    continues: Condition = False  # the totals already hold all the windows that start before the tile
+    # Whether the totals already hold all the windows that start before the tile. Unless it is None, the
+    # tile's last windows are added whole, for the next tile's sake.
+    continues: Value | None = None
 
     @staticmethod
     def of(b: Builder, layout: FoldLayout, pieces: dict[Loop, Piece]) -> "Tile":

@@ -107,14 +107,13 @@ class RunAdder:
             nearest = farthest = cursor.cells[loop.dim]
         else:
             nearest, farthest = 0, shape.reach - 1 - (count - 1) * step
-        carried = tile.hands_on and self.layout.carry is not None and self.layout.carry.dim == loop.dim
-        if carried and loop.role == "window":
-            farthest = b.select(tile.continues, 0, farthest)
-        stop = (
-            count
-            if carried and loop.role == "tap"
-            else b.minimum(b.ceil_div(cells.stop - nearest, step), count)
-        )
+        stop = b.minimum(b.ceil_div(cells.stop - nearest, step), count)
+        carry = self.layout.carry
+        if tile.continues is not None and carry is not None and carry.dim == loop.dim:
+            if loop.role == "tap":
+                stop = count
+            else:
+                farthest = b.select(tile.continues, 0, farthest)
         return b.ceil_div(cells.first - farthest, step), stop
 
     def _advanced(self, cursor: Cursor, loop: Loop, index: Index, tile: Tile) -> Cursor:

@@ -55,7 +55,7 @@ class FoldTiles(FoldLayout):
                     memory.fill(b, totals, self.scratch.tile_bytes, identity)
             else:
                 follows = last_item.get().equals(item - 1) & (tile.elements[self.carry.dim].start > 0)
-                tile = tile._replace(hands_on=True, continues=follows)
+                tile = tile._replace(continues=follows)
                 last_item.set(item)
                 self._take_over(b, self.carry, totals, follows, identity)
             adder.add(tile, totals, shares=False)
