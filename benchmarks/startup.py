@@ -46,11 +46,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     call = f"patchfold.im2col(numpy.ones((1, 3, 64, 64), 'f'), 3, backend='{flags.device}')"
+    tensor = f"import torch, patchfold; x = torch.ones(1, 3, 64, 64, device='{flags.device}')"
+    on_tensor = "patchfold.im2col(x, 3).cpu()"
     images = IMAGES.format(device=flags.device)
     for name, *case in [
         ("import, after NumPy's", "import numpy", "import patchfold", False),
         ("first call, cold cache", "import numpy, patchfold", call, True),
         ("first call, warm cache", "import numpy, patchfold", call, False),
+        ("first call on a tensor, cold", tensor, on_tensor, True),
+        ("first call on a tensor, warm", tensor, on_tensor, False),
         ("200 sizes, cold, with the import", images, OURS, True),
         ("200 sizes, PyTorch eager", images, EAGER, False),
     ]:

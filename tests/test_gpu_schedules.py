@@ -21,7 +21,7 @@ import patchfold as pf
 from patchfold import backends
 from patchfold.backends.codegen.loops import Loop
 from patchfold.backends.codegen.values import I32, I64
-from patchfold.backends.gpu import dialects, jobs, launch, nvrtc, planning, search
+from patchfold.backends.gpu import dialects, jobs, large, launch, nvrtc, planning, search
 from patchfold.backends.gpu.tiles import choosing
 from patchfold.backends.gpu.tuning import Choices
 from patchfold.core.arithmetic import Arithmetic
@@ -113,7 +113,7 @@ def test_the_tiles_that_the_model_chooses(gpu, name):
     with (
         tuning.searched(fixed=True),
         mock.patch.object(choosing, "best", best),
-        mock.patch.object(jobs, "tiled", wraps=jobs.tiled) as tiled,
+        mock.patch.object(large, "tiled", wraps=large.tiled) as tiled,
     ):
         CALLS[name].check(kinds.require(gpu), 37, 61)
     tiled.assert_called_once()
@@ -165,7 +165,7 @@ def sources(replan):
     """Of the kernels that calls on "cuda" ask for. Nothing runs."""
     device = StandIn()
     stand_in = {"status": mock.Mock(), "prepare": lambda problem: launch.Launch(device, problem)}
-    planning._fixed.cache_clear()
+    large._fixed.cache_clear()
     with mock.patch.multiple(backends.load("cuda"), **stand_in), mock.patch.object(launch.Launch, "__call__"):
         yield device.sources
 
@@ -201,7 +201,7 @@ def test_small_images_of_any_size_share_a_kernel_for_each_direction(sources):
 
 
 def test_only_the_first_few_large_sizes_get_a_kernel_of_their_own(sources, monkeypatch):
-    monkeypatch.setattr(planning, "_SIZES_FIXED", 3)
+    monkeypatch.setattr(large, "_SIZES_FIXED", 3)
     counts = []
     for height in range(200, 280, 8):
         pf.im2col(np.empty((8, 5, height, 201), np.float16), 3, layout="rows", backend="cuda")

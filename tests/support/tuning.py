@@ -9,7 +9,7 @@ import patchfold as pf
 from patchfold import recipes
 from patchfold.backends.cpu import backend, target
 from patchfold.backends.cpu.planning.tuning import Tuning
-from patchfold.backends.gpu import planning, search, tuning
+from patchfold.backends.gpu import large, search, tuning
 from patchfold.backends.gpu.tiles import banks, choosing, growing, shapes
 
 
@@ -54,7 +54,7 @@ def searched(fixed=False):
     """A GPU shares out any call by its model, as if it were large enough to fill the device."""
     with (
         mock.patch.object(tuning, "LARGE", 0),
-        mock.patch.object(planning, "_may_fix", return_value=fixed),
+        mock.patch.object(large, "_may_fix", return_value=fixed),
         mock.patch.multiple(search, _FAIR=0, _RULES_BIAS=100, _IDLE_WAVES=0),
         mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
     ):

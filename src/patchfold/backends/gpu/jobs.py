@@ -12,13 +12,10 @@ from patchfold.backends.codegen.walks import classic_walk
 from patchfold.backends.gpu.builder import Buffer
 from patchfold.backends.gpu.kernels.fold import Fold, FoldAxis
 from patchfold.backends.gpu.kernels.mapping import Threads
-from patchfold.backends.gpu.kernels.tiled import Tiled
 from patchfold.backends.gpu.kernels.unfold import Unfold, UnfoldAxis
 from patchfold.backends.gpu.sharing import loaded_together, looped_axes, share
 from patchfold.backends.gpu.staging import result_name
 from patchfold.backends.gpu.strides import Side, dimensions_of, window_of
-from patchfold.backends.gpu.tiles.banks import Sharing
-from patchfold.backends.gpu.tiles.shapes import Tile
 from patchfold.backends.gpu.tuning import Choices
 from patchfold.core.problem import Problem, Span, Views
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
@@ -42,38 +39,16 @@ class Job(NamedTuple):
 def direct(problem: Problem, choices: Choices, pointers: bool = True) -> Job:
     """Each thread reads and writes the device's memory itself. A shader has no ``pointers``."""
     dimensions, result = dimensions_of(problem), getattr(problem, result_name(problem))
-    index = I64 if pointers and _pointer_is_far(problem) else index_kind(problem)
+    index = pointer_kind(problem) if pointers else index_kind(problem)
     mapping = share(dimensions, result, choices, index)
     # Digits that pass the ends of their dimensions can take more threads than there are results.
     if index == I32 and cast("int", mapping.threads) >= _NARROW:
         mapping, index = share(dimensions, result, choices, I64), I64
-    job = Job(_schedule(problem, mapping, choices), cast("int", mapping.threads), index, choices.block)
+    job = Job(schedule_of(problem, mapping, choices), cast("int", mapping.threads), index, choices.block)
     if problem.arithmetic is None or problem.algorithm != "auto":
         return job
     busy = job.schedule.looped or choices.rotates or mapping.repeat > 1 or problem.pad_mode != "constant"
     return job._replace(least_blocks=_FEW_THREADS // choices.block if busy else 0)
-
-
-def tiled(tile: Tile, sharing: Sharing) -> Job:
-    whole, problem, block = tile.whole, tile.whole.problem, sharing.choices.block
-    inner: Any = _schedule(tile.part, sharing.mapping, sharing.choices)
-    axes = []
-    for each, span in zip(inner.axes, problem.spans, strict=True):
-        # Any tile may lie at the border.
-        each = each._replace(shape=each.shape._replace(near=window_of(problem, span).near))
-        axes.append(each if whole.folds else each._replace(padded=span.axis.padded))
-    schedule = Tiled(
-        buffers=_buffers(problem),
-        cuts=tile.cuts(),
-        axes=tile.reaches(),
-        strides=(whole.source.strides, whole.result.strides),
-        source=tile.box(whole.source),
-        result=tile.box(whole.result),
-        sector=whole.sector,
-        inner=inner._replace(axes=tuple(axes)),
-    )
-    index = I64 if _pointer_is_far(problem) else index_kind(problem)
-    return fixed(Job(schedule, tile.number * block, index, block))
 
 
 def fixed(job: Job) -> Job:
@@ -94,6 +69,11 @@ def index_kind(problem: Problem) -> Kind:
     return I32 if max(numbers) < _NARROW else I64
 
 
+def pointer_kind(problem: Problem) -> Kind:
+    """`index_kind`, in a language whose loads share a pointer."""
+    return I64 if _pointer_is_far(problem) else index_kind(problem)
+
+
 def _pointer_is_far(problem: Problem) -> bool:
     """Whether the pointer that loads share, which may lie outside their array, could pass 32 bits."""
     source, beyond = "image" if problem.arithmetic is None else "cols", 0
@@ -107,7 +87,7 @@ def _pointer_is_far(problem: Problem) -> bool:
     return bool(end - low + beyond >= _NARROW * getattr(problem, source).dtype.itemsize)
 
 
-def _buffers(problem: Problem) -> tuple[Buffer, ...]:
+def buffers_of(problem: Problem) -> tuple[Buffer, ...]:
     named = zip(Views._fields, problem.operands(), strict=True)
     return tuple(
         Buffer(name, operand.dtype.itemsize, name == result_name(problem))
@@ -116,7 +96,7 @@ def _buffers(problem: Problem) -> tuple[Buffer, ...]:
     )
 
 
-def _schedule(problem: Problem, mapping: Threads, choices: Choices) -> Unfold | Fold:
+def schedule_of(problem: Problem, mapping: Threads, choices: Choices) -> Unfold | Fold:
     return _unfold(problem, mapping) if problem.arithmetic is None else _fold(problem, mapping, choices)
 
 
@@ -124,7 +104,7 @@ def _unfold(problem: Problem, mapping: Threads) -> Unfold:
     source, result = Side.of(problem, "image"), Side.of(problem, "cols")
     every_loop = loops.loops_of(problem, "plane", "tap", "window")
     words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
-    image, cols = _buffers(problem)
+    image, cols = buffers_of(problem)
     return Unfold(
         buffers=(image, cols),
         mapping=mapping,
@@ -145,7 +125,7 @@ def _fold(problem: Problem, mapping: Threads, choices: Choices) -> Fold:
     axes = tuple(_fold_axis(problem, source, span) for span in problem.spans)
     looped = looped_axes(problem, choices)
     return Fold(
-        buffers=_buffers(problem),
+        buffers=buffers_of(problem),
         mapping=mapping,
         types=FoldTypes.of(problem),
         pad_mode=problem.pad_mode,

@@ -43,7 +43,9 @@ def build(source: str, architecture: int, *flags: str) -> tuple[bytes, str]:
         )
     form = "CUBIN" if architecture in known else "PTX"
     target = f"--gpu-architecture={'sm' if form == 'CUBIN' else 'compute'}_{max(known)}"
-    options = [flag.encode() for flag in (target, *_FLAGS, *flags)]
+    # From 12.4 on, it can skip declarations that no kernel uses: a tenth of a small compile.
+    lean = ("--minimal",) if tuple(api.nvrtcVersion()[1:]) >= (12, 4) else ()
+    options = [flag.encode() for flag in (target, *_FLAGS, *lean, *flags)]
     _, program = api.nvrtcCreateProgram(source.encode(), b"patchfold.cu", 0, [], [])
 
     def output(part: str) -> bytes:

@@ -1,27 +1,19 @@
 """From a problem to a GPU schedule."""
 
-import functools
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from patchfold.backends.codegen import loops
-from patchfold.backends.gpu import jobs, search, tuning
+from patchfold.backends.gpu import jobs, tuning
 from patchfold.backends.gpu.jobs import Job
 from patchfold.backends.gpu.sharing import Dimension, depth_of
 from patchfold.backends.gpu.staging import result_name
 from patchfold.backends.gpu.strides import dimensions_of
-from patchfold.backends.gpu.tiles import choosing
 from patchfold.core.errors import BackendError
 from patchfold.core.narrowing import narrowed
 from patchfold.core.problem import Problem
 from patchfold.core.simplify import deepened, interleaved, simplify
 from patchfold.core.view import MAX_ALIGNMENT
-
-# A kernel for one size takes a tenth of a second to make. So that changing sizes do not each pay that, only
-# the first few with the same window, types and layout get one; and so many such families are remembered.
-_SIZES_FIXED, _FAMILIES_KEPT = 16, 256
 
 
 class Abilities(NamedTuple):
@@ -46,25 +38,10 @@ def plan(problem: Problem, abilities: Abilities) -> Job:
         return jobs.direct(problem, _for_shaders(choices, itemsize), pointers=False)
     if dimensions and not tuning.is_large(problem):
         return jobs.direct(problem, tuning.for_any_size(choices, problem, dimensions[-1].loop))
-    found = search.improved(problem, dimensions, choices, abilities.shared_bytes > 0)
-    if found is None or not _may_fix(problem):
-        return jobs.direct(problem, found.choices if found else choices)
-    tiling = choosing.best(problem, abilities.shared_bytes, found.cycles)
-    return jobs.tiled(*tiling) if tiling else jobs.fixed(jobs.direct(problem, found.choices))
+    # A program with only small problems starts sooner without the search and the tiles.
+    from patchfold.backends.gpu import large
 
-
-def _may_fix(problem: Problem) -> bool:
-    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis, *_ in problem.spans)
-    types = problem.image.dtype, problem.cols.dtype, problem.arithmetic
-    fixed = _fixed((problem.device, problem.pad_mode, windows, types, tuple(loops.column_order(problem))))
-    if len(fixed) < _SIZES_FIXED:
-        fixed.add(problem)
-    return problem in fixed
-
-
-@functools.lru_cache(_FAMILIES_KEPT)
-def _fixed(family: Hashable) -> set[Problem]:
-    return set()
+    return large.plan(problem, dimensions, choices, abilities.shared_bytes)
 
 
 def rewritten(problem: Problem, abilities: Abilities) -> Problem:

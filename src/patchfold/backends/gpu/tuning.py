@@ -1,5 +1,6 @@
 """How to share a result among threads: rules about sizes and strides, measured on an H100."""
 
+import functools
 from typing import NamedTuple
 
 from patchfold.backends.codegen import loops
@@ -48,7 +49,13 @@ CLASSIC = Choices(width=1, unrolled=0)
 
 
 def is_large(problem: Problem) -> bool:
-    return problem.algorithm == "auto" and problem.image_bytes + problem.cols_bytes >= LARGE
+    return problem.algorithm == "auto" and _bytes_of(problem) >= LARGE
+
+
+@functools.lru_cache(1)
+def _bytes_of(problem: Problem) -> int:
+    """Each stride of a plan asks."""
+    return problem.image_bytes + problem.cols_bytes
 
 
 def for_any_size(choices: Choices, problem: Problem, inner: Loop) -> Choices:

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 from marshal import dumps, loads
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.overrides import has_torch_function_unary
@@ -225,7 +225,10 @@ def _shortened(
     recipe: recipes.Recipe, unfolds: bool, source: Form, result: Form, transpose: Any
 ) -> Prepared | None:
     launch, *more = recipe.launches
-    shortcut = launch.shortcut() if isinstance(launch, OffersShortcut) and not more else None
+    # Unlike `isinstance` with a protocol, `issubclass` remembers its answer.
+    if more or not issubclass(type(launch), OffersShortcut):
+        return None
+    shortcut = cast("OffersShortcut", launch).shortcut()
     if shortcut is None:
         return None
     strides, element = contiguous_strides(result.shape, 1), adapter.torch_type(result.dtype)
