@@ -173,6 +173,26 @@ def test_mobilevit_v2_is_the_same_under_patch(device, no_fallback):
     assert expected[1][0].abs().max() > 1e-3
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 6, 7), (3, 6, 7), (1, 1, 6, 7)])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_gradient_has_the_order_of_its_tensor(device, shape, turned):
+    x = torch.randn(shape, dtype=torch.float64, device=device)
+    for ours, theirs, tensor, options in [
+        (pft.unfold, F.unfold, x, (3, 1, 1, 2)),
+        (pft.fold, F.fold, F.unfold(x, 3, 1, 1, 2), ((6, 7), 3, 1, 1, 2)),
+    ]:
+        source = (tensor.movedim(1, -1).contiguous().movedim(-1, 1) if turned else tensor).requires_grad_()
+        result = ours(source, *options)
+        outer = torch.randn_like(result)
+        (gradient,) = torch.autograd.grad(result, source, outer)
+        assert result.is_contiguous()
+        assert (gradient.movedim(1, -1) if turned and source.ndim > 2 else gradient).is_contiguous()
+        torch.testing.assert_close(gradient, *torch.autograd.grad(theirs(source, *options), source, outer))
+        assert torch.autograd.gradgradcheck(
+            lambda each, f=ours, o=options: f(each, *o), source, fast_mode=True
+        )
+
+
 def patches_of_the_first(images):
     return pft.fold(pft.unfold(images[0], 4, stride=4), images[0].shape[-2:], 4, stride=4)
 

@@ -4,7 +4,6 @@ A small call costs more in Python than in its kernel. So all that follows from a
 type and from the options is prepared once, and a later call only allocates and launches.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from marshal import dumps, loads
@@ -48,7 +47,7 @@ class Prepared(NamedTuple):
     strides: Shape  # in elements
     element: Any
     ordinal: int | None  # of a CUDA device
-    transpose: Callable[[Any], Any] | None  # if that is no more than the other operation
+    transpose: Callable[[Any], Any] | None  # as `_Transposable.backward`, if it is only the other operation
 
 
 _prepared: dict[tuple[Any, ...], Prepared | None] = {}
@@ -112,8 +111,8 @@ def _run(prepared: Prepared, source: Any, address: int) -> Any:
     try:
         if ordinal is not None and _empty_on_cuda and ordinal == _current_ordinal():
             result = _empty_on_cuda(shape, strides, element)
-        else:  # PyTorch takes twice as long to read the shape as one argument.
-            result = source.new_empty(*shape, dtype=element)
+        else:
+            result = source.new_empty_strided(shape, strides, dtype=element)
     except torch.cuda.OutOfMemoryError as error:
         device = Device("cuda", ordinal)
         raise recipes.cannot_allocate(shape, adapter.numpy_type(element), device) from error
@@ -130,31 +129,32 @@ class _Transposable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, source: Any, prepared: Prepared, address: int) -> Any:
-        context.transpose = prepared.transpose
+        # Autograd calls this name, which otherwise reaches `backward` through two more functions.
+        context.apply = prepared.transpose
         return _run(prepared, source, address)
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> tuple[Any, None, None]:
-        return context.transpose(gradient), None, None
+    def backward(context: Any, gradient: Any) -> Any:
+        return context.apply(gradient)
 
 
 # `Function.apply` only adds what transforms need, and none is active here.
 _with_gradient = super(torch.autograd.Function, _Transposable).apply
 
 
-def _transpose(rule: Callable[..., Any], *options: Any) -> Callable[[Any], Any]:
+def _transpose(prepare: Callable[..., Prepared | None], *options: Any) -> Callable[[Any], Any]:
     """Autograd's thread finds its caches cold, and would spend a fifth of its time on marshalling."""
-    return functools.partial(rule, options, dumps(options, 2))
+    marshalled = dumps(options, 2)
 
+    def rule(gradient: Any) -> tuple[Any, None, None]:
+        result = by_shortcut(prepare, gradient, options, None, marshalled)
+        if result is not None:
+            return result, None, None
+        if prepare is unfolding:
+            return frameworks.route(gradient).im2col(gradient, *options[:3], None, None), None, None
+        return frameworks.route(gradient).col2im(gradient, *options[:3], *_PLAIN_SUM), None, None
 
-def _unfold_gradient(options: tuple[Any, ...], marshalled: bytes, gradient: Any) -> Any:
-    cols = by_shortcut(unfolding, gradient, options, None, marshalled)
-    return frameworks.route(gradient).im2col(gradient, *options, None, None) if cols is None else cols
-
-
-def _fold_gradient(options: tuple[Any, ...], marshalled: bytes, gradient: Any) -> Any:
-    image = by_shortcut(folding, gradient, options, None, marshalled)
-    return frameworks.route(gradient).col2im(gradient, *options[:3], *_PLAIN_SUM) if image is None else image
+    return rule
 
 
 def _prepare(key: tuple[Any, ...], options: tuple[Any, ...]) -> Prepared | None:
@@ -186,39 +186,62 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], how: tu
     return None
 
 
-def unfolding(image: Form, _: None, kernel: Any, spelled: tuple[Any, ...], pad_value: Any) -> Prepared | None:
+def unfolding(
+    image: Form, _: None, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, turned: bool = False
+) -> Prepared | None:
     geometry = resolve(image.shape, kernel, *spelled)
-    cols = _fresh(image, geometry.cols_shape, recipes.unfold_type(image.dtype, None))
+    cols = _fresh(image, geometry.cols_shape, recipes.unfold_type(image.dtype, None), turned)
     padding = calls.pad_bytes(geometry.pad_mode, pad_value, image.dtype)
     spec = geometry.spec
-    transpose = _transpose(_fold_gradient, geometry.shape, spec.kernel, spec[1:], "sum", False, "auto")
+    transpose = _transpose(
+        folding, geometry.shape, spec.kernel, spec[1:], "sum", False, "auto", _is_turned(image)
+    )
     return cols and _shortened(
         recipes.unfold(geometry, image, cols, padding, None), True, image, cols, transpose
     )
 
 
 def folding(
-    cols: Form, dtype: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: Any
+    cols: Form,
+    dtype: Any,
+    shape: Any,
+    kernel: Any,
+    spelled: tuple[Any, ...],
+    reduce: Any,
+    saturate: Any,
+    algorithm: Any,
+    turned: bool = False,
 ) -> Prepared | None:
-    reduce, saturate, algorithm = how
     geometry = fold_geometry(cols.shape, shape, kernel, spelled)
     dtype = None if dtype is None else dtypes.parse_dtype(dtype)
     result, arithmetic = recipes.fold_types(cols.dtype, dtype, None, reduce, False, False, saturate, False)
-    image = _fresh(cols, geometry.shape, result)
+    image = _fresh(cols, geometry.shape, result, turned)
     if image is None or (reduce == "mean" and any(axis.overhang < 0 for axis in geometry.axes)):  # It warns.
         return None
     recipe = recipes.fold(geometry, image, cols, arithmetic, None, None, algorithm, None)
     plain = reduce == "sum" and result == cols.dtype and not (arithmetic.saturate or geometry.append_ones)
-    transpose = _transpose(_unfold_gradient, geometry.spec.kernel, geometry.spec[1:], 0)
+    transpose = _transpose(unfolding, geometry.spec.kernel, geometry.spec[1:], 0, _is_turned(cols))
     return _shortened(recipe, False, cols, image, transpose if plain else None)
 
 
-def _fresh(source: Form, shape: Shape, dtype: DType) -> Form | None:
+def _turned_strides(shape: Shape, itemsize: int) -> Shape:
+    """With the second axis innermost: channels-last images, and columns that are transposed rows."""
+    first, *middle, second = contiguous_strides((shape[0], *shape[2:], shape[1]), itemsize)
+    return first, second, *middle
+
+
+def _is_turned(form: Form) -> bool:
+    """Such a tensor's gradient is written in the same order, which spares the layer before it a copy."""
+    return len(form.shape) > 2 and form.strides == _turned_strides(form.shape, form.dtype.itemsize)
+
+
+def _fresh(source: Form, shape: Shape, dtype: DType, turned: bool) -> Form | None:
     """The form of a result from PyTorch's own allocator, if that is the one to use."""
     most = adapter.HUGE_PAGES_FROM if source.device == HOST else _MOST_DEVICE_BYTES
     if not 0 < math.prod(shape) * dtype.itemsize < most:
         return None
-    return Form(shape, contiguous_strides(shape, dtype.itemsize), dtype, source.device)
+    strides = _turned_strides if turned else contiguous_strides
+    return Form(shape, strides(shape, dtype.itemsize), dtype, source.device)
 
 
 def _shortened(
@@ -231,6 +254,7 @@ def _shortened(
     shortcut = cast("OffersShortcut", launch).shortcut()
     if shortcut is None:
         return None
-    strides, element = contiguous_strides(result.shape, 1), adapter.torch_type(result.dtype)
+    strides = tuple(stride // result.dtype.itemsize for stride in result.strides)
+    element = adapter.torch_type(result.dtype)
     ordinal: Any = None if source.device == HOST else source.device.key
     return Prepared(shortcut, unfolds, result.shape, strides, element, ordinal, transpose)
