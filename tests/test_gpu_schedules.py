@@ -246,6 +246,7 @@ HANDING_OVER = [name for name, tiling in TILINGS.items() if tiling.hands_over]
 )
 def test_oclgrind_finds_no_race_and_no_stray_access(names, flags):
     kinds.require("opencl")
+    names = names if effort.LONG else names[::3]
     program = [sys.executable, "-m", "support.gpu_schedules", "opencl", *names]
     # It exits with 0 whatever it finds, and reports among the program's own output.
     output = under("oclgrind", "--data-races", "--uniform-writes", *flags, *program)

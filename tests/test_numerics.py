@@ -204,6 +204,7 @@ def test_tapers_are_outer_products_formed_in_float64(backend, name, profile):
 @pytest.mark.parametrize("dtype", ["float16", "uint8", "int16", "int32", BF16])
 @pytest.mark.parametrize("taper", ["hann", "gaussian"])
 @pytest.mark.parametrize("compiled", ["cpu", "cuda"])
+@pytest.mark.sampled(each="compiled")
 def test_a_taper_on_lone_entries_keeps_the_references_bits(compiled, dtype, taper):
     """Every 16-bit pattern, under every weight. Only bfloat16 has the range to underflow."""
     width = np.dtype(dtype).itemsize

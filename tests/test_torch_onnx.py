@@ -80,7 +80,12 @@ def round_trip(kernel, how, **options):
             (3, 2, 9),
             (4, 2, 6),
         ),
-        (round_trip(2, {"reduce": "max"}, channels_last=True, flip=True), (2, 4, 4, 4, 3), (3, 4, 4, 4, 3)),
+        pytest.param(
+            round_trip(2, {"reduce": "max"}, channels_last=True, flip=True),
+            (2, 4, 4, 4, 3),
+            (3, 4, 4, 4, 3),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["unfold", "blend", "reflect", "volume"],
 )
