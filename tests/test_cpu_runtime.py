@@ -146,7 +146,7 @@ def test_kernels_load_into_a_scattered_address_space():
         libc.mmap.restype, libc.mmap.argtypes = ctypes.c_size_t, [ctypes.c_size_t] * 6
         def reserve(size):
             return libc.mmap(0, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, 2**64 - 1, 0)
-        def scattered(linker=jit._linker()):
+        def scattered(generation, linker=jit._linker(0)):
             block = reserve(2**34)
             while reserve(mmap.PAGESIZE) > block:
                 pass
@@ -160,10 +160,9 @@ def test_kernels_load_into_a_scattered_address_space():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[3, 3, 3]\n"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.slow
-def test_compiling_leaks_nothing():
-    program = """
+def growth(statement, times):
+    """How many bytes a process grows as it repeats a statement about the ``source`` of a kernel in use."""
+    program = f"""
 import gc, numpy as np, patchfold as pf
 from patchfold.backends.cpu import backend, jit, target
 def resident():
@@ -171,13 +170,24 @@ def resident():
     return 4096 * int(open("/proc/self/statm").read().split()[1])
 sources, generate = [], backend.generate
 backend.generate = lambda *given: sources.append(generate(*given)) or sources[-1]
-pf.im2col(np.ones((40, 40), "f"), (1, 3), stride=2)
+x = np.arange(1600, dtype="f").reshape(40, 40)
+first, source = pf.im2col(x, (1, 3), stride=2), sources[0]
 for _ in range(2):
     before = resident()
-    for _ in range(20):
-        jit.compile_object(sources[0], target.current())
+    for _ in range({times}):
+        {statement}
 print(resident() - before)
+assert np.array_equal(pf.im2col(x, (1, 3), stride=2), first) and len(sources) == 1
 """
-    assert (
-        int(subprocess.check_output([sys.executable, "-c", program])) < 2**20
-    )  # Twenty pipelines take 4 MB.
+    return int(subprocess.check_output([sys.executable, "-c", program]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
+def test_compiling_frees_its_pipeline():
+    assert growth("jit.compile_object(source, target.current())", 20) < 2**20  # Twenty pipelines take 4 MB.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_unloading_frees_a_kernel_and_spares_the_others():
+    assert growth("jit.Function(source, target.current(), 10)", 512) < 2**20  # One linker would keep 4 MB.

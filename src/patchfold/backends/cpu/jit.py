@@ -24,8 +24,10 @@ _TUNING = {
     "loop_interleaving": False,
 }
 _SPEED_LEVEL = 2
+# A linker takes 150 kB, and keeps 8 kB of every kernel that it has loaded. So new ones take over.
+_LOADS_PER_LINKER = 32
 
-_names = itertools.count()
+_loads = itertools.count()
 _contexts: list[Any] = []
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -41,7 +43,8 @@ class Function:
         binary = cache.compiled(key, lambda: compile_object(source, target))
         library = llvm.JITLibraryBuilder().add_object_img(binary).export_symbol(ENTRY)
         with _lock:
-            loaded = library.link(_linker(), f"kernel{next(_names)}")
+            generation, number = divmod(next(_loads), _LOADS_PER_LINKER)
+            loaded = library.link(_linker(generation), f"kernel{number}")
         weakref.finalize(self, _unload, loaded).atexit = False
         self.source = source
         self.call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(loaded[ENTRY])
@@ -107,8 +110,9 @@ def _machine(target: Target) -> Any:
     )
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(1)
+def _linker(_generation: int) -> Any:
+    """LLVM frees an earlier one when the last of its kernels is unloaded."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # JITLink maps a kernel as one block. The older linker maps code and constants separately, and aborts if
