@@ -1,5 +1,6 @@
 """The table of backends. Each is imported when first used."""
 
+import functools
 import importlib
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +22,8 @@ BACKENDS = {
     "opencl": Entry("gpu.opencl", "opencl"),
     "gles": Entry("gpu.gles", "gles"),
 }
+# Bounded, because each OpenCL context is a device.
+_DEVICES_KEPT = 64
 
 
 def load(name: str) -> Backend:
@@ -46,6 +49,17 @@ def choose(given: Any, device: Device) -> str:
     if not status.available:
         raise BackendError(f"backend={name!r} is unavailable: {status.detail}")
     return name
+
+
+@functools.lru_cache(_DEVICES_KEPT)
+def reaches(device: Device) -> bool:
+    """Whether the default backend can run on arrays that live on ``device``. A no is remembered too."""
+    if device.kind == "cuda":
+        from patchfold.backends.gpu import cuda
+
+        return cuda.reaches(device)
+    # Arrays on the host or in an OpenCL context show that their backend has what it needs.
+    return any(entry.home == device.kind for entry in BACKENDS.values())
 
 
 def backend_status() -> dict[str, Status]:

@@ -6,39 +6,54 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from patchfold.core import cuda_extras
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import AllocationError, BackendError, format_bytes
 from patchfold.core.view import Device
 
-INSTALL = "install patchfold with its [cuda] extra"
+_NOT_STARTED = "CUDA_ERROR_NOT_INITIALIZED"
 _AFTER_FORK = ", as it does after fork; start worker processes with 'spawn'"
 # In DLPack and in the driver alike. PyTorch and CuPy call the same stream 0.
 DEFAULT_STREAM = 1
 
 
 @functools.cache
-def driver() -> Any:
-    """The initialised driver API."""
+def library() -> Any:
+    """The driver API, loaded but not started: the process may still fork."""
     try:
         from cuda.bindings import driver as api
     except ImportError as error:
-        raise BackendError(f"cuda-bindings cannot be imported ({error}); {INSTALL}") from error
+        raise BackendError(f"cuda-bindings cannot be imported ({error}); {cuda_extras.advice()}") from error
     try:
-        (status,) = api.cuInit(0)
+        api.cuDriverGetVersion()
     except Exception as error:  # Each version of the bindings has its own class for a missing library.
         raise BackendError(
             "no NVIDIA driver (libcuda) was found; it needs an NVIDIA GPU and its driver"
         ) from error
-    if status:
-        raise BackendError(f"the CUDA driver did not start ({status.name}); check nvidia-smi")
     return api
+
+
+@functools.cache
+def driver() -> Any:
+    """The initialised driver API."""
+    (status,) = library().cuInit(0)
+    if status:
+        advice = _AFTER_FORK if status.name == _NOT_STARTED else "; check nvidia-smi"
+        raise BackendError(f"the CUDA driver did not start ({status.name}){advice}")
+    return library()
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver knows."""
+    number = int(check(library().cuDriverGetVersion()))
+    return number // 1000, number % 1000 // 10
 
 
 def check(returned: tuple[Any, ...]) -> Any:
     """The value that a driver call returned after its status."""
     if returned[0]:
         name = returned[0].name
-        advice = _AFTER_FORK if name == "CUDA_ERROR_NOT_INITIALIZED" else ""
+        advice = _AFTER_FORK if name == _NOT_STARTED else ""
         raise BackendError(f"the CUDA driver reported {name}{advice}")
     return returned[-1]
 

@@ -26,18 +26,38 @@ _captured: dict[int, Any] = {}
 
 
 def status() -> Status:
+    """Available if any device is."""
     try:
-        count = check(cuda.driver().cuDeviceGetCount())
-        names = [_runtime(Device("cuda", ordinal)).name for ordinal in range(count)]
-        return Status(True, f"{'; '.join(names)}; NVRTC {nvrtc.version()}")
+        runtimes = _runtimes()
     except BackendError as error:
         return Status(False, str(error))
+    details = [f"{each.name}: {each.obstacle}" if each.obstacle else each.name for each in runtimes]
+    if all(each.obstacle for each in runtimes):
+        return Status(False, "; ".join(details) or "the CUDA driver lists no GPU; check nvidia-smi")
+    return Status(True, "; ".join([*details, f"NVRTC {nvrtc.version()}"]))
+
+
+def reaches(device: Device) -> bool:
+    try:
+        return any(each.device == device and not each.obstacle for each in _runtimes())
+    except BackendError:
+        return False
+
+
+def _runtimes() -> list["_Runtime"]:
+    cuda.library()  # Whatever is missing is reported before the driver starts.
+    nvrtc.version()
+    return [_runtime(Device("cuda", ordinal)) for ordinal in range(check(cuda.driver().cuDeviceGetCount()))]
 
 
 def prepare(problem: Problem) -> Launch:
     if problem.device == HOST:
-        return Launch(_runtime(cuda.current_device()), problem)
-    return _DeviceLaunch(_runtime(problem.device), problem)
+        runtimes = _runtime(cuda.current_device()), *_runtimes()
+        return Launch(next(each for each in runtimes if not each.obstacle), problem)
+    runtime = _runtime(problem.device)
+    if runtime.obstacle:
+        raise BackendError(f"backend='cuda' is unavailable on {runtime.name}: {runtime.obstacle}")
+    return _DeviceLaunch(runtime, problem)
 
 
 class _DeviceLaunch(Launch):
@@ -63,21 +83,21 @@ def _unload(device: Device, module: Any) -> None:
         api.cuThreadExchangeStreamCaptureMode(previous)
 
 
+def _attribute(handle: Any, name: str) -> int:
+    api = cuda.driver()
+    attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(api.cuDeviceGetAttribute(attribute, handle)))
+
+
 class _Runtime(Runtime):
     dialect = dialects.CUDA
 
     def __init__(self, device: Device) -> None:
         api, self.device = cuda.driver(), device
         handle = check(api.cuDeviceGet(device.key))
-        major, minor = (
-            check(
-                api.cuDeviceGetAttribute(
-                    getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"), handle
-                )
-            )
-            for part in ("MAJOR", "MINOR")
-        )
+        major, minor = (_attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
+        self.obstacle = nvrtc.obstacle(self.architecture, cuda.driver_version())
         model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         self.name = f"{device} {model} (sm_{self.architecture})"
 
