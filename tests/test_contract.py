@@ -3,15 +3,12 @@
 import random
 
 import numpy as np
-import pytest
 from hypothesis import given
 from support import cases
 from support.cases import examples, geometries, random_bits, random_values
 from support.memory import assert_same_bits
 
 import patchfold as pf
-
-pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 
 def budget(target):

@@ -21,8 +21,6 @@ from patchfold.backends.cpu import backend as cpu
 from patchfold.backends.cpu import jit, target
 from patchfold.backends.cpu.planning.tuning import Tuning
 
-pytestmark = pytest.mark.filterwarnings("ignore:the last")
-
 # Small enough that arrays of a few kilobytes are cut into tiles, streamed and read ahead.
 SMALL = Tuning(
     small_tile=2048,

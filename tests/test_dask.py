@@ -19,7 +19,6 @@ import patchfold as pf
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
-pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 
 def chunked(rng, values):

@@ -1,7 +1,6 @@
 """Bad input gets an error of the right class that names the cause, and nothing is written."""
 
 import re
-import warnings
 
 import ml_dtypes
 import numpy as np
@@ -173,17 +172,6 @@ def test_a_named_backend_never_falls_back():
         pytest.skip("every backend is available here")
     with pytest.raises(BackendError, match=re.escape(pf.backend_status()[missing[0]].detail)):
         pf.im2col(X, 2, backend=missing[0])
-
-
-def test_a_mean_warns_of_a_border_that_no_window_reaches():
-    with pytest.warns(UserWarning, match='padding="cover"') as caught:
-        image = pf.col2im(np.ones((2, 2)), (5,), 2, stride=2, reduce="mean")
-    assert image.tolist() == [1, 1, 1, 1, 0]
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pf.col2im(np.ones((2, 3)), (5,), 2, stride=2, padding="cover", reduce="mean")
-        pf.col2im(np.ones((2, 2)), (5,), 2, stride=2)
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", None])

@@ -23,7 +23,6 @@ from jax.test_util import check_grads  # noqa: E402
 from patchfold.frameworks.jax import kernels  # noqa: E402
 
 jnp = jax.numpy
-pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 
 @pytest.fixture
@@ -74,7 +73,7 @@ def test_the_plain_lowering_agrees_with_the_reference(wide, monkeypatch):
     def check(case):
         rng, plan = random.Random(case.seed), pf.plan(case.shape, case.kernel, **case.options, pad_value=3)
         dtype, result, options = cases.fold_options(rng, case, types)
-        options = {"reduce": options["reduce"], "saturate": options["saturate"], "dtype": result}
+        options = {name: options[name] for name in ("reduce", "saturate", "fill")} | {"dtype": result}
         x, cols = (
             np.random.default_rng(1).integers(0, 99, s).astype(dtype) for s in (plan.shape, plan.cols_shape)
         )

@@ -175,7 +175,7 @@ def test_max_and_min_propagate_nan(pile):
 @pytest.mark.parametrize("reduce", ["sum", "mean", "wola", "max", "min"])
 def test_untouched_elements_are_zero_plus_bias(backend, reduce):
     cols = np.full((1, 2, 3), -5, np.float32)
-    image = pf.col2im(cols, (1, 2, 5), (1,), stride=2, reduce=reduce, bias=[0, 10], backend=backend)
+    image = pf.col2im(cols, (1, 2, 5), (1,), stride=2, reduce=reduce, bias=[0, 10], fill=0, backend=backend)
     assert image.tolist() == [[[-5, 0, -5, 0, -5], [5, 10, 5, 10, 5]]]
 
 

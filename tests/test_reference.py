@@ -12,7 +12,6 @@ from support.memory import assert_same_bits
 
 import patchfold as pf
 
-pytestmark = pytest.mark.filterwarnings("ignore:the last")
 REDUCTIONS = st.sampled_from(["sum", "sum", "mean", "wola", "max", "min"])
 
 
@@ -33,7 +32,7 @@ def test_col2im_adds_in_the_order_of_the_loops(case, reduce, weighted):
         if weighted and reduce not in ("max", "min")
         else None
     )
-    image = case.plan.col2im(cols, reduce=reduce, weights=weights, backend="reference")
+    image = case.plan.col2im(cols, reduce=reduce, weights=weights, fill=0, backend="reference")
     assert_same_bits(image, naive.col2im(cols, case, np.float32, reduce, weights))
 
 
@@ -41,7 +40,7 @@ def test_col2im_adds_in_the_order_of_the_loops(case, reduce, weighted):
 @given(geometries(1000), REDUCTIONS, st.sampled_from(["uint8", "int64", "uint64"]))
 def test_integer_col2im_is_exact(case, reduce, dtype):
     cols = random_values(case.plan.cols_shape, dtype, case.seed)
-    image = case.plan.col2im(cols, reduce=reduce, dtype=dtype, saturate=True, backend="reference")
+    image = case.plan.col2im(cols, reduce=reduce, dtype=dtype, saturate=True, fill=0, backend="reference")
     limits = np.iinfo(dtype)
     exact = naive.col2im(cols, case, Fraction, reduce).flat
     assert image.ravel().tolist() == [min(max(round(value), limits.min), limits.max) for value in exact]

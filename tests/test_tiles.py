@@ -16,8 +16,6 @@ import patchfold as pf
 from patchfold import recipes
 from patchfold.tiling import blending, pieces, storage, strips
 
-pytestmark = pytest.mark.filterwarnings("ignore:the last")
-
 IMAGE = random_values((2, 50, 70), "float32")
 
 

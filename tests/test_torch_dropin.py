@@ -221,6 +221,5 @@ def test_the_shortcut_tells_equal_options_apart(device):
             pf.im2col(x, (2, 2), padding=1, pad_value=value)[0, 0, :1].cpu().numpy(), np.float32([value])
         )
     for _ in range(2):
-        with pytest.warns(UserWarning, match="cover") as caught:
+        with pytest.raises(pf.GeometryError, match="cover"):
             pf.col2im(pf.im2col(x, 2, stride=2), x.shape, 2, stride=2, reduce="mean")
-        assert caught[0].filename == __file__

@@ -11,7 +11,6 @@ import patchfold as pf
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
-pytestmark = pytest.mark.filterwarnings("ignore:the last")
 
 LAYOUTS = ("columns", "rows", "patches")
 
@@ -52,7 +51,9 @@ def test_random_calls(device):
         bias = leaf(rng.choice([(), (case.channels,)]), device, rng.choice([dtype, torch.float64]))
         check_derivatives(plan.im2col, leaf(plan.shape, device, dtype))
         check_derivatives(
-            lambda cols, bias: plan.col2im(cols, None, reduce, weights=weights, bias=bias, dtype=dtype),
+            lambda cols, bias: plan.col2im(
+                cols, None, reduce, weights=weights, bias=bias, fill=0, dtype=dtype
+            ),
             leaf(plan.cols_shape, device, rng.choice([dtype, torch.float64])),
             bias,
         )

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from patchfold import arrays, recipes
 from patchfold.core import arithmetic as numerics
-from patchfold.core import dtypes, tables
-from patchfold.core.borders import warn_of_border
+from patchfold.core import coverage, dtypes, tables
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import Geometry, resolve
@@ -59,11 +58,7 @@ def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: A
 def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: Any) -> Any:
     """``how`` holds the arguments of `fold` that follow the columns."""
     source = argument(cols, "cols")
-    geometry = fold_geometry(source.view.form.shape, shape, kernel, spelled)
-    call = fold(geometry, source, *how)
-    if how[0] == "mean":
-        warn_of_border(geometry.axes, geometry.padding_name)
-    return call.run()
+    return fold(fold_geometry(source.view.form.shape, shape, kernel, spelled), source, *how).run()
 
 
 def argument(array: Any, name: str) -> Argument:
@@ -95,7 +90,7 @@ def unfold(geometry: Geometry, x: Argument, pad_value: Any, out: Any, backend: A
 def pad_bytes(pad_mode: str, pad_value: Any, dtype: DType) -> bytes:
     if pad_mode != "constant" or (type(pad_value) is int and pad_value == 0):
         return bytes(dtype.itemsize)
-    return dtypes.encode_pad_value(dtypes.parse_number(pad_value, "pad_value"), dtype)
+    return dtypes.encode_element(dtypes.parse_number(pad_value, "pad_value"), dtype, "pad_value")
 
 
 def fold(
@@ -110,6 +105,7 @@ def fold(
     accumulate: Any = False,
     algorithm: Any = "auto",
     backend: Any = None,
+    fill: Any = None,
 ) -> Call:
     source = cols.view
     target = None if out is None else destination(out)
@@ -130,6 +126,11 @@ def fold(
             result, arithmetic = types(True, *flags)
     factors = None if weights is None else _weights(weights, geometry, source, arithmetic.accumulator)
     table = factors and factors.view
+    if fill is not None:
+        arithmetic = recipes.with_fill(arithmetic, coverage.parse_fill(fill), result)
+    elif arithmetic.reduce != "sum":
+        readable = table is not None and table.form.device == HOST and not isinstance(weights, str)
+        coverage.check_reached(geometry, arithmetic.reduce, host_array(table) if table and readable else None)
     image = target.view if target else allocate(cols, geometry.shape, result)
     if target:
         _check_apart(image, cols=source, weights=table, bias=offsets and offsets.view)

@@ -69,6 +69,7 @@ def col2im(
     reduce: str = "sum",
     weights: Any = None,
     bias: Any = None,
+    fill: float | None = None,
     saturate: bool = False,
     dtype: Any = None,
     out: Any = None,
@@ -84,9 +85,11 @@ def col2im(
     Args:
         cols: The windows, shaped as `im2col` returns them.
         shape: The whole shape of the result, batch and channels included.
-        reduce: "sum"; "mean", Σw·x / Σw; "wola", Σw·x / Σw²; "max" or "min". Untouched elements are 0.
+        reduce: "sum"; "mean", Σw·x / Σw; "wola", Σw·x / Σw²; "max" or "min".
         weights: A real array of the kernel's shape, "hann" or "gaussian".
         bias: One value per channel, added to every element.
+        fill: The value, before the bias, of elements that no window touches. Without it their sum is 0, and
+            any other reduction of them is an error.
         saturate: Clamp to the result type's finite range instead of overflowing.
         dtype: The result's type. By default that of ``out`` or ``cols``; integer sums are 64 bits wide.
         out: Write here instead of to a new array.
@@ -99,5 +102,5 @@ def col2im(
         ``out``, or a new contiguous array of the same kind as ``cols``, on the same device.
     """
     spelled = stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
-    how = reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend
+    how = reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend, fill
     return frameworks.route(cols).col2im(cols, shape, kernel, spelled, *how)

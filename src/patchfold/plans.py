@@ -58,6 +58,7 @@ class Plan:
         *,
         weights: Any = None,
         bias: Any = None,
+        fill: float | None = None,
         saturate: bool = False,
         dtype: Any = None,
         accumulate: bool = False,
@@ -69,7 +70,7 @@ class Plan:
         if given != self.cols_shape:
             raise mismatch(self._geometry, given)
         kernel, *spelled = self._spec
-        how = reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend
+        how = reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend, fill
         return frameworks.route(cols).col2im(cols, self.shape, kernel, tuple(spelled), *how)
 
     def explain(self, x: Any, *, backend: str | None = None) -> str:

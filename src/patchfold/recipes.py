@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from patchfold import backends
 from patchfold.core import arithmetic as numerics
-from patchfold.core import dtypes, lowering, options
+from patchfold.core import coverage, dtypes, lowering, options
 from patchfold.core.arithmetic import Arithmetic
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import AllocationError, DTypeError, GeometryError, format_bytes
@@ -17,6 +17,9 @@ from patchfold.core.protocols import Launch
 from patchfold.core.view import Device, Form, contiguous_strides
 
 ALGORITHMS = ("auto", "scatter", "gather", "gcd")
+# Visiting so many padded cells takes well under a millisecond; and so many for each entry, about as long as
+# the entry itself takes on the general path.
+_FREE_PADDING, _PADDING_PER_ENTRY = 2**16, 16
 
 
 class Recipe(NamedTuple):
@@ -67,6 +70,12 @@ def fold_types(
     return FoldTypes(result, arithmetic)
 
 
+def with_fill(arithmetic: Arithmetic, fill: float | None, result: DType) -> Arithmetic:
+    if not fill:
+        return arithmetic
+    return arithmetic._replace(fill=coverage.encode_fill(fill, result, arithmetic.accumulator))
+
+
 @functools.lru_cache(RECIPES_KEPT, typed=True)
 def fold(
     geometry: Geometry,
@@ -79,6 +88,8 @@ def fold(
     backend: Any,
 ) -> Recipe:
     check_algorithm(algorithm, geometry.pad_mode, cols.dtype, arithmetic, weights is not None)
+    if arithmetic.reduce == "sum" and geometry.pad_mode != "constant":
+        _check_padding(geometry)
     if not arithmetic.in_order:
         _check_out(image, geometry.shape, cols, "cols")
     problems = lowering.lower_col2im(geometry, image, cols, arithmetic, weights, bias)
@@ -94,6 +105,7 @@ def check_algorithm(
     beyond = {
         f"reduce={arithmetic.reduce!r}": arithmetic.reduce != "sum",
         "weights": weighted,
+        "fill": arithmetic.fill,
         f"pad_mode={pad_mode!r}": pad_mode != "constant",
         f"saturate=True on {cols}": arithmetic.saturate and exact and cols.itemsize == 8,
     }
@@ -101,6 +113,19 @@ def check_algorithm(
         raise GeometryError(
             f"algorithm={algorithm!r} only does plain sums, not {option}; use algorithm='auto'"
         )
+
+
+def _check_padding(geometry: Geometry) -> None:
+    """A sum visits every padded cell that repeats an element, even where the taps skip most of them."""
+    for index, axis in enumerate(geometry.axes):
+        padding = axis.before + max(axis.overhang, 0)
+        most = max(_FREE_PADDING, _PADDING_PER_ENTRY * (axis.size + axis.kernel * axis.windows))
+        if padding > most:
+            raise GeometryError(
+                f"spatial axis {index} has {padding} elements of padding, and a sum under pad_mode="
+                f"{geometry.pad_mode!r} takes at most {most} there; use a smaller dilation or padding, or "
+                "pad_mode='constant'"
+            )
 
 
 def _check_out(out: Form, shape: tuple[int, ...], source: Form, source_name: str) -> None:

@@ -76,7 +76,7 @@ def fold(
     try:
         shape, kernel, spelled = _fold_options(_shape_of(input), *listed)
         # A sum of bools is their "or" in PyTorch.
-        how = "sum", None, None, input.dtype is torch.bool, input.dtype, None, False, "auto", None
+        how = "sum", None, None, input.dtype is torch.bool, input.dtype, None, False, "auto", None, None
         if _has_backend(input):
             return framework.col2im(input, shape, kernel, spelled, *how)
         if rank != 2:

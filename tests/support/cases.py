@@ -1,6 +1,7 @@
 """Hypothesis strategies for whole calls, and the data to run them on."""
 
 import math
+import random
 from typing import NamedTuple
 
 import ml_dtypes
@@ -119,10 +120,11 @@ def fold_options(rng, case, types):
     if reduce not in ("max", "min"):
         options["accumulate"] = rng.random() < 0.2
         if rng.random() < 0.3:
-            options["weights"] = rng.choice(
-                ["hann", "gaussian", random_values(case.kernel, "float32", case.seed)]
-            )
+            table = random_values(case.kernel, "float32", case.seed)
+            options["weights"] = rng.choice(["hann", "gaussian", np.where(abs(table) < 0.02, 0, table)])
     if rng.random() < 0.3:
         bias = rng.choice(["float32", "int16", "float16"] + [result.name] * (result in COMPLEX + INTEGERS))
         options["bias"] = random_values((case.channels,), bias, case.seed)
+    fills = {"b": [1], "u": [200], "i": [-7]}.get(result.kind, [-2.5, math.nan])
+    options["fill"] = random.Random(case.seed).choice([0] * 3 * len(fills) + fills)
     return cols, result, options

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import random
-import warnings
 from unittest import mock
 
 import ml_dtypes
@@ -28,9 +27,7 @@ def conditions(family, backend):
         if backend == "cpu"
         else tuning.GPU_PLANNERS[family.planner](),
         mock.patch.object(NumpyAdapter, "empty", _guarded_result),
-        warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", "the last")
         yield
 
 
@@ -109,6 +106,7 @@ def _arguments(rng, family, member, kind):
     for name, table in family.options.items():
         if isinstance(table, np.ndarray):
             values = _values(rng, table.shape, table.dtype, "plain")
+            values[table == 0] = 0
             inputs[name] = _Array(values, Placement(at_end=rng.random() < 0.5), kind)
     if member.out is None:
         return inputs, None

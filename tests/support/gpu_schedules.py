@@ -41,7 +41,7 @@ class Call(NamedTuple):
         return (
             (plan.im2col, image, cols)
             if self.fold is None
-            else (functools.partial(plan.col2im, **self.fold), cols, image)
+            else (functools.partial(plan.col2im, fill=0, **self.fold), cols, image)
         )
 
     def check(self, backend, height, width):

@@ -89,6 +89,9 @@ def _col2im(
         total, remainder = (total // divisor, total % divisor) if exact else (total / divisor, 0)
     if arithmetic.reduce != "sum":
         total = np.where(touched, total, 0).astype(number)
+    if arithmetic.fill:
+        fill = _convert(np.frombuffer(arithmetic.fill, dtypes.native(image.dtype)), number)
+        total = np.where(touched, total, fill)
     if bias is not None:
         per_plane = _convert(bias, number).reshape(bias.shape + (1,) * len(problem.spans))
         total = total * per_plane if arithmetic.scales else total + per_plane
@@ -102,7 +105,7 @@ def _col2im(
 def _fold(
     problem: Problem, arithmetic: Arithmetic, cols: Array, weights: Array | None, number: DType
 ) -> tuple[Array, Array]:
-    """Each element's combined contributions, and the sum of its weights (squared for "wola")."""
+    """Each element's combined contributions, and its divisor; for a sum, its number of entries."""
     axes = [span.axis for span in problem.spans]
     # Only the cells of the padded image that some tap touches are kept, in order.
     cells = [np.unique(_positions(axis)) for axis in axes]
@@ -115,8 +118,9 @@ def _fold(
     for tap, entries, places in reversed(list(_taps(problem, tables))):
         values = _convert(cols[entries], number)
         weight = 1 if weights is None else _convert(weights[(*tap, ...)], number)
-        total[places] = combine(total[places], values * weight)
-        divisor[places] += weight * weight if arithmetic.reduce == "wola" else weight
+        if weight != 0:  # Otherwise the entry takes no part, even if it is NaN.
+            total[places] = combine(total[places], values * weight)
+            divisor[places] += {"sum": 1, "wola": weight * weight}.get(arithmetic.reduce, weight)
     sources = [source_of(kept, axis.size, problem.pad_mode) for kept, axis in zip(cells, axes, strict=True)]
 
     def onto_image(values: Array) -> Array:

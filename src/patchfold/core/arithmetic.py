@@ -33,6 +33,8 @@ class Arithmetic(NamedTuple):
     in_order: bool = False
     # If not 0, every count is a power of two up to 2**halvings, and a mean of integers needs no division.
     halvings: int = 0
+    # What an element with no entry or no weight gets, as the bits of a real result; empty for 0.
+    fill: bytes = b""
 
     @property
     def divides(self) -> bool:

@@ -112,22 +112,22 @@ def parse_number(value: Any, name: str) -> int | float | complex:
     raise DTypeError(f"{name}={value!r} must be a single number, such as 0 or -1.5")
 
 
-def encode_pad_value(value: int | float | complex, dtype: DType) -> bytes:
+def encode_element(value: int | float | complex, dtype: DType, name: str) -> bytes:
     """The native bytes of ``value`` as one element."""
     if dtype.kind != "c":
         if value.imag != 0:
-            raise DTypeError(f"pad_value={value!r} is complex but the image is {dtype}; pass a real number")
+            raise DTypeError(f"{name}={value!r} is complex but the image is {dtype}; pass a real number")
         value = value.real
     if is_integer(dtype):
         low, high = integer_range(dtype)
         if not (low <= value.real <= high and value == int(value.real)):
             raise DTypeError(
-                f"pad_value={value!r} does not fit {dtype}, which holds the whole numbers from {low} to "
+                f"{name}={value!r} does not fit {dtype}, which holds the whole numbers from {low} to "
                 f"{high}; pass one of those, or convert the image to a wider type"
             )
         return np.array(int(value.real), native(dtype)).tobytes()
     try:
         parts = np.array([value.real, value.imag] if dtype.kind == "c" else [value], np.float64)
     except OverflowError:
-        raise DTypeError(f"pad_value={value!r} is beyond every float; pass float('inf')") from None
+        raise DTypeError(f"{name}={value!r} is beyond every float; pass float('inf')") from None
     return round_once(parts, part_type(native(dtype))).tobytes()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from patchfold.core import dtypes
 from patchfold.core.arithmetic import Arithmetic
+from patchfold.core.coverage import covers
 from patchfold.core.geometry import Axis, Geometry
 from patchfold.core.problem import Operand, Plane, Problem, Span
 from patchfold.core.view import HOST, Form, contiguous_strides
@@ -29,6 +30,8 @@ def lower_col2im(
     weights: Form | None,
     bias: Form | None,
 ) -> list[Problem]:
+    if arithmetic.fill and (weights is None or weights.taper) and all(map(covers, geometry.axes)):
+        arithmetic = arithmetic._replace(fill=b"")
     problem = _lower(geometry, image, cols)._replace(arithmetic=arithmetic)
     if arithmetic.reduce != "sum":
         problem = problem._replace(pad_mode="constant")
@@ -118,7 +121,7 @@ def _trailing_ones(geometry: Geometry, problem: Problem, cols: Form) -> Problem:
         spans=(Span(Axis(0, 1, 1, 1, 0, windows), 0, 0, window),),
         cols=_operand(cols, (entries - 1) * entry),
         pad_mode="constant",
-        pad_value=dtypes.encode_pad_value(1, cols.dtype),
+        pad_value=dtypes.encode_element(1, cols.dtype, "append_ones"),
     )
 
 
@@ -128,14 +131,19 @@ def _by_parts(problem: Problem) -> list[Problem]:
         return [problem]
     image, cols, bias = problem.image, problem.cols, problem.bias
     real = problem._replace(image=_part(image, 0), cols=_part(cols, 0), bias=bias and _part(bias, 0))
-    scales = problem.arithmetic is not None and problem.arithmetic.scales
+    arithmetic = problem.arithmetic
+    assert arithmetic is not None
     complex_bias = bias if bias is not None and bias.dtype.kind == "c" else None
-    if cols.dtype.kind == "c" and (bias == complex_bias or scales):
+    if cols.dtype.kind == "c" and (bias == complex_bias or arithmetic.scales) and not arithmetic.fill:
         parts = Plane(
             2, _part_bytes(image), _part_bytes(cols), _part_bytes(complex_bias) if complex_bias else 0
         )
         return [real._replace(planes=(*problem.planes, parts))]
-    imaginary = problem._replace(image=_part(image, 1), bias=complex_bias and _part(complex_bias, 1))
+    imaginary = problem._replace(
+        image=_part(image, 1),
+        bias=complex_bias and _part(complex_bias, 1),
+        arithmetic=arithmetic._replace(fill=b""),
+    )
     if cols.dtype.kind == "c":
         return [real, imaginary._replace(cols=_part(cols, 1))]
     # Real columns add nothing to the imaginary part: give it one window, which lies on the padding.

@@ -37,6 +37,7 @@ def without_idle_taper(problem: Problem) -> Problem:
         or not (dtype.itemsize <= 4 if whole else dtype == np.float16)
         or dtype != dtypes.native(problem.image.dtype)
         or arithmetic.accumulate
+        or arithmetic.fill
         or problem.bias is not None
         or most_contributions(problem) > 1
     ):
@@ -51,7 +52,7 @@ def without_idle_taper(problem: Problem) -> Problem:
 def narrowed(problem: Problem, divides_exactly: bool) -> Problem:
     """``divides_exactly``: the device rounds a quotient of floats correctly."""
     arithmetic, most = problem.arithmetic, most_contributions(problem)
-    if arithmetic is None or problem.weights is not None:
+    if arithmetic is None or problem.weights is not None or arithmetic.fill:
         return problem
     if most == 1:  # The mean, max or min of one entry is its sum.
         arithmetic = arithmetic._replace(reduce="sum")
@@ -119,7 +120,7 @@ def as_bits(problem: Problem) -> Problem:
         or dtype.kind == "b"
         or arithmetic.saturate
         or arithmetic.accumulate
-        or any((problem.weights, problem.bias))
+        or any((problem.weights, problem.bias, arithmetic.fill))
         or most_contributions(problem) > 1
     ):
         return problem

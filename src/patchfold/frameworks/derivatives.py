@@ -92,6 +92,11 @@ def _per_entry(lib: Library, spec: Spec, channels: int, table: Any) -> Any:
     return entries.reshape((count, 1) if spec.layout == "columns" else (count,))
 
 
+def linear_part(request: Folding) -> Folding:
+    """For tangents: the fill is a constant."""
+    return dataclasses.replace(request, fill=0)
+
+
 def batched(request: Folding, size: int) -> Folding:
     """With one more batch axis in front."""
     return dataclasses.replace(request, shape=(size, *request.shape))

@@ -65,23 +65,28 @@ def fold(
     if table is None:
         table = lib.xp.broadcast_to(lib.one(accumulator, cols), spec.kernel)
     else:
-        grid = grid * table.reshape((*spec.kernel, *[1] * spec.rank))
+        per_tap = table.reshape((*spec.kernel, *[1] * spec.rank))
+        grid = (grid if request.taper else lib.xp.where(per_tap == 0, 0, grid)) * per_tap
     if spec.flip:
         grid = _flipped(lib, grid, grid.ndim - 2 * spec.rank, spec.kernel)
         table = _flipped(lib, table, 0, spec.kernel)
     pad_mode = spec.pad_mode if reduce == "sum" else "constant"
     total = combine(lib, grid, axes, pad_mode, reduce if reduce in ("max", "min") else "sum")
-    if reduce != "sum":
-        table = (table * table if reduce == "wola" else table).reshape((1, *spec.kernel, *[1] * spec.rank))
-        spread = lib.xp.broadcast_to(table, (1, *spec.kernel, *(axis.windows for axis in axes)))
-        divisor = combine(lib, spread, axes, pad_mode, "sum")
     if bias is not None:
         bias = lib.cast(lib.beside(bias, cols), number).reshape((-1, *[1] * spec.rank))
+    if reduce != "sum" or request.fill:
+        shares = lib.cast(table != 0, accumulator) if reduce == "sum" else table
+        shares = (shares * shares if reduce == "wola" else shares).reshape(
+            (1, *spec.kernel, *[1] * spec.rank)
+        )
+        spread = lib.xp.broadcast_to(shares, (1, *spec.kernel, *(axis.windows for axis in axes)))
+        divisor = combine(lib, spread, axes, pad_mode, "sum")
+        fill = lib.constant(np.array(request.fill or 0).astype(request.dtype).astype(number), cols)
+        total = lib.xp.where(divisor == 0, fill, total)
     if reduce in ("mean", "wola"):
-        total = _quotient(lib, total, divisor, bias)
-    else:
-        total = total if reduce == "sum" else lib.xp.where(divisor == 0, 0, total)
-        total = total if bias is None else total + bias
+        total = _quotient(lib, total, lib.xp.where(divisor == 0, 1, divisor), bias)
+    elif bias is not None:
+        total = total + bias
     image = _stored(lib, total, request.dtype, request.saturate)
     return (lib.xp.moveaxis(image, -spec.rank - 1, -1) if spec.channels_last else image).reshape(
         request.shape
@@ -121,7 +126,6 @@ def _flipped(lib: Library, array: Any, first: int, kernel: Sequence[int]) -> Any
 
 
 def _quotient(lib: Library, total: Any, divisor: Any, bias: Any) -> Any:
-    total, divisor = lib.xp.where(divisor == 0, 0, total), lib.xp.where(divisor == 0, 1, divisor)
     if not dtypes.is_integer(lib.dtype(total)):
         return total / divisor if bias is None else total / divisor + bias
     whole = total // divisor if bias is None else total // divisor + bias

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from patchfold import backends, calls, recipes
-from patchfold.core import dtypes, options, tables
+from patchfold.core import coverage, dtypes, options, tables
 from patchfold.core.arithmetic import TAPERS, choose_arithmetic
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import BackendError, GeometryError
@@ -33,6 +35,7 @@ class Folding:
     taper: str | None = None
     saturate: bool = False
     algorithm: str = "auto"
+    fill: float | None = 0  # None: elements that nothing reaches are an error, unless this is a sum
 
 
 def unfolding(spec: Spec, image: DType, pad_value: Any, backend: Any) -> Unfolding:
@@ -43,7 +46,7 @@ def unfolding(spec: Spec, image: DType, pad_value: Any, backend: Any) -> Unfoldi
 
 def folding(spec: Spec, shape: Shape, cols: DType, out: DType | None, how: Sequence[Any]) -> Folding:
     """``how`` is as for `calls.col2im`."""
-    reduce, weights, _, saturate, dtype, _, accumulate, algorithm, backend = how
+    reduce, weights, _, saturate, dtype, _, accumulate, algorithm, backend, fill = how
     result, arithmetic = recipes.fold_types(
         cols,
         None if dtype is None else dtypes.parse_dtype(dtype),
@@ -54,11 +57,15 @@ def folding(spec: Spec, shape: Shape, cols: DType, out: DType | None, how: Seque
         calls.hashable(saturate),
         calls.hashable(accumulate),
     )
+    fill = coverage.parse_fill(fill)
+    arithmetic = recipes.with_fill(arithmetic, fill, result)
     recipes.check_algorithm(algorithm, spec.pad_mode, cols, arithmetic, weights is not None)
+    if fill is None and arithmetic.reduce != "sum" and is_concrete(shape):
+        table = weights if type(weights) is np.ndarray and weights.shape == spec.kernel else None
+        coverage.check_reached(resolve(shape, *spec), arithmetic.reduce, table)
     taper = options.parse_choice(weights, "weights", TAPERS) if isinstance(weights, str) else None
-    return Folding(
-        spec, shape, result, backends.parse(backend), arithmetic.reduce, taper, arithmetic.saturate, algorithm
-    )
+    how = arithmetic.reduce, taper, arithmetic.saturate, algorithm, fill
+    return Folding(spec, shape, result, backends.parse(backend), *how)
 
 
 def accumulator(request: Folding, cols: DType, fractional: bool) -> DType:

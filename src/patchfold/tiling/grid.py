@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from patchfold.core import options
-from patchfold.core.borders import warn_of_border
 from patchfold.core.geometry import Axis, resolve
 from patchfold.core.padding import inside
 from patchfold.core.spec import Shape, Spec, parse
@@ -137,8 +136,6 @@ def parse_grid(
         options.parse_choice(padding, "padding", ("shift", *options.PADDING_NAMES))
     shifts = isinstance(padding, str) and padding == "shift"
     geometry = resolve(shape, kernel, stride, "cover" if shifts else padding, *rest)
-    if not shifts:
-        warn_of_border(geometry.axes, geometry.padding_name)
     lines = tuple(map(_shifted if shifts else _padded, geometry.axes))
     return Grid(geometry.spec, geometry.batch, geometry.channels, lines)
 

@@ -1,6 +1,7 @@
 """The combine step and the epilogue that every col2im schedule shares."""
 
 import math
+import sys
 from typing import NamedTuple
 
 from patchfold.backends.codegen import formats
@@ -20,24 +21,28 @@ class FoldTypes(NamedTuple):
     weights: DType | None
     bias: DType | None
     moderate: bool  # Integers under a taper have sums that are far from overflow and underflow.
+    masks: bool  # A weight may be 0 and its entry NaN or infinite; such an entry is left out.
 
     @staticmethod
     def of(problem: Problem) -> "FoldTypes":
         assert problem.arithmetic is not None
         weights, bias = (None if table is None else table.dtype for table in (problem.weights, problem.bias))
-        moderate = bool(problem.weights and problem.weights.taper) and dtypes.is_integer(problem.cols.dtype)
-        return FoldTypes(problem.arithmetic, problem.image.dtype, problem.cols.dtype, weights, bias, moderate)
+        taper, whole = bool(problem.weights and problem.weights.taper), dtypes.is_integer(problem.cols.dtype)
+        flags = taper and whole, weights is not None and not (taper or whole)
+        return FoldTypes(problem.arithmetic, problem.image.dtype, problem.cols.dtype, weights, bias, *flags)
 
     @property
     def needs_divisor(self) -> bool:
-        """Max and min use it only to tell which elements no window touches."""
-        return self.arithmetic.reduce != "sum"
+        """Max, min and a sum with a fill use it only to tell which elements no window touches."""
+        return self.arithmetic.reduce != "sum" or bool(self.arithmetic.fill)
 
     @property
     def stays_in_range(self) -> bool:
         """A mean of narrow integers under a taper lies among them, and needs no clamping."""
-        plain = self.arithmetic.reduce == "mean" and not self.arithmetic.accumulate and self.bias is None
-        return self.moderate and plain and self.image == self.cols and self.cols.itemsize < 4
+        arithmetic = self.arithmetic
+        plain = arithmetic.reduce == "mean" and not (arithmetic.accumulate or arithmetic.fill)
+        narrow = self.image == self.cols and self.cols.itemsize < 4
+        return self.moderate and plain and narrow and self.bias is None
 
     @property
     def two_words(self) -> bool:
@@ -71,13 +76,19 @@ class Folder:
     def contribution(self, bits: Value, weight: Value | None) -> Value:
         if self.arithmetic.moves:
             return bits
-        value = formats.decode(self.b, bits, self.types.cols).to(self.kind)
-        return value if weight is None else value * weight
+        return self.weighted(formats.decode(self.b, bits, self.types.cols).to(self.kind), weight)
+
+    def weighted(self, value: Value, weight: Value | None) -> Value:
+        if weight is None:
+            return value
+        return self.b.select(weight.equals(0), 0, value * weight) if self.types.masks else value * weight
 
     def share(self, weight: Value | None) -> Value:
         """What one contribution adds to the divisor."""
         if weight is None:
             return self.b.constant(1, self.kind)
+        if self.arithmetic.reduce == "sum":
+            return self.b.select(weight.equals(0), weight, 1)
         return weight * weight if self.arithmetic.reduce == "wola" else weight
 
     def combine(self, total: Value, value: Value) -> Value:
@@ -108,7 +119,9 @@ class Folder:
             for bits, dtype in ((bias, types.bias), (old, types.image))
             if bits is not None and dtype is not None
         ]
-        if divisor is not None and self.arithmetic.selects:
+        if divisor is not None and self.arithmetic.fill:
+            addends.insert(0, self._fill(divisor.equals(0)))
+        if divisor is not None and not self.arithmetic.divides:
             total, divisor = b.select(divisor.equals(0), 0, total) + 0, None  # Adding quiets a NaN.
         if divisor is not None and self.arithmetic.halvings:
             return formats.encode_integer(self._halved(total, divisor), types.image)
@@ -133,6 +146,15 @@ class Folder:
             largest = dtypes.largest_float(types.image)
             total = b.select(total > largest, largest, b.select(total < -largest, -largest, total))
         return formats.encode_float(b, total, types.image)
+
+    def _fill(self, untouched: Value) -> Value:
+        """An addend, which changes no bit of the elements that have a value."""
+        b, image = self.b, self.types.image
+        bits = int.from_bytes(self.arithmetic.fill, sys.byteorder)
+        fill = formats.decode(b, b.constant(bits, formats.word_kind(image)), image)
+        if self.kind.family == "float":
+            return b.select(untouched, fill.to(self.kind), -0.0)
+        return b.select(untouched, fill, 0)
 
     def _halved(self, total: Value, count: Value) -> Value:
         """The total is doubled up to the largest count, so that all lanes shift alike. Ties go to even."""
@@ -212,6 +234,8 @@ class Tally:
         self.low.set(self.low.get() + cell.low.get())
         if self.high is not None and cell.high is not None:
             self.high.set(self.high.get() + cell.high.get())
+        if cell.divisor is not None:
+            self.count(cell.divisor.get())
 
     def finish(self, bias: Value | None, old: Value | None) -> Value:
         divisor, high = (None if part is None else part.get() for part in (self.divisor, self.high))

@@ -141,6 +141,11 @@ class _ThroughPadding:
         )._replace(weights=None)
         if arithmetic is None:
             self.outer = reference.prepare(outer)
+        elif arithmetic.fill:  # The padded image would not tell which of its cells were touched.
+            raise BackendError(
+                f"a sum with fill under pad_mode={problem.pad_mode!r} needs a plane's columns in one buffer "
+                f"of {format_bytes(most)}; use backend='cpu'"
+            )
         elif _fits(_one_plane(outer), most):
             inner = inner._replace(arithmetic=arithmetic._replace(saturate=False, accumulate=False))
             self.outer = prepare(runtime, outer, most)

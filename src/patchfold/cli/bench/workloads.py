@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -101,8 +100,7 @@ class Workload:
         if direction == "im2col":
             return pf.im2col(data, **self.options, **more)
         how: dict[str, Any] = {"reduce": self.reduce, "weights": self.weights, "dtype": self.dtype}
-        with warnings.catch_warnings(action="ignore"):  # A mean may leave a border.
-            return pf.col2im(data, self.shape, **self.options, **how, **more)
+        return pf.col2im(data, self.shape, **self.options, **how, fill=0, **more)
 
 
 def standard() -> list[Workload]:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from patchfold import calls
-from patchfold.core.borders import warn_of_border
+from patchfold.core.coverage import check_reached
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import resolve
@@ -27,8 +27,8 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: A
     request = requests.folding(geometry.spec, geometry.shape, cols.dtype, None, how)
     tables = None if request.taper else _on_host(weights, "weights"), _on_host(bias, "bias")
     requests.check_tables(request, *(None if each is None else (each.shape, each.dtype) for each in tables))
-    if request.reduce == "mean":
-        warn_of_border(geometry.axes, geometry.padding_name)
+    if request.fill is None:
+        check_reached(geometry, request.reduce, tables[0])
     return folding.fold(geometry, request, cols, *tables)
 
 

@@ -89,7 +89,6 @@ def _fold_block(
     if bias is not None and bias.ndim:
         bias = bias[channels.start : channels.stop]
     how = request.reduce, request.taper or weights, bias, request.saturate, request.dtype, None, False
-    image = calls.fold(
-        geometry, calls.argument(block, "cols"), *how, request.algorithm, request.backend
-    ).run()
+    rest = request.algorithm, request.backend, request.fill or 0
+    image = calls.fold(geometry, calls.argument(block, "cols"), *how, *rest).run()
     return image[spec.join([slice(None)] * len(batch), slice(None), [each.kept for each in sums])]

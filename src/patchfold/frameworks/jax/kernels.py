@@ -33,17 +33,10 @@ def unfold(request: Unfolding, out: Any, x: Any) -> None:
 
 
 def fold(request: Folding, out: Any, cols: Any, weights: Any, bias: Any) -> None:
-    how = (
-        request.reduce,
-        request.taper or weights,
-        bias,
-        request.saturate,
-        None,
-        out,
-        False,
-        request.algorithm,
-    )
-    calls.col2im(cols, request.shape, request.spec.kernel, request.spec[1:], *how, request.backend)
+    how = request.reduce, request.taper or weights, bias, request.saturate, None, out, False
+    # Tracing has checked what it could; an error from here would reach the caller as one of XLA's.
+    rest = request.algorithm, request.backend, request.fill or 0
+    calls.col2im(cols, request.shape, request.spec.kernel, request.spec[1:], *how, *rest)
 
 
 def staged(kernel: Callable[..., None], request: Any, result: Any, platform: str, *arrays: Any) -> Any:

@@ -123,7 +123,7 @@ def _fold_jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, request: Foldin
         per_channel = of_bias.reshape(-1, *[1] * (0 if request.spec.channels_last else request.spec.rank))
         per_channel = per_channel if request.spec.channels else of_bias.reshape(())
         return image, jnp.broadcast_to(per_channel.astype(request.dtype), request.shape)
-    return image, JAX.fold(request, of_cols, weights, of_bias)
+    return image, JAX.fold(derivatives.linear_part(request), of_cols, weights, of_bias)
 
 
 def _is_zero(tangent: Any) -> bool:

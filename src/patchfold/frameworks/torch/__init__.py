@@ -45,7 +45,7 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: A
     image = eager.col2im(cols, shape, kernel, spelled, how)
     if image is not None:
         return image
-    _, weights, bias, _, _, out, accumulate, _, _ = how
+    _, weights, bias, _, _, out, accumulate, *_ = how
     if _are_direct(cols, weights, bias, out):
         return calls.col2im(cols, shape, kernel, spelled, *how)
     if out is not None:

@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function_unary
 from patchfold import calls, frameworks, recipes
 from patchfold.arrays import torch as adapter
 from patchfold.arrays.torch import has_tangent
-from patchfold.core import dtypes
+from patchfold.core import coverage, dtypes
 from patchfold.core.dtypes import DType
 from patchfold.core.geometry import RECIPES_KEPT, resolve
 from patchfold.core.mismatch import fold_geometry
@@ -35,7 +35,7 @@ _current_ordinal: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # The arguments of `calls.col2im` from ``reduce`` on.
-_PLAIN_SUM = ("sum", None, None, False, None, None, False, "auto", None)
+_PLAIN_SUM = ("sum", None, None, False, None, None, False, "auto", None, None)
 # A GPU takes longer over a result of this size than Python does over the long way.
 _MOST_DEVICE_BYTES = 2**30
 
@@ -179,10 +179,10 @@ def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: A
 
 def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], how: tuple[Any, ...]) -> Any:
     """`calls.col2im` by a shortcut, or None."""
-    reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend = how
+    reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend, fill = how
     if weights is bias is out is backend is None and accumulate is False:
         shape = tuple(shape) if type(shape) is torch.Size else shape
-        return by_shortcut(folding, cols, (shape, kernel, spelled, reduce, saturate, algorithm), dtype)
+        return by_shortcut(folding, cols, (shape, kernel, spelled, reduce, saturate, algorithm, fill), dtype)
     return None
 
 
@@ -194,7 +194,7 @@ def unfolding(
     padding = calls.pad_bytes(geometry.pad_mode, pad_value, image.dtype)
     spec = geometry.spec
     transpose = _transpose(
-        folding, geometry.shape, spec.kernel, spec[1:], "sum", False, "auto", _is_turned(image)
+        folding, geometry.shape, spec.kernel, spec[1:], "sum", False, "auto", None, _is_turned(image)
     )
     return cols and _shortened(
         recipes.unfold(geometry, image, cols, padding, None), True, image, cols, transpose
@@ -210,14 +210,18 @@ def folding(
     reduce: Any,
     saturate: Any,
     algorithm: Any,
+    fill: Any = None,
     turned: bool = False,
 ) -> Prepared | None:
     geometry = fold_geometry(cols.shape, shape, kernel, spelled)
     dtype = None if dtype is None else dtypes.parse_dtype(dtype)
     result, arithmetic = recipes.fold_types(cols.dtype, dtype, None, reduce, False, False, saturate, False)
     image = _fresh(cols, geometry.shape, result, turned)
-    if image is None or (reduce == "mean" and any(axis.overhang < 0 for axis in geometry.axes)):  # It warns.
+    if image is None:
         return None
+    if fill is None:
+        coverage.check_reached(geometry, reduce)
+    arithmetic = recipes.with_fill(arithmetic, coverage.parse_fill(fill), result)
     recipe = recipes.fold(geometry, image, cols, arithmetic, None, None, algorithm, None)
     plain = reduce == "sum" and result == cols.dtype and not (arithmetic.saturate or geometry.append_ones)
     transpose = _transpose(unfolding, geometry.spec.kernel, geometry.spec[1:], 0, _is_turned(cols))

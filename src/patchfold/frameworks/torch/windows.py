@@ -58,12 +58,12 @@ class _Fold(Operator[Folding]):
     name, tensors = "col2im", "Tensor cols, Tensor? weights, Tensor? bias"
     fields = (
         f"{SPEC_SCHEMA}, SymInt[] shape, ScalarType dtype, str? backend, str reduce, str? taper, "
-        "bool saturate, str algorithm"
+        "bool saturate, str algorithm, Scalar? fill=0"
     )
 
     def arguments(self, request: Folding) -> tuple[Any, ...]:
         how = request.backend, request.reduce, request.taper, request.saturate, request.algorithm
-        return *spec_arguments(request.spec), request.shape, torch_type(request.dtype), *how
+        return *spec_arguments(request.spec), request.shape, torch_type(request.dtype), *how, request.fill
 
     def request(self, arguments: Sequence[Any]) -> Folding:
         shape, element, *how = arguments[SPEC_ARGUMENTS:]
@@ -72,7 +72,8 @@ class _Fold(Operator[Folding]):
     def compute(self, request: Folding, tensors: Tensors, out: Any = None, accumulate: bool = False) -> Any:
         (cols, weights, bias), spec = tensors, request.spec
         how = request.reduce, request.taper or weights, bias, request.saturate, request.dtype, out, accumulate
-        call, whole = (cols, request.shape, spec.kernel, spec[1:]), (*how, request.algorithm, request.backend)
+        call = cols, request.shape, spec.kernel, spec[1:]
+        whole = *how, request.algorithm, request.backend, request.fill
         image = eager.col2im(*call, whole)
         return calls.col2im(*call, *whole) if image is None else image
 
@@ -98,7 +99,7 @@ class _Fold(Operator[Folding]):
         cols, tangent = tensors[0], tangents[0]
         if tangent is None:
             tangent = torch.zeros((), dtype=cols.dtype, device=cols.device).expand(cols.shape)
-        return self(request, tangent, tensors[1], tangents[2])
+        return self(derivatives.linear_part(request), tangent, tensors[1], tangents[2])
 
     def gradients(self, request: Folding, tensors: Tensors, needed: Sequence[bool], gradient: Any) -> Tensors:
         cols, weights, bias = tensors

@@ -50,7 +50,7 @@ class PatchAdder(RunAdder):
         if types.weights is not None:
             weight_at = group.weight + total(index * axis.weight for index, axis in steps)
             weight = folder.weight(memory.load(b, weight_at, types.weights))
-        value = folder.share(weight) if entry is None else entry if weight is None else entry * weight
+        value = folder.share(weight) if entry is None else folder.weighted(entry, weight)
         old = b.load(totals, folder.kind, self.layout.run_lanes)
         b.store(totals, b.select(counted, self._combine(old, value, entry is None), old))
 

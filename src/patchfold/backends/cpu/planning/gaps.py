@@ -20,7 +20,7 @@ _DIVIDED_STEP, _DIVIDED_SLICE = 3, 48
 def split(problem: Problem, tuning: Tuning) -> tuple[list[tuple[Problem, Job]], Problem]:
     """Jobs that clear the slices which nothing reaches, and the problem of the others."""
     assert problem.arithmetic is not None
-    if problem.bias is not None or problem.arithmetic.accumulate:
+    if problem.bias is not None or problem.arithmetic.accumulate or problem.arithmetic.fill:
         return [], problem
     jobs = []
     for dim in sorted(range(len(problem.spans)), key=lambda dim: -problem.spans[dim].image):

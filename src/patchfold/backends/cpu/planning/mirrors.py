@@ -26,7 +26,10 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Job | None:
         spans=tuple(span._replace(axis=_padded(span.axis)) for span in problem.spans), pad_mode="constant"
     )
     sparse = padded.image_elements > max(_MOST_CELLS * problem.image_elements, problem.cols_elements)
-    if sparse or FoldTypes.of(problem).two_words or not all(_suits(axis, problem.pad_mode) for axis in axes):
+    types = FoldTypes.of(problem)
+    if sparse or types.two_words or types.needs_divisor:
+        return None
+    if not all(_suits(axis, problem.pad_mode) for axis in axes):
         return None
     # The cells' sums and the elements' totals share the cache.
     halved = tuning._replace(small_tile=tuning.small_tile // 2)

@@ -75,7 +75,7 @@ def _suits(strategy: Strategy, tuning: Tuning) -> bool:
         and strategy.fused
         and strategy.phases <= 2
         and axes[1].dilation <= math.prod(axis.windows for axis in axes)  # No load starts before its plane.
-        and types.arithmetic.reduce == "sum"
+        and not types.needs_divisor
         and not (types.arithmetic.accumulate or problem.weights or problem.bias)
         and math.prod(axis.kernel for axis in axes) <= _MOST_TAPS
         # Larger planes make each tap a stream long enough for the tiled schedule.
