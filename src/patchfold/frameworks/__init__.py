@@ -40,6 +40,12 @@ def route(array: Any) -> Any:
     return calls
 
 
+def is_out_of_reach(array: Any) -> bool:
+    """Whether it is a PyTorch or JAX array on a device that no backend runs, such as ROCm, MPS or a TPU."""
+    framework = tracing(array)
+    return framework is not None and bool(framework.devices.is_out_of_reach(array))
+
+
 def is_lazy(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
 

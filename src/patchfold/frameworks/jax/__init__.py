@@ -13,6 +13,7 @@ from patchfold.core.mismatch import fold_geometry
 from patchfold.core.spec import parse
 from patchfold.frameworks import layers, portable, requests
 from patchfold.frameworks.jax import convolution
+from patchfold.frameworks.jax import devices as devices
 from patchfold.frameworks.jax.primitives import JAX
 
 

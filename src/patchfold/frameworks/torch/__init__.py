@@ -16,6 +16,7 @@ from patchfold.core.spec import Shape, Spec, parse
 from patchfold.core.view import host_view
 from patchfold.frameworks import layers, portable, requests
 from patchfold.frameworks.torch import convolution, eager, standard, windows
+from patchfold.frameworks.torch import devices as devices
 from patchfold.frameworks.torch.windows import TORCH
 
 windows.UNFOLD.standard, windows.FOLD.standard = standard.unfold, standard.fold

@@ -1,0 +1,20 @@
+"""Which of JAX's devices have a backend."""
+
+from typing import Any
+
+import jax
+
+from patchfold import backends
+from patchfold.core.view import Device
+
+
+def is_out_of_reach(array: Any) -> bool:
+    """An array that is being traced is on no device yet."""
+    return not isinstance(array, jax.core.Tracer) and not all(map(has_backend, array.devices()))
+
+
+def has_backend(device: Any) -> bool:
+    if device.platform == "gpu":  # CUDA and ROCm share that name.
+        is_cuda = "cuda" in device.client.platform_version.lower()
+        return is_cuda and backends.reaches(Device("cuda", device.local_hardware_id))
+    return bool(device.platform == "cpu")

@@ -1,0 +1,21 @@
+"""What a tensor's device can do."""
+
+import functools
+from typing import Any
+
+import torch
+
+from patchfold import backends
+from patchfold.core.view import Device
+
+
+def is_out_of_reach(tensor: Any) -> bool:
+    """Whether no backend runs on its device. A meta tensor has nothing to run on, and needs none."""
+    return not (tensor.is_cpu or has_backend(tensor.device))
+
+
+@functools.cache
+def has_backend(device: Any) -> bool:
+    if device.type == "cuda":  # A ROCm build calls its devices that too.
+        return torch.version.hip is None and backends.reaches(Device("cuda", device.index))
+    return device.type in ("cpu", "meta")
