@@ -53,6 +53,33 @@ def test_a_write_only_buffer_is_written_but_not_read(cl, queue, place):
         pf.col2im(out, X.shape, 3)
 
 
+def test_nothing_is_accumulated_into_a_write_only_buffer(cl, queue, place):
+    out = place(X, cl.mem_flags.WRITE_ONLY)
+    with pytest.raises(pf.BackendError, match="WRITE_ONLY buffer, which accumulate=True"):
+        pf.col2im(cl.array.to_device(queue, COLS), X.shape, 3, out=out, accumulate=True)
+    assert_same_bits(out.get(), X)
+
+
+@pytest.mark.parametrize("sharing", ["two parts", "a part and the whole", "host memory"])
+def test_buffers_that_share_memory_are_known_to(cl, queue, sharing):
+    step = 1024  # elements; a sub-buffer must start at a multiple of the device's alignment
+    memory = np.arange(5 * step, dtype=np.float32)
+    whole = cl.array.to_device(queue, memory)
+
+    def part(start):
+        if sharing == "host memory":
+            buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory[start:][: 2 * step])
+        else:
+            buffer = whole.base_data.get_sub_region(4 * start, 8 * step)
+        return cl.array.Array(queue, 2 * step, np.float32, data=buffer)
+
+    x = whole[step : 3 * step] if sharing == "a part and the whole" else part(step)
+    for start in (0, step, 2 * step):
+        with pytest.raises(pf.GeometryError, match="out overlaps x"):
+            pf.im2col(x, 1, out=part(start).reshape(1, -1))
+    assert pf.im2col(x, 1, out=part(3 * step).reshape(1, -1)).get().tolist() == [[*range(step, 3 * step)]]
+
+
 def test_a_result_comes_from_the_pool_of_its_input(cl, queue):
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
     x = cl.array.to_device(queue, X, allocator=pool)

@@ -1,5 +1,6 @@
 """PyOpenCL arrays, in place on their own queue."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import pyopencl
@@ -48,7 +49,20 @@ def _view(array: Any, name: str) -> View:
     _check_buffer(buffer, name)
     shape, strides = tuple(map(int, array.shape)), tuple(map(int, array.strides))
     form = Form(shape, strides, array.dtype, Device("opencl", array.queue.context), offset % MAX_ALIGNMENT)
-    return View(form, offset, array, not _has_flag(buffer, pyopencl.mem_flags.READ_ONLY), array.queue, buffer)
+    writable = not _has_flag(buffer, pyopencl.mem_flags.READ_ONLY)
+    return View(form, offset, array, writable, array.queue, buffer, _within(buffer))
+
+
+def _within(buffer: Any) -> tuple[Hashable, int]:
+    """Different buffers share memory if they are parts of one buffer, or lie over the same host memory."""
+    if buffer is None:
+        return None, 0
+    if _has_flag(buffer, pyopencl.mem_flags.USE_HOST_PTR):
+        return None, _host_address(buffer)
+    parent = buffer.get_info(pyopencl.mem_info.ASSOCIATED_MEMOBJECT)
+    if parent is None:
+        return buffer.int_ptr, 0
+    return parent.int_ptr, buffer.get_info(pyopencl.mem_info.OFFSET)
 
 
 def _check_buffer(buffer: Any, name: str) -> None:

@@ -16,13 +16,15 @@ _ORIGIN = 2**20
 
 
 def overlap(first: View, second: View) -> bool:
-    if first.form.device != second.form.device or first.buffer != second.buffer:
+    (first_memory, first_start), (second_memory, second_start) = first.within, second.within
+    if first.form.device != second.form.device or first_memory != second_memory:
         return False
     (first_low, first_end), (second_low, second_end) = _span(first.form), _span(second.form)
-    distance = second.address - first.address
+    address = first_start + first.address
+    distance = second_start + second.address - address
     if first_end <= distance + second_low or distance + second_end <= first_low:
         return False
-    return _share(_outline(first.form, first.address), _outline(second.form, second.address))
+    return _share(_outline(first.form, address), _outline(second.form, address + distance))
 
 
 def overlaps_itself(form: Form) -> bool:

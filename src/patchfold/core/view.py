@@ -42,6 +42,8 @@ class View(NamedTuple):
     writable: bool = True
     stream: Any = None  # a CUDA stream handle or an OpenCL queue
     buffer: Any = None  # the OpenCL memory object
+    # The allocation that holds `buffer`, and at which byte. None stands for all that pointers reach.
+    within: tuple[Hashable, int] = (None, 0)
 
 
 def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:

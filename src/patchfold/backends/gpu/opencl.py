@@ -87,9 +87,19 @@ def host_queue() -> Any:
 
 def prepare(problem: Problem) -> protocols.Launch:
     if problem.device != HOST:
-        return Launch(_runtime(problem.device.key, None), problem)
+        return _DeviceLaunch(_runtime(problem.device.key, None), problem)
     queue = host_queue()
     return splitting.prepare(_runtime(queue.context, queue), problem, queue.device.max_mem_alloc_size)
+
+
+class _DeviceLaunch(Launch):
+    def __call__(self, views: Views) -> None:
+        arithmetic = self.problem.arithmetic
+        if arithmetic and arithmetic.accumulate and views.image.buffer.flags & _api().mem_flags.WRITE_ONLY:
+            raise BackendError(
+                "out is in a WRITE_ONLY buffer, which accumulate=True would have to read; use READ_WRITE"
+            )
+        super().__call__(views)
 
 
 @contextlib.contextmanager
