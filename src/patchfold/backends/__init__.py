@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from typing import Any, NamedTuple, cast
 
 from patchfold.core.errors import BackendError, one_of
@@ -64,4 +65,13 @@ def reaches(device: Device) -> bool:
 
 def backend_status() -> dict[str, Status]:
     """For each backend, whether it is ``available`` here and, as ``detail``, its devices or what it lacks."""
-    return {name: load(name).status() for name in BACKENDS}
+    from patchfold.backends import probe
+
+    # A GPU backend that is not loaded has not started its driver, and asking must not start it.
+    unused = [
+        name
+        for name, entry in BACKENDS.items()
+        if entry.home != "host" and f"{__name__}.{entry.module}" not in sys.modules
+    ]
+    answers = probe.statuses(unused)
+    return {name: answers.get(name) or load(name).status() for name in BACKENDS}
