@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import weakref
 from unittest import mock
 
@@ -12,7 +13,8 @@ from support.kinds import OnlyDLPack, Target
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold.backends.gpu import cuda, dialects, launch
+from patchfold.backends.gpu import cuda, cuda_memory, dialects, launch
+from patchfold.core import cuda as core
 from patchfold.core.problem import Views
 from patchfold.core.view import Device, Form, View
 
@@ -68,6 +70,92 @@ def test_a_captured_graph_outlives_the_kernel_caches(torch, replan):
     assert_same_bits(image.cpu().numpy(), pf.col2im(COLS, X.shape, 3, bias=bias))
 
 
+def test_a_large_table_does_not_make_the_host_wait(torch):
+    shape, kernel = (1, 1, 1024, 1024), (1024, 1024)
+    cols, weights = torch.ones(1, 1024**2, 1, device="cuda"), np.ones(kernel, np.float32)
+    for each in ("hann", weights):  # Loads the kernels, and leaves PyTorch with memory for the results.
+        images = [pf.col2im(cols, shape, kernel, weights=each) for _ in range(3)]
+    del images
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2 * 10**9)
+    weights[500, 501] = 2
+    tables = "hann", "gaussian", weights
+    images = [pf.col2im(cols, shape, kernel, weights=each) for each in tables]
+    assert not torch.cuda.current_stream().query()
+    for image, each in zip(images, tables, strict=True):
+        assert_same_bits(image.cpu().numpy(), pf.col2im(cols.cpu().numpy(), shape, kernel, weights=each))
+
+
+def test_a_table_outlives_the_kernels_that_wait_to_read_it(torch, monkeypatch):
+    monkeypatch.setattr(cuda_memory, "_TABLES_KEPT", 1)
+    cols, bias, images = torch.from_numpy(COLS).cuda(), np.zeros(3, np.float32), []
+    pf.col2im(cols, X.shape, 3, bias=bias)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        for number in range(20):
+            bias[:] = number
+            images.append(pf.col2im(cols, X.shape, 3, bias=bias))
+    torch.cuda.synchronize()
+    for number, image in enumerate(images):
+        assert_same_bits(image.cpu().numpy(), pf.col2im(COLS, X.shape, 3, bias=[number] * 3))
+
+
+def test_a_graph_with_a_table_can_be_cloned_and_outlives_the_cache(torch, monkeypatch):
+    monkeypatch.setattr(cuda_memory, "_TABLES_KEPT", 1)
+    cols, out, stream = (
+        torch.from_numpy(COLS).cuda(),
+        torch.zeros(X.shape, device="cuda"),
+        torch.cuda.Stream(),
+    )
+    api, weights = core.driver(), random_values((3, 3), "float32", 77)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        core.check(api.cuStreamBeginCapture(stream.cuda_stream, mode))
+        pf.col2im(cols, X.shape, 3, weights=weights, out=out)
+        graph = core.check(api.cuStreamEndCapture(stream.cuda_stream))
+    clone = core.check(api.cuGraphInstantiate(core.check(api.cuGraphClone(graph)), 0))
+    for number in range(5):
+        pf.col2im(cols, X.shape, 3, weights=weights + number + 1).cpu()
+    core.check(api.cuGraphLaunch(clone, 0))
+    assert_same_bits(out.cpu().numpy(), pf.col2im(COLS, X.shape, 3, weights=weights))
+
+
+def test_a_call_on_another_thread_leaves_a_capture_whole(torch, monkeypatch):
+    monkeypatch.setattr(cuda_memory, "_TABLES_KEPT", 1)
+    cols, out, graph = (
+        torch.from_numpy(COLS).cuda(),
+        torch.zeros(X.shape, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
+        image = pf.col2im(cols, X.shape, 3, weights="hann")
+        for weights in (np.ones((3, 3)), "hann", "gaussian"):
+            pool.submit(pf.col2im, cols, X.shape, 3, weights=weights, out=out).result()
+        on_host = pool.submit(pf.im2col, X, 3, backend="cuda").result()
+    graph.replay()
+    assert_same_bits(image.cpu().numpy(), pf.col2im(COLS, X.shape, 3, weights="hann"))
+    assert_same_bits(out.cpu().numpy(), pf.col2im(COLS, X.shape, 3, weights="gaussian"))
+    assert_same_bits(on_host, COLS)
+
+
+def test_a_gpu_without_memory_pools(torch, monkeypatch, replan):
+    real = core.attribute
+    monkeypatch.setattr(core, "attribute", lambda device, name: "POOLS" not in name and real(device, name))
+    monkeypatch.setattr(cuda, "_runtime", functools.cache(cuda._Runtime))
+    monkeypatch.setattr(cuda_memory, "_TABLES_KEPT", 1)
+    cols, graph = torch.from_numpy(COLS).cuda(), torch.cuda.CUDAGraph()
+    assert_same_bits(pf.im2col(X, 3, backend="cuda"), COLS)
+    assert isinstance(cuda._runtime(Device("cuda", 0)).memory.allocator, cuda_memory.Heap)
+    images = [pf.col2im(cols, X.shape, 3, bias=[number] * 3) for number in range(3)]
+    with torch.cuda.graph(graph):
+        images.append(pf.col2im(cols, X.shape, 3, bias=[3] * 3))
+    graph.replay()
+    for number, image in enumerate(images):
+        assert_same_bits(image.cpu().numpy(), pf.col2im(COLS, X.shape, 3, bias=[number] * 3))
+
+
 def test_a_kernel_may_be_unloaded_during_a_capture(torch):
     x, graph = torch.from_numpy(X).cuda(), torch.cuda.CUDAGraph()
     runtime = cuda._runtime(Device("cuda", 0))
@@ -120,7 +208,7 @@ def test_events_are_used_only_between_different_streams(own, other, capturing, s
     api.cuStreamWaitEvent = lambda stream, event, flags: seen.append(f"wait {stream}") or (0,)
     form = Form((1,), (4,), X.dtype, Device("cuda", 0))
     views = Views(*(View(form, 0, None, stream=stream) for stream in (own, other)))
-    with mock.patch("patchfold.core.cuda.on", return_value=contextlib.nullcontext(api)):
+    with mock.patch.multiple(core, on=lambda device: contextlib.nullcontext(api), driver=lambda: api):
         with cuda._Runtime.queue(mock.Mock(device=form.device), views, "image"):
             seen.append("launch")
     assert seen == steps

@@ -5,6 +5,7 @@ from typing import Any
 import cupy
 
 from patchfold.core.dtypes import Array, DType
+from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Adapter
 from patchfold.core.view import MAX_ALIGNMENT, Device, Form, View
 
@@ -13,6 +14,8 @@ class CupyAdapter(Adapter):
     namespace = cupy
 
     def view(self, array: Any, name: str) -> View:
+        if cupy.cuda.runtime.is_hip:  # Its pointers would be taken for CUDA's.
+            raise BackendError(f"{name} is a CuPy array on ROCm, which no backend reaches; pass {name}.get()")
         address, ordinal = array.data.ptr, array.device.id
         form = Form(array.shape, array.strides, array.dtype, Device("cuda", ordinal), address % MAX_ALIGNMENT)
         return View(form, address, array, True, cupy.cuda.get_current_stream(ordinal).ptr)

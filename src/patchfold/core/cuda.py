@@ -72,13 +72,29 @@ def current_device() -> Device:
 
 @contextlib.contextmanager
 def on(device: Device) -> Iterator[Any]:
-    """The driver, with ``device`` current; the caller's own device is restored."""
+    """The driver, with ``device`` current; the caller's own device is restored.
+
+    While any thread captures a graph, allocating or unloading would end that capture, except in relaxed mode.
+    """
     api = driver()
     check(api.cuCtxPushCurrent(primary_context(device)))
+    _, mode = api.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
         yield api
     finally:
+        api.cuThreadExchangeStreamCaptureMode(mode)
         api.cuCtxPopCurrent()
+
+
+def attribute(device: Device, name: str) -> int:
+    api = driver()
+    which = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(api.cuDeviceGetAttribute(which, check(api.cuDeviceGet(device.key)))))
+
+
+def new_event() -> Any:
+    """One that orders streams, and keeps no time."""
+    return check(driver().cuEventCreate(int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)))
 
 
 def allocated(returned: tuple[Any, ...], size: int, device: Device) -> int:

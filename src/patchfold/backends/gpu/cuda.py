@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from patchfold.backends.gpu import cuda_shortcut, dialects, nvrtc
+from patchfold.backends.gpu import cuda_memory, cuda_shortcut, dialects, nvrtc
 from patchfold.backends.gpu.jobs import Job
 from patchfold.backends.gpu.launch import Launch, Pointer, Queue, Runtime
 from patchfold.core import cuda
@@ -18,10 +18,7 @@ from patchfold.core.problem import Problem, Views
 from patchfold.core.protocols import Shortcut, Status
 from patchfold.core.view import HOST, Device, View
 
-# What stays reserved for copies of host arrays, such as weights: the least that the driver maps.
-_POOL_BYTES = 32 * 2**20
-
-# A CUDA graph refers to its kernels and to the host memory that it copies from, for as long as it likes.
+# A CUDA graph refers to its kernels and tables for as long as it likes.
 _captured: dict[int, Any] = {}
 
 
@@ -76,17 +73,7 @@ class _Kernel:
 
 def _unload(device: Device, module: Any) -> None:
     with contextlib.suppress(BackendError), cuda.on(device) as api:  # A forked child has no context.
-        # This may run in the middle of a graph's capture, which forbids it in any other mode.
-        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        previous = check(api.cuThreadExchangeStreamCaptureMode(relaxed))
         api.cuModuleUnload(module)
-        api.cuThreadExchangeStreamCaptureMode(previous)
-
-
-def _attribute(handle: Any, name: str) -> int:
-    api = cuda.driver()
-    attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(check(api.cuDeviceGetAttribute(attribute, handle)))
 
 
 class _Runtime(Runtime):
@@ -95,24 +82,15 @@ class _Runtime(Runtime):
     def __init__(self, device: Device) -> None:
         api, self.device = cuda.driver(), device
         handle = check(api.cuDeviceGet(device.key))
-        major, minor = (_attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        major, minor = (cuda.attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
         self.obstacle = nvrtc.obstacle(self.architecture, cuda.driver_version())
         model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         self.name = f"{device} {model} (sm_{self.architecture})"
 
     @functools.cached_property
-    def pool(self) -> Any:
-        """The device's own pool hands its memory back at every synchronisation, and is slow to get more."""
-        api, properties = cuda.driver(), cuda.driver().CUmemPoolProps()
-        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self.device.key
-        pool, kept = check(api.cuMemPoolCreate(properties)), api.cuuint64_t(_POOL_BYTES)
-        check(
-            api.cuMemPoolSetAttribute(pool, api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept)
-        )
-        return pool
+    def memory(self) -> cuda_memory.Memory:
+        return cuda_memory.Memory(self.device)
 
     def compile(self, source: str) -> _Kernel:
         return _Kernel(self.device, nvrtc.binary(source, self.architecture))
@@ -120,8 +98,10 @@ class _Runtime(Runtime):
     @contextlib.contextmanager
     def queue(self, views: Views, source: str) -> Iterator[Queue]:
         with cuda.on(self.device) as api:
-            queue = _Queue(api, self.device, getattr(views, source))
-            others = () if queue.capturing else _other_streams(views, queue.stream)
+            queue = _Queue(api, self, getattr(views, source))
+            others = _other_streams(views, queue.stream)
+            if others and queue.is_capturing():
+                others = set()
             try:
                 for other in others:
                     _order(api, other, queue.stream)
@@ -129,8 +109,7 @@ class _Runtime(Runtime):
                 for other in others:
                     _order(api, queue.stream, other)
             finally:
-                for address in queue.allocated:
-                    api.cuMemFreeAsync(address, queue.stream)
+                queue.close()
 
 
 _runtime = functools.cache(_Runtime)
@@ -144,7 +123,7 @@ def _other_streams(views: Views, own: int) -> set[int]:
 
 def _order(api: Any, first: int, second: int) -> None:
     """Later work on the second stream waits for what is on the first now. The host does not."""
-    event = check(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+    event = cuda.new_event()
     try:
         check(api.cuEventRecord(event, first))
         check(api.cuStreamWaitEvent(second, event, 0))
@@ -153,33 +132,43 @@ def _order(api: Any, first: int, second: int) -> None:
 
 
 class _Queue(Queue):
-    def __init__(self, api: Any, device: Device, source: View) -> None:
-        self.api, self.device, self.stream = api, device, source.stream or 0
-        self.allocated: list[int] = []
-        self.capturing = bool(self.stream and check(api.cuStreamIsCapturing(self.stream)))
+    def __init__(self, api: Any, runtime: _Runtime, source: View) -> None:
+        self.api, self.runtime, self.stream = api, runtime, source.stream or 0
         self.outlasts_call = source.form.device != HOST
+        self.allocated: list[int] = []
+        self.tables: list[cuda_memory.Table] = []
+        self.kernels: list[_Kernel] = []
+
+    def is_capturing(self) -> bool:
+        return bool(self.stream and check(self.api.cuStreamIsCapturing(self.stream)))
 
     def allocate(self, size: int, content: Array | None) -> Pointer:
-        if self.capturing:  # The graph owns the memory.
-            returned = self.api.cuMemAllocAsync(max(size, 1), self.stream)
-        else:
-            returned = self.api.cuMemAllocFromPoolAsync(max(size, 1), _runtime(self.device).pool, self.stream)
-        address = cuda.allocated(returned, size, self.device)
+        if content is not None and self.outlasts_call:  # Beside arrays on the device, it is only read.
+            return self.table(content)
+        address = self.runtime.memory.allocator.allocate(size, self.stream)
         self.allocated.append(address)
         if content is not None and size:
-            if self.outlasts_call:  # Pinned memory would be read later, when the caller may have changed it.
-                content = content.copy()
-            if self.capturing:
-                _captured[id(content)] = content
             check(self.api.cuMemcpyHtoDAsync(address, content.ctypes.data, size, self.stream))
         return Pointer(None, address)
 
+    def table(self, content: Array, constant: bool = False) -> Pointer:
+        self.tables.append(self.runtime.memory.table(content, constant))
+        return Pointer(None, self.tables[-1].address)
+
+    def close(self) -> None:
+        for address in self.allocated:
+            self.runtime.memory.allocator.free(address, self.stream)
+        if self.is_capturing():  # Asked anew: a stream joins the capture of one that it waits for.
+            _captured.update((id(each), each) for each in (*self.kernels, *self.tables))
+        else:
+            for table in self.tables:
+                table.mark_read(self.stream)
+
     def download(self, pointer: Pointer, target: Array) -> None:
-        cuda.download(self.device, pointer.offset, target, self.stream)
+        cuda.download(self.runtime.device, pointer.offset, target, self.stream)
 
     def launch(self, kernel: Any, job: Job, pointers: Sequence[Pointer | None], numbers: Array) -> None:
-        if self.capturing:
-            _captured[id(kernel)] = kernel
+        self.kernels.append(kernel)
         # The arguments, followed by the table of their addresses that the driver asks for.
         addresses = [pointer.offset for pointer in pointers if pointer is not None]
         block = (ctypes.c_uint64 * (2 * len(addresses) + 1))()

@@ -41,6 +41,10 @@ class Queue(ABC):
     @abstractmethod
     def allocate(self, size: int, content: Array | None) -> Pointer: ...
 
+    def table(self, content: Array, constant: bool = False) -> Pointer:
+        """Contiguous host values that kernels only read. Nobody ever writes to ``constant`` ones."""
+        return self.allocate(content.nbytes, content)
+
     @abstractmethod
     def download(self, pointer: Pointer, target: Array) -> None:
         """Returns when the bytes have arrived."""
@@ -158,9 +162,12 @@ class Launch:
             return None
         if transfer is None:
             return Pointer(view.buffer, view.address + operand.offset)
-        arithmetic = self.problem.arithmetic
-        is_read = name != self.result or (arithmetic is not None and arithmetic.accumulate)
-        buffer, offset = queue.allocate(transfer.size, transfer.outgoing(view) if is_read else None)
+        if name in ("weights", "bias"):
+            buffer, offset = queue.table(transfer.outgoing(view), constant=operand.taper)
+        else:
+            arithmetic = self.problem.arithmetic
+            is_read = name != self.result or (arithmetic is not None and arithmetic.accumulate)
+            buffer, offset = queue.allocate(transfer.size, transfer.outgoing(view) if is_read else None)
         return Pointer(buffer, offset + transfer.origin)
 
     def explain(self) -> str:
