@@ -51,7 +51,7 @@ def test_a_folder_that_cannot_be_made(folder):
     assert [builds(("a",)), builds(("a",))] == [True, True]
 
 
-@pytest.mark.parametrize("failing", ["tempfile.mkstemp", "pathlib.Path.replace"])
+@pytest.mark.parametrize("failing", ["pathlib.Path.touch", "pathlib.Path.replace"])
 def test_a_read_only_folder_is_still_read(folder, failing):
     builds(("a",))
     with mock.patch(failing, side_effect=PermissionError):  # Permission bits do not stop root.
@@ -59,11 +59,43 @@ def test_a_read_only_folder_is_still_read(folder, failing):
     assert len(list(folder.iterdir())) == 1
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="has no permission bits")
+@pytest.mark.parametrize(("umask", "others"), [(0o022, 0o055), (0o000, 0o055), (0o077, 0)])
+def test_others_may_read_if_the_umask_allows_but_never_write(folder, monkeypatch, umask, others):
+    monkeypatch.setenv("PATCHFOLD_CACHE_DIR", str(folder / "inner"))
+    previous = os.umask(umask)
+    try:
+        builds(("a",))
+    finally:
+        os.umask(previous)
+    paths = [folder, folder / "inner", *folder.glob("inner/*")]
+    assert [path.stat().st_mode & 0o077 for path in paths] == [others, others, others & 0o044]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for name, value in {"HOME": tmp_path, "USERPROFILE": tmp_path, "PATCHFOLD_CACHE_DIR": "~/k"}.items():
+        monkeypatch.setenv(name, str(value))
+    builds(("a",))
+    assert len(list(tmp_path.glob("k/*.kernel"))) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no passwd file")
+@pytest.mark.parametrize("chosen", ["", "~/k"])
+def test_a_user_without_a_home_folder_has_no_cache(tmp_path, monkeypatch, chosen):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATCHFOLD_CACHE_DIR", chosen)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with mock.patch("pwd.getpwuid", side_effect=KeyError):
+        assert [builds(("a",)), builds(("a",))] == [True, True]
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_pruning_keeps_the_newest(folder):
     builds(("old",))
     os.utime(next(folder.iterdir()), (0, 0))
     builds(("new",))
-    cache.prune(kept=1)
+    cache.prune(folder, kept=1)
     assert [builds(("new",)), builds(("old",))] == [False, True]
 
 

@@ -7,7 +7,6 @@ checksum over that name and the binary, then the binary, and is published by ren
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,31 +17,41 @@ _CHECKSUM_BYTES = 32
 _ENTRIES_KEPT = 8192
 # Listing a full folder takes longer than a compile, so only one new entry in 256 does it.
 _PRUNING_PREFIX = "00"
+# Others may read as far as the umask allows. Entries are executed, so whatever it allows, they may not write.
+_FOLDER_MODE, _ENTRY_MODE = 0o755, 0o644
 
 
-def directory() -> Path:
-    return Path(os.environ.get("PATCHFOLD_CACHE_DIR") or platformdirs.user_cache_dir("patchfold"))
+def directory() -> Path | None:
+    """None if it would be in the home folder, and the user has none."""
+    try:
+        chosen = os.environ.get("PATCHFOLD_CACHE_DIR") or platformdirs.user_cache_dir("patchfold")
+        return Path(chosen).expanduser()
+    except RuntimeError:
+        return None
 
 
 def compiled(key: tuple[str, ...], build: Callable[[], bytes]) -> bytes:
     """The binary stored under ``key``, or else ``build()``, stored if possible."""
+    folder = directory()
+    if folder is None:
+        return build()
     name = hashlib.sha256(repr(key).encode()).hexdigest()
     with contextlib.suppress(OSError):
-        entry = (directory() / f"{name}.kernel").read_bytes()
+        entry = (folder / f"{name}.kernel").read_bytes()
         checksum, binary = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         if checksum == _checksum(name, binary):
             return binary
     binary = build()
     with contextlib.suppress(OSError):
-        _publish(directory() / f"{name}.kernel", _checksum(name, binary) + binary)
+        _publish(folder / f"{name}.kernel", _checksum(name, binary) + binary)
         if name.startswith(_PRUNING_PREFIX):
-            prune()
+            prune(folder)
     return binary
 
 
-def prune(kept: int = _ENTRIES_KEPT) -> None:
+def prune(folder: Path, kept: int = _ENTRIES_KEPT) -> None:
     """Delete the oldest entries beyond ``kept``."""
-    entries = sorted(directory().glob("*.kernel"), key=lambda path: path.stat().st_mtime, reverse=True)
+    entries = sorted(folder.glob("*.kernel"), key=lambda path: path.stat().st_mtime, reverse=True)
     for path in entries[kept:]:
         path.unlink(missing_ok=True)
 
@@ -52,12 +61,13 @@ def _checksum(name: str, binary: bytes) -> bytes:
 
 
 def _publish(path: Path, content: bytes) -> None:
-    # Entries are executed, so nobody else may write them.
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(_FOLDER_MODE, exist_ok=True)
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.draft")
+    draft.touch(_ENTRY_MODE, exist_ok=False)
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        Path(draft).replace(path)
+        draft.write_bytes(content)
+        draft.replace(path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
