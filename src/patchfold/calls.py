@@ -6,6 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from patchfold import arrays, recipes
+from patchfold.backends import float_mode
 from patchfold.core import arithmetic as numerics
 from patchfold.core import coverage, dtypes, tables
 from patchfold.core.dtypes import Array, DType
@@ -90,6 +91,11 @@ def unfold(geometry: Geometry, x: Argument, pad_value: Any, out: Any, backend: A
 def pad_bytes(pad_mode: str, pad_value: Any, dtype: DType) -> bytes:
     if pad_mode != "constant" or (type(pad_value) is int and pad_value == 0):
         return bytes(dtype.itemsize)
+    return _encode_pad_value(pad_value, dtype)
+
+
+@float_mode.standard
+def _encode_pad_value(pad_value: Any, dtype: DType) -> bytes:
     return dtypes.encode_element(dtypes.parse_number(pad_value, "pad_value"), dtype, "pad_value")
 
 
@@ -202,6 +208,7 @@ def _table(values: Any, name: str, cols: View) -> Argument:
     return table
 
 
+@float_mode.standard
 def _weights(weights: Any, geometry: Geometry, cols: View, accumulator: DType) -> Argument:
     if isinstance(weights, str):
         return argument(numerics.taper(weights, geometry.kernel, accumulator), "weights")
@@ -221,6 +228,7 @@ def _is_fractional(bias: Argument) -> bool:
     return not (dtypes.is_integer(bias.view.form.dtype) or numerics.is_whole(bias.adapter.to_host(bias.view)))
 
 
+@float_mode.standard
 def _as_operand(view: View, accumulator: DType) -> View:
     """Kernels convert a table on a GPU as they read it; one on the host is converted here."""
     if view.form.device != HOST:

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from patchfold import backends
+from patchfold.backends import float_mode
 from patchfold.core import arithmetic as numerics
 from patchfold.core import coverage, dtypes, lowering, options
 from patchfold.core.arithmetic import Arithmetic
@@ -70,6 +71,7 @@ def fold_types(
     return FoldTypes(result, arithmetic)
 
 
+@float_mode.standard
 def with_fill(arithmetic: Arithmetic, fill: float | None, result: DType) -> Arithmetic:
     if not fill:
         return arithmetic
@@ -146,6 +148,7 @@ def check_writable(out: Form) -> None:
         )
 
 
+@float_mode.standard  # Python computes a kernel's constants.
 def _prepared(problems: list[Problem], backend: Any, device: Device) -> Recipe:
     name = backends.choose(backend, device)
     return Recipe(name, tuple(backends.load(name).prepare(problem) for problem in problems))

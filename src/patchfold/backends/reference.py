@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from patchfold.backends import float_mode
 from patchfold.core import dtypes
 from patchfold.core.arithmetic import Arithmetic
 from patchfold.core.dtypes import Array, DType
@@ -71,6 +72,7 @@ def _im2col(problem: Problem, image: Array, cols: Array) -> None:
         cols[entries] = padded[places]
 
 
+@float_mode.standard
 def _col2im(
     problem: Problem,
     arithmetic: Arithmetic,

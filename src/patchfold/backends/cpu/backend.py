@@ -10,7 +10,7 @@ import numpy as np
 
 from patchfold.backends.codegen import late
 from patchfold.backends.codegen.values import I64
-from patchfold.backends.cpu import jit, target, threads
+from patchfold.backends.cpu import controls, jit, target, threads
 from patchfold.backends.cpu.builder import VectorBuilder
 from patchfold.backends.cpu.frame import Frame, Job
 from patchfold.backends.cpu.planning import choice
@@ -44,8 +44,7 @@ def status() -> Status:
     except BackendError as error:
         return Status(False, str(error))
     version = ".".join(map(str, llvm.llvm_version_info))
-    vectors = f"{8 * chosen.vector_bytes}-bit vectors"
-    return Status(True, f"{chosen.cpu}, {vectors}, {threads.get_num_threads()} thread(s), LLVM {version}")
+    return Status(True, f"{chosen.cpu}, {8 * chosen.vector_bytes}-bit vectors, LLVM {version}")
 
 
 def prepare(problem: Problem) -> Launch:
@@ -58,7 +57,8 @@ def prepare(problem: Problem) -> Launch:
 def generate(template: Any, chosen: Target) -> str:
     b = VectorBuilder(chosen, len(Frame._fields))
     frame = Frame.of(b)
-    late.bind(template, lambda position, _: b.load(frame.late + 8 * position, I64)).emit(b, frame)
+    with controls.standard(b):
+        late.bind(template, lambda position, _: b.load(frame.late + 8 * position, I64)).emit(b, frame)
     return b.finish()
 
 

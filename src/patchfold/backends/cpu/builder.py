@@ -279,9 +279,23 @@ class VectorBuilder(Builder):
         pointer = self._pointer(address, _type(I64))
         return Value(self, self.code.atomic_rmw("add", pointer, self.value(amount).handle, "monotonic"), I64)
 
+    def float_controls(self) -> Value:
+        """The register that says how this thread rounds, and whether it flushes subnormals."""
+        if not self.target.is_x86:
+            return Value(self, self._call("llvm.aarch64.get.fpcr", _type(I64)), I64)
+        slot = self.variable(self.constant(0, U32))
+        self._call("llvm.x86.sse.stmxcsr", ir.VoidType(), slot.slot)
+        return slot.get().to(I64)
+
+    def set_float_controls(self, controls: Value) -> None:
+        if self.target.is_x86:
+            self._call("llvm.x86.sse.ldmxcsr", ir.VoidType(), self.variable(controls.to(U32)).slot)
+        else:
+            self._call("llvm.aarch64.set.fpcr", ir.VoidType(), controls.handle)
+
     def fence(self) -> None:
         """Make streamed stores visible to other threads."""
-        if self.target.triple.startswith("x86"):
+        if self.target.is_x86:
             self._call("llvm.x86.sse.sfence", ir.VoidType())
         else:
             self.code.fence("seq_cst")

@@ -22,6 +22,10 @@ class Target(NamedTuple):
     vector_bytes: int
     converts_halves: bool
 
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
 
 def x86(level: str, triple: str = "x86_64-unknown-linux-gnu") -> Target:
     return Target(
