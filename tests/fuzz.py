@@ -92,7 +92,10 @@ def record_kernels(backend):
 
 
 def serve(pipe, flags, deadline, prepare):
-    """A worker. It answers a batch with an outcome for each member, and stops at the deadline."""
+    """A worker. It answers a batch with an outcome for each member, and stops at the deadline.
+
+    If a case crashes or hangs, it prints its stack and ends.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.enable()
     prepare()
@@ -104,7 +107,7 @@ def serve(pipe, flags, deadline, prepare):
                 if time.time() > deadline:
                     pipe.send(None)
                     return
-                signal.alarm(_HUNG_SECONDS)
+                faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
                 outcome = attempt(family, index, flags.backend)
                 pipe.send(outcome._replace(kernels=tuple(kernels)))
                 kernels.clear()
@@ -135,10 +138,8 @@ class Worker:
         except (EOFError, ConnectionError):
             self.process.join()
             code = self.process.exitcode
-            how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"status {code}"
-            outcome = Outcome(
-                "crashed", f"no answer in {_HUNG_SECONDS} s" if -code == signal.SIGALRM else how
-            )
+            how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"status {code:#x}"
+            outcome = Outcome("crashed", how)
         return f"{family}.{members[0]}", outcome
 
     def stop(self):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -12,13 +13,16 @@ import types
 
 import numpy as np
 import pytest
+from llvmlite import ir
 from support.cases import random_values
 from support.memory import assert_same_bits
 
 import patchfold as pf
 from patchfold import calls
+from patchfold.backends.codegen.values import I64, Value
 from patchfold.backends.cpu import backend as cpu
-from patchfold.backends.cpu import threads
+from patchfold.backends.cpu import jit, target, threads
+from patchfold.backends.cpu.builder import VectorBuilder
 
 X = random_values((8, 16, 64, 64), "float32")  # Large enough for threads.
 PLAN = pf.plan(X.shape, 3, padding=1)
@@ -40,12 +44,43 @@ def test_every_thread_count_gives_the_same_bits(replan, expected, count):
     assert_same_bits(round_trip(), expected)
 
 
+@pytest.mark.parametrize(
+    ("openmp", "files", "count"),
+    [
+        ("", {}, 8),
+        ("1", {}, 1),
+        (" 3,2", {}, 3),
+        ("64", {}, 8),
+        ("0", {}, 8),
+        ("many", {}, 8),
+        ("", {"cpu.max": "250000 100000"}, 3),
+        ("", {"cpu.max": "10000 100000"}, 1),
+        ("", {"cpu.max": "max 100000"}, 8),
+        ("", {"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "50000"}, 2),
+        ("", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ("4", {"cpu.max": "200000 100000"}, 2),
+    ],
+)
+def test_openmp_and_a_quota_limit_the_default_count(openmp, files, count, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    for name, value in {"_CGROUP": tmp_path, "_quota": threads._quota.__wrapped__, "_chosen": None}.items():
+        monkeypatch.setattr(threads, name, value)
+    assert pf.get_num_threads() == count
+    pf.set_num_threads(12)
+    assert pf.get_num_threads() == 12
+
+
 def test_concurrent_callers(replan, expected):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for result in pool.map(round_trip, range(32)):
             assert_same_bits(result, expected)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_works_after_the_pool_was_used(replan, expected):
     pf.set_num_threads(2)
@@ -74,6 +109,7 @@ def test_an_interrupt_while_a_worker_starts_still_waits_for_it(monkeypatch):
     assert finished
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="has no timer signal")
 def test_an_interrupt_ends_a_long_call_and_the_next_one_works(replan, expected):
     pf.set_num_threads(2)
     plan = pf.plan((4096, 4096), 300)
@@ -137,6 +173,17 @@ def test_an_unknown_level_is_reported(replan, monkeypatch):
         PLAN.im2col(X)
 
 
+def test_a_kernel_with_a_large_stack_frame_loads():
+    """On Windows, a frame of more than a page calls the system to extend the stack."""
+    b = VectorBuilder(target.native(), 1)
+    frame = b.prologue.alloca(ir.IntType(8), 2**16)
+    b.store(b.parameters[0], Value(b, b.code.ptrtoint(frame, ir.IntType(64)), I64))
+    kernel, address = jit.Function(b.finish(), b.target, 1), np.zeros(1, np.int64)
+    kernel.call(address.ctypes.data)
+    assert address[0] > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux puts mappings")
 def test_kernels_load_into_a_scattered_address_space():
     """GPU drivers leave small holes gigabytes apart, and a kernel's code and constants must not take two."""
     program = """if True:

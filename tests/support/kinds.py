@@ -17,11 +17,15 @@ from support import memory
 _OPTIONAL_IN_CI = ("cuda",)
 
 
+def _required():
+    """The backends whose tests fail instead of being skipped. `cpu` needs nothing, so it is always one."""
+    return set(backends.BACKENDS) - set(_OPTIONAL_IN_CI) if os.environ.get("CI") else {"cpu"}
+
+
 def require(backend):
     status = backends.load(backend).status()
     if not status.available:
-        in_ci = os.environ.get("CI") and backend not in _OPTIONAL_IN_CI
-        (pytest.fail if in_ci else pytest.skip)(f"{backend}: {status.detail}")
+        (pytest.fail if backend in _required() else pytest.skip)(f"{backend}: {status.detail}")
     return backend
 
 

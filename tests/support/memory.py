@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -35,11 +36,18 @@ def guarded(content, at_end, alignment=1):
     size = -(-max(content.size, 1) // page) * page
     pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for start in (0, page + size):
-        address = ctypes.c_void_p(pages.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        _forbid(ctypes.c_void_p(pages.ctypes.data + start), ctypes.c_size_t(page))
     start = page + (size - content.size) // alignment * alignment * at_end
     pages[start : start + content.size] = content
     return pages[start : start + content.size]
+
+
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, previous = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(previous))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
 
 
 def guarded_array(values, at_end):

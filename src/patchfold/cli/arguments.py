@@ -62,7 +62,7 @@ def _bench(command: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help=f"all, none, or any of {', '.join(PEERS)} (eager, or numpy)",
     )
-    add("--threads", type=_positive(int), help="for patchfold and PyTorch alike (all cores)")
+    add("--threads", type=_positive(int), help="for patchfold and PyTorch alike (as in `patchfold info`)")
     add("--rounds", type=_positive(int), default=9, help="timings that each median is taken of (%(default)s)")
     add("--json", type=Path, metavar="FILE", help="write every figure here")
     add("--chart", type=Path, metavar="FILE", help="draw a chart here, as PNG, SVG or PDF")

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -24,6 +25,10 @@ _TUNING = {
     "loop_interleaving": False,
 }
 _SPEED_LEVEL = 2
+# JITLink maps a kernel as one block. Windows has only the older linker, which maps code and constants
+# separately. They may land over 2 GB apart, so there a kernel must use whole 64-bit addresses.
+_JIT_LINK = sys.platform != "win32"
+_CODE_MODEL = "small" if _JIT_LINK else "large"
 # A linker takes 150 kB, and keeps 8 kB of every kernel that it has loaded. So new ones take over.
 _LOADS_PER_LINKER = 32
 
@@ -39,7 +44,12 @@ class Function:
     """Loaded machine code, unloaded with this object. ``call`` takes 64-bit ints and releases the GIL."""
 
     def __init__(self, source: str, target: Target, parameters: int) -> None:
-        key = ("llvm", str(llvm.llvm_version_info), repr((target, _TUNING, _SPEED_LEVEL)), source)
+        key = (
+            "llvm",
+            str(llvm.llvm_version_info),
+            repr((target, _TUNING, _SPEED_LEVEL, _CODE_MODEL)),
+            source,
+        )
         binary = cache.compiled(key, lambda: compile_object(source, target))
         library = llvm.JITLibraryBuilder().add_object_img(binary).export_symbol(ENTRY)
         with _lock:
@@ -106,7 +116,7 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=_SPEED_LEVEL, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=_SPEED_LEVEL, reloc="pic", codemodel=_CODE_MODEL
     )
 
 
@@ -115,6 +125,4 @@ def _linker(_generation: int) -> Any:
     """LLVM frees an earlier one when the last of its kernels is unloaded."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # JITLink maps a kernel as one block. The older linker maps code and constants separately, and aborts if
-    # they land over 2 GB apart, as they do among the mappings of a GPU driver.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=_JIT_LINK)

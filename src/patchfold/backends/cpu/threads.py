@@ -1,8 +1,11 @@
 """The worker threads, shared by all callers."""
 
+import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, SupportsIndex
 
 from patchfold.core.options import parse_int
@@ -12,6 +15,9 @@ if TYPE_CHECKING:
 
 # More than any machine has; the pool starts only the threads that calls ask for.
 _THREAD_LIMIT = 2**12
+# Where cgroups of version 2 and 1 show a container the microseconds that it may run, and the period.
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 _chosen: int | None = None
 _pool: "ThreadPoolExecutor | None" = None
@@ -25,10 +31,30 @@ def set_num_threads(n: SupportsIndex) -> None:
 
 
 def get_num_threads() -> int:
-    """The count given to `set_num_threads`, or else the number of cores that this process may use."""
+    """The count given to `set_num_threads`, or else the number of cores that this process may use.
+
+    Its affinity, a container's CPU quota and ``OMP_NUM_THREADS`` each limit that number.
+    """
     if _chosen is not None:
         return _chosen
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(limit for limit in (cores, _quota(), _openmp_count()) if limit > 0)
+
+
+@functools.cache
+def _quota() -> int:
+    """The cores' worth of time that the container may use, rounded up; 0 if it has no limit."""
+    for names in _QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1 in version 1.
+            allowed, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
+            return -(-allowed // period) if allowed > 0 else 0
+    return 0
+
+
+def _openmp_count() -> int:
+    """OpenMP takes a count for each level of nesting, and ignores what is not a positive number."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else 0
 
 
 def share(work: Callable[[], None], cancel: Callable[[], None], threads: int) -> None:
