@@ -2,9 +2,12 @@ import itertools
 import json
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+import pyvips
+import tifffile
 from PIL import Image
 from support import kinds
 
@@ -75,8 +78,52 @@ def test_the_demo_reads_a_users_picture(name, capsys):
     assert denoised > noisy + 5
     with Image.open("result.png") as picture:
         assert (picture.size, picture.mode) == ((192, 80), mode)
-    shown = photos.read("result.png").colours[:, 96:].mean(axis=-1)
+    shown = photos.read(Path("result.png")).colours[:, 96:].mean(axis=-1)
     assert np.corrcoef(shown.ravel(), np.asarray(crop().convert("L")).ravel())[0, 1] > 0.95
+
+
+def twelve_bits():
+    """Colours from 0 to 4095, with detail in the lowest bits."""
+    return np.linspace(0, 4095, 20 * 30 * 3).astype(np.uint16).reshape(20, 30, 3)
+
+
+def write_png(name, pixels):
+    Path(name).write_bytes(pyvips.Image.new_from_array(pixels).copy(interpretation="rgb16").pngsave_buffer())
+
+
+DEEP = {
+    "twelve[1].png": write_png,
+    "alpha.png": lambda name, rgb: write_png(name, np.dstack([rgb, np.full_like(rgb[..., 0], 65535)])),
+    "twelve.tif": tifffile.imwrite,
+    "planar.tif": lambda name, rgb: tifffile.imwrite(
+        name, rgb.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"
+    ),
+    "float.tif": lambda name, rgb: tifffile.imwrite(name, rgb / np.float32(4095), photometric="rgb"),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_colour_keeps_its_depth(name):
+    DEEP[name](name, twelve_bits())
+    photo = photos.read(Path(name))
+    np.testing.assert_allclose(photo.colours * 4095, twelve_bits(), atol=0.01)
+    photos.write_side_by_side(Path("copy.png"), [photo.colours], photo)
+    copy = photos.read(Path("copy.png"))
+    np.testing.assert_allclose(copy.colours * 4095, twelve_bits(), atol=0.1)
+    assert np.all(copy.alpha == 1) if name == "alpha.png" else copy.alpha is None
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(np.uint8, 255), (np.uint16, 4095)])
+def test_a_tiff_in_which_zero_is_white(dtype, most):
+    tifffile.imwrite("ink.tif", np.array([[0, most]], dtype), photometric="miniswhite")
+    assert photos.read(Path("ink.tif")).colours.ravel().tolist() == [1, 0]
+
+
+def test_a_photograph_is_turned_upright():
+    tags = Image.Exif()
+    tags[0x0112] = 6  # Orientation: a quarter turn
+    crop().save("turned.jpg", exif=tags)
+    assert photos.read(Path("turned.jpg")).colours.shape == (96, 80, 3)
 
 
 def test_the_demo_takes_a_picture_smaller_than_a_patch():
@@ -95,7 +142,11 @@ def test_bands_leave_no_seams(monkeypatch):
     ("command", "message"),
     [
         ("demo missing.png", "missing.png cannot be read: No such file"),
-        ("demo notes.txt", "not an image"),
+        ("demo notes.txt", "not in a known format"),
+        ("demo stack.tif", "a stack of 20 images"),
+        ("demo bands.tif", "has 6 channels"),
+        ("demo nan.tif", "NaN"),
+        ("demo cut.tif", "cut.tif cannot be read"),
         ("demo cut.png", "cut.png cannot be read"),
         ("demo whole.png -o whole.png", "the photograph itself"),
         ("demo -o nowhere/out.png", "no folder nowhere"),
@@ -113,6 +164,11 @@ def test_bands_leave_no_seams(monkeypatch):
 def test_bad_commands_say_why_and_write_nothing(command, message, capsys, tmp_path):
     crop().save("whole.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:2000])
+    tifffile.imwrite("stack.tif", twelve_bits(), photometric="minisblack")
+    tifffile.imwrite("bands.tif", np.tile(twelve_bits(), 2), photometric="minisblack", planarconfig="contig")
+    tifffile.imwrite("nan.tif", np.full((2, 2), np.nan, np.float32))
+    tifffile.imwrite("cut.tif", twelve_bits())
+    (tmp_path / "cut.tif").write_bytes((tmp_path / "cut.tif").read_bytes()[:2000])
     (tmp_path / "notes.txt").write_text("no picture")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert main(command.split()) == 1

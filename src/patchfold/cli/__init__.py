@@ -8,7 +8,7 @@ import patchfold as pf
 from patchfold.cli import arguments
 
 # What the [cli] extra installs, by the names they are imported as.
-_EXTRA = ("PIL", "matplotlib", "rich")
+_EXTRA = ("pyvips", "matplotlib", "rich")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

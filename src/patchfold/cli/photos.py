@@ -4,16 +4,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+import pyvips
 
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import PatchfoldError
+
+# The colour models, in libvips's words, that are not grey or RGB already.
+_CONVERTED = ("cmyk", "labq", "labs", "lab", "xyz")
 
 
 class Photo(NamedTuple):
     colours: Array  # (height, width, 1 or 3), float32
     alpha: Array | None  # (height, width, 1)
-    deep: bool  # grey with more than 8 bits
+    deep: bool  # it has more than 8 bits
 
 
 def sample() -> Path:
@@ -24,33 +27,45 @@ def sample() -> Path:
 
 
 def read(path: Path) -> Photo:
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except UnidentifiedImageError:
-        raise PatchfoldError(
-            f"{path} is not an image that Pillow can read; pass a PNG, JPEG or TIFF"
-        ) from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise PatchfoldError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if image.mode.startswith(("I", "F")):
-        return Photo(_normalised(np.asarray(image), path)[..., None], None, deep=True)
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    pixels = (
-        np.atleast_3d(np.asarray(image.convert(mode + "A" * image.has_transparency_data), np.float32)) / 255
-    )
-    return Photo(
-        pixels[..., : len(mode)], pixels[..., -1:] if image.has_transparency_data else None, deep=False
-    )
-
-
-def _normalised(grey: Array, path: Path) -> Array:
-    """Deep files rarely fill their type, as with 12-bit sensors, so their own extremes are full scale."""
-    values = grey.astype(np.float64)
-    if not np.isfinite(values).all():
+    pixels = _decoded(path)
+    channels = pixels.shape[-1]
+    if channels > 4:
+        raise PatchfoldError(f"{path} has {channels} channels; save one or three of them as a file to pass")
+    if not np.isfinite(pixels).all():
         raise PatchfoldError(f"{path} holds NaN or infinite pixels; replace them with numbers")
-    low = min(values.min(), 0)
-    scaled: Array = ((values - low) / ((values.max() - low) or 1)).astype(np.float32)
+    colours, alpha = np.split(pixels, [3 if channels > 2 else 1], axis=-1)
+    opaque = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+    deep = pixels.dtype != np.uint8
+    return Photo(
+        _stretched(colours) if deep else colours / np.float32(255),
+        alpha / np.float32(opaque) if alpha.size else None,
+        deep,
+    )
+
+
+def _decoded(path: Path) -> Array:
+    """The upright (height, width, channels) pixels, at the file's own depth."""
+    try:
+        # Given a name, libvips would take square brackets in it for options.
+        image = pyvips.Image.new_from_buffer(path.read_bytes(), "", fail_on="error")
+        if (pages := image.get_n_pages()) > 1:
+            raise PatchfoldError(f"{path} is a stack of {pages} images; save one of them as a file to pass")
+        if image.interpretation in _CONVERTED:
+            image = image.colourspace("srgb")
+        image = image.autorot()
+        pixels: Array = image.numpy().reshape(image.height, image.width, image.bands)
+    except OSError as error:
+        raise PatchfoldError(f"{path} cannot be read: {error.strerror}") from None
+    except pyvips.Error as error:
+        cause = error.detail.strip().rpartition("\n")[2].partition(": ")[2] or error.message
+        raise PatchfoldError(f"{path} cannot be read: {cause}; pass a whole PNG, JPEG or TIFF") from None
+    return pixels
+
+
+def _stretched(colours: Array) -> Array:
+    """Deep files rarely fill their type, as with 12-bit sensors, so their own extremes are full scale."""
+    values = colours.astype(np.float64)
+    scaled: Array = ((values - values.min()) / (np.ptp(values) or 1)).astype(np.float32)
     return scaled
 
 
@@ -58,4 +73,4 @@ def write_side_by_side(path: Path, panels: list[Array], like: Photo) -> None:
     pixels = np.hstack([panel if like.alpha is None else np.dstack([panel, like.alpha]) for panel in panels])
     dtype = np.uint16 if like.deep else np.uint8
     whole = np.rint(pixels.clip(0, 1) * np.iinfo(dtype).max).astype(dtype)
-    Image.fromarray(whole[..., 0] if whole.shape[-1] == 1 else whole).save(path, "PNG")
+    path.write_bytes(pyvips.Image.new_from_array(whole, interpretation="auto").pngsave_buffer())
