@@ -314,7 +314,9 @@ def test_schedule_with_the_whole_epilogue(name):
                 random_values(plan.shape, ml_dtypes.bfloat16),
             )
             check(
-                lambda *args, plan=plan, options=options, **more: plan.col2im(*args, **options, **more),
+                lambda *args, plan=plan, options=options, **more: plan.col2im(
+                    *args, **options, fill=0, **more
+                ),
                 cols,
                 old,
             )
@@ -361,7 +363,7 @@ def test_rows_of_few_windows(level, dtype, reduce, kernel, stride, padding):
             plan = pf.plan((2, 2, 19, width), (2, kernel), stride=(3, stride), padding=(1, padding))
             image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
             check(plan.im2col, image, cols)
-            check(functools.partial(plan.col2im, reduce=reduce), cols, image)
+            check(functools.partial(plan.col2im, reduce=reduce, fill=0), cols, image)
     rows = [each.axes[-1].shape.windows for each in schedules if named("FoldTiles")(each)]
     assert [isinstance(count, late.Late) for count in rows[-4:]] == [False, False, True, True]
 
@@ -387,7 +389,7 @@ def test_flat_windows_with_gaps_and_overlaps(level, dtype, options, kernel, stri
     for tile in (2**16, 1500):
         with forced(FLAT._replace(tile=tile, poor_tile=10**6)) as schedules:
             check(plan.im2col, image, cols)
-            check(functools.partial(plan.col2im, **options), cols, image)
+            check(functools.partial(plan.col2im, **options, fill=0), cols, image)
         assert named("FoldPhases")(schedules[-1])
 
 
@@ -417,7 +419,7 @@ def test_a_kernel_of_one_column_still_goes_along_the_rows(channels, options, str
     image, cols = random_values(shape, "float32", 1), random_values(plan.cols_shape, "float32", 2)
     with forced(SMALL) as schedules:
         check(plan.im2col, image, cols)
-        check(functools.partial(plan.col2im, **fold), cols, image)
+        check(functools.partial(plan.col2im, **fold, fill=0), cols, image)
     assert schedules[-1].row_axis == 1
 
 
@@ -430,7 +432,7 @@ def test_tiny_lone_runs_are_staged(dtype, fold, kernel, stride, padding):
     plan = pf.plan((2, 5, 9, 203), kernel, stride=stride, padding=padding, **ROWS)
     cols, old = random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype)
     with forced(SMALL) as schedules:
-        check(functools.partial(plan.col2im, **fold), cols, old)
+        check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
     assert named("FoldTiles", staging=True, alone=True)(schedules[-1])
 
 
@@ -481,7 +483,7 @@ def test_means_of_bytes_by_halving_round_ties_to_even(level, rank, dtype):
     extremes = (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     cols[: 3**rank], cols[3**rank : 2 * 3**rank] = extremes
     with forced(SMALL) as schedules:
-        check(functools.partial(plan.col2im, reduce="mean"), cols, random_values(plan.shape, dtype))
+        check(functools.partial(plan.col2im, reduce="mean", fill=0), cols, random_values(plan.shape, dtype))
     assert schedules[-1].types.arithmetic.halvings == rank
 
 
@@ -544,7 +546,7 @@ def test_slices_that_nothing_reaches_are_cleared_apart(
             shape = (2, height, width, 70) if options is LAST else (2, 3, height, width)
             plan = pf.plan(shape, kernel, stride=stride, dilation=dilation, padding=padding, **options)
             cols, old = random_values(plan.cols_shape, dtype), random_values(shape, dtype)
-            check(functools.partial(plan.col2im, **fold), cols, old)
+            check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
     assert any(map(named("ClearGaps", streaming=True), schedules))
 
 
@@ -553,7 +555,7 @@ def test_slices_that_nothing_reaches_still_get_their_addends(fold):
     plan = pf.plan((3, 23, 35), (3, 3), stride=3, dilation=3)
     cols, old = random_values(plan.cols_shape, "float32"), random_values(plan.shape, "float32")
     with forced(SMALL._replace(cleared_slice=0)):
-        check(functools.partial(plan.col2im, **fold), cols, old)
+        check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
 
 
 def test_clearing_leaves_the_holes_of_a_strided_result_alone():
@@ -595,7 +597,7 @@ def test_random_calls_with_tiny_tiles(level):
         with forced(tuning):
             check(plan.im2col, random_values(case.shape, cols_type), cols)
             check(
-                lambda *args, **more: plan.col2im(*args, **options, **more),
+                lambda *args, **more: plan.col2im(*args, **options, fill=0, **more),
                 cols,
                 random_values(case.shape, image_type),
             )

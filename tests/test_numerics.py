@@ -149,7 +149,7 @@ def test_a_sum_of_narrow_integers_passes_32_bits(backend):
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_a_lone_negative_zero_is_added_to_zero(backend, dtype, reduce):
     cols = np.tile(np.array([-0.0, -1], dtype), (40, 1))
-    image = pf.col2im(cols, (119,), 2, stride=3, layout="rows", reduce=reduce, backend=backend)
+    image = pf.col2im(cols, (119,), 2, stride=3, layout="rows", reduce=reduce, fill=0, backend=backend)
     assert_same_bits(image, np.tile(np.array([0, -1, 0], dtype), 40)[:119])
 
 

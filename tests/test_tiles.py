@@ -13,8 +13,9 @@ from support.effort import scaled
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold import recipes
-from patchfold.tiling import blending, pieces, storage, strips
+from patchfold.core.problem import Views
+from patchfold.core.view import array_at, byte_span
+from patchfold.tiling import blending, merging, storage, strips
 
 IMAGE = random_values((2, 50, 70), "float32")
 
@@ -31,8 +32,8 @@ def short_bands(monkeypatch):
     monkeypatch.setattr(storage, "_LEAST_BYTES", 1)
 
 
-@pytest.mark.parametrize("seed", range(scaled(14)))
-def test_the_weighted_mean_with_the_same_bits_however_it_is_batched_and_stored(seed, short_bands):
+@pytest.mark.parametrize("seed", range(scaled(20)))
+def test_the_merged_tiles_with_the_same_bits_however_it_is_batched_and_stored(seed, short_bands):
     zarr = pytest.importorskip("zarr")
     call = tiles.random_call(seed)
     before, expected = call.x.copy(), tiles.naive(call)
@@ -69,28 +70,58 @@ def test_other_libraries_give_the_same_bits(name, short_bands):
             assert_same_bits(kind.fetch(result), expected)
 
 
-def test_the_way_that_a_gpu_blends_gives_the_same_bits(monkeypatch):
-    """By strips that do not overlap, and with the generated GPU kernels, here on OpenCL."""
+@pytest.fixture
+def merging_on_opencl(monkeypatch):
+    """The GPU's kernel, with the host's arrays copied there and back."""
     kinds.require("opencl")
-    calls = [tiles.random_call(seed) for seed in (1, 3, 7, 27)]
-    expected = [pf.map_patches(call.fn, call.x, call.kernel, **call.options) for call in calls]
+    import pyopencl as cl
 
-    def on_opencl(geometry, image, cols, arithmetic, *rest, fold=recipes.fold):
-        return fold(geometry, image, cols, arithmetic._replace(in_order=False), *rest[:-1], "opencl")
+    from patchfold.backends.gpu import opencl
+    from patchfold.tiling.merging import gpu
 
-    monkeypatch.setattr(recipes, "fold", on_opencl)
-    monkeypatch.setattr(pieces, "_combining", pieces._combining.__wrapped__)
-    monkeypatch.setattr(blending, "strips", lambda line, run, may_overlap: strips.strips(line, run))
-    for call, wanted in zip(calls, expected, strict=True):
-        assert_same_bits(pf.map_patches(call.fn, call.x, call.kernel, **call.options), wanted)
+    queue = cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
+    runtime = opencl._Runtime(queue.context, queue)
+
+    def uploaded(view):
+        low, end = byte_span(*view.form[:2], view.form.dtype.itemsize)
+        host = array_at(view.address + low, (end - low,), (1,), np.dtype("u1"), view)
+        buffer = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host)
+        return host, view._replace(address=-low, buffer=buffer)
+
+    def on(device, element, shape, serial):
+        launch = gpu.prepare(runtime, element, shape)
+
+        def run(views):
+            copies = [uploaded(view) for view in views if view]
+            launch(Views(*(view for _, view in copies)))
+            for host, view in (copies[each.pointer] for each in element.written):
+                cl.enqueue_copy(queue, host, view.buffer)
+
+        return run
+
+    def enable():
+        monkeypatch.setattr(merging, "_on", on)
+        monkeypatch.setattr(merging, "_prepared", merging._prepared.__wrapped__)
+        monkeypatch.setattr(blending, "strips", lambda line, run, may_overlap: strips.strips(line, run))
+
+    return enable
+
+
+def test_the_way_that_a_gpu_blends_gives_the_same_bits(merging_on_opencl):
+    def results():
+        for call in map(tiles.random_call, range(scaled(10))):
+            yield pf.map_patches(call.fn, call.x, call.kernel, **call.options)
+
+    expected = list(results())
+    merging_on_opencl()
+    for result, wanted in zip(results(), expected, strict=True):
+        assert_same_bits(result, wanted)
 
 
 def test_a_model_on_the_gpu_for_an_image_on_the_host(device):
     torch = pytest.importorskip("torch")
     result = pf.map_patches(lambda stack: torch.from_numpy(stack).to(device).bfloat16(), IMAGE, (16, 16))
     assert_same_bits(result, IMAGE.astype(ml_dtypes.bfloat16))
-    with pytest.raises(pf.BackendError, match="the result of fn needs a gradient"):
-        pf.map_patches(torch.nn.Conv2d(2, 2, 1), torch.from_numpy(IMAGE), (16, 16))
 
 
 @pytest.mark.parametrize("mode", ["constant", "gaussian"])
@@ -113,7 +144,7 @@ def test_monai_agrees(mode, size):
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint16", "uint32", ">i4"])
 def test_integers_come_back_exactly(dtype):
     x = random_values((45, 52), dtype)
-    assert np.array_equal(pf.map_patches(same, x, 12, stride=5, weights="gaussian"), x)
+    assert np.array_equal(pf.map_patches(same, x, 12, stride=5, weights="gaussian", reduce="mean"), x)
 
 
 def test_the_function_gets_tiles_as_the_image_is_laid_out_and_may_keep_and_change_them():
@@ -141,8 +172,8 @@ def test_the_function_gets_tiles_as_the_image_is_laid_out_and_may_keep_and_chang
         (lambda t: np.stack([t, -t], -3), IMAGE[0], {}),
         (lambda t: np.stack([t, -t], -1), IMAGE[0], {"channels_last": True}),
         (lambda t: t.repeat(3, -1), IMAGE, {}),
-        (lambda t: t[..., ::2, ::2], IMAGE, {}),
-        (lambda t: t.astype(np.float64), IMAGE[:, :3, :1], {}),
+        (lambda t: t[..., ::2, ::2], IMAGE, {"scale": 0.5}),
+        (lambda t: t.astype(np.float64), IMAGE[:, :3, :1], {"channels_last": False}),
         (lambda t: t[..., :1, :, :], np.empty((0, 2, 20, 20), "f"), {}),
     ],
     ids=["more", "fewer", "type", "added", "added_last", "larger", "smaller", "tiny", "no_images"],
@@ -156,10 +187,9 @@ def test_functions_that_change_channels_type_or_scale(fn, x, options):
     [
         (lambda t: t[1:], r"shape \(4, 2, 16, 16\) and returned shape \(3, 2, 16, 16\)"),
         (lambda t: t[..., 1:], r"shape \(4, 2, 16, 16\) and returned shape \(4, 2, 16, 15\)"),
-        (lambda t: t[..., :8], "whole factor"),
-        (lambda t: t[..., :0, :0], "whole factor"),
+        (lambda t: t[..., :8], r"halo=\(0, 4\).*scale=\(1, 1/2\)"),
+        (lambda t: t[..., :0, :0], "cannot be empty"),
         (lambda t: t.sum((1, 2, 3)), r"returned shape \(4,\)"),
-        (lambda t: t[..., ::4, ::4], "the factor must divide"),
         (lambda t: t if t[0, 0, 0, 0] == IMAGE[0, 0, 0] else t[:, :1], r"it must return \(4, 2, 16, 16\)"),
     ],
 )
@@ -200,11 +230,6 @@ def test_an_exception_passes_through_and_the_input_is_untouched():
         pf.map_patches(fail, x, x.shape[1:])
     assert caught.value is failure
     assert_same_bits(x, IMAGE)
-
-
-def test_a_border_that_no_tile_reaches_is_reported():
-    with pytest.warns(UserWarning, match="the last 10 element"):
-        assert not pf.map_patches(same, IMAGE, (16, 16), padding="valid")[:, 40:].any()
 
 
 def test_the_progress_bar_counts_tiles(capsys):

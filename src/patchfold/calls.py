@@ -6,6 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from patchfold import arrays, recipes
+from patchfold.arrays.numpy import is_picture
 from patchfold.backends import float_mode
 from patchfold.core import arithmetic as numerics
 from patchfold.core import coverage, dtypes, tables
@@ -78,6 +79,8 @@ def host_copy(values: Any, name: str) -> Array:
 
 def unfold(geometry: Geometry, x: Argument, pad_value: Any, out: Any, backend: Any) -> Call:
     image = x.view
+    if len(image.form.shape) == 3 and not geometry.channels_last and is_picture(x.array):
+        raise GeometryError("x is a PIL image, whose colours are on the last axis; pass channels_last=True")
     target = None if out is None else destination(out)
     dtype = recipes.unfold_type(image.form.dtype, target and target.view.form.dtype)
     padding = pad_bytes(geometry.pad_mode, pad_value, dtype)

@@ -92,8 +92,7 @@ def fold(
     check_algorithm(algorithm, geometry.pad_mode, cols.dtype, arithmetic, weights is not None)
     if arithmetic.reduce == "sum" and geometry.pad_mode != "constant":
         _check_padding(geometry)
-    if not arithmetic.in_order:
-        _check_out(image, geometry.shape, cols, "cols")
+    _check_out(image, geometry.shape, cols, "cols")
     problems = lowering.lower_col2im(geometry, image, cols, arithmetic, weights, bias)
     return _prepared([problem._replace(algorithm=algorithm) for problem in problems], backend, cols.device)
 

@@ -17,6 +17,14 @@ class Call(NamedTuple):
     scale: int
 
     @property
+    def halo(self):
+        return self.options["halo"]
+
+    @property
+    def core(self):
+        return tuple(size - 2 * rim for size, rim in zip(self.kernel, self.halo, strict=True))
+
+    @property
     def first(self):
         """The first spatial axis of a stack of tiles."""
         return 1 + (self.options["channels"] and not self.options["channels_last"])
@@ -51,12 +59,18 @@ def random_call(seed):
     shape = (*batch, *spatial, *channel) if options["channels_last"] else (*batch, *channel, *spatial)
     dtype = np.dtype(rng.choice(["float32"] * 5 + ["float64", "uint8", "int32", "float16", "complex64"]))
     values = 200 * np.random.default_rng(seed).random(shape)
-    return Call(
-        (values * (1 + 2j) if dtype.kind == "c" else values).astype(dtype),
-        kernel,
-        options,
-        rng.choice([1, 1, 1, 2]),
-    )
+    scale, halo = rng.choice([1, 1, 1, 2]), tuple(rng.choice([0, 0, 0, 1, 3]) for _ in kernel)
+    if isinstance(options["weights"], np.ndarray):
+        options["weights"].flat[0] = 2
+    options |= {
+        "halo": halo,
+        "scale": scale if any(halo) else None,
+        "reduce": rng.choice(["auto", "mean", "mean", "nearest"] + ["max", "min"] * (dtype.kind != "c")),
+        "fill": 9,
+        "pad_value": 5 * (options["pad_mode"] == "constant"),
+    }
+    x = (values * (1 + 2j) if dtype.kind == "c" else values).astype(dtype)
+    return Call(x, tuple(size + 2 * rim for size, rim in zip(kernel, halo, strict=True)), options, scale)
 
 
 def starts_of(size, kernel, stride, padding):
@@ -75,32 +89,49 @@ def starts_of(size, kernel, stride, padding):
 def naive(call):
     """In double precision, unrounded."""
     x, kernel, options, scale = call
-    rank, margin = len(kernel), 3 * max(kernel)
+    rank, margin, core = len(kernel), 3 * max(kernel), call.core
     last = options["channels"] and options["channels_last"]
     images = np.moveaxis(x, -1, -rank - 1) if last else x
     lead, spatial = images.shape[:-rank], images.shape[-rank:]
     images = images.reshape(-1, *lead[len(lead) - options["channels"] :], *spatial)
-    padded = np.pad(images, [(0, 0)] * (images.ndim - rank) + [(margin, margin)] * rank, options["pad_mode"])
-    weights = _weights(options["weights"], kernel, scale)
-    divisor = np.zeros([scale * size for size in padded.shape[-rank:]])
-    total = np.zeros((*padded.shape[:-rank], *divisor.shape), np.result_type(x, float))
-    stride = options["stride"] or [max(1, 3 * k // 4) for k in kernel]
+    widths = [(0, 0)] * (images.ndim - rank) + [(margin, margin)] * rank
+    constant = {"constant_values": options["pad_value"]} if options["pad_mode"] == "constant" else {}
+    padded = np.pad(images, widths, options["pad_mode"], **constant)
+    reduce = options["reduce"]
+    if reduce == "auto":
+        reduce = "nearest" if x.dtype.kind in "iu" else "mean"
+    weights = _weights(options["weights"], core, scale)
+    weighed = np.zeros([scale * size for size in padded.shape[-rank:]])
+    merged = np.zeros((*padded.shape[:-rank], *weighed.shape), np.result_type(x, float))
+    stride = options["stride"] or (core if any(call.halo) else [max(1, 3 * k // 4) for k in core])
     pads = [options["padding"]] * rank if isinstance(options["padding"], str) else options["padding"]
-    for corner in itertools.product(*map(starts_of, spatial, kernel, stride, pads)):
-        box, scaled = (
-            [slice(f * (at + margin), f * (at + margin + k)) for at, k in zip(corner, kernel, strict=True)]
-            for f in (1, scale)
-        )
-        tiles = padded[..., *box]
-        total[..., *scaled] += weights * (
-            np.moveaxis(call.fn(np.moveaxis(tiles, 1, -1)), -1, 1) if last else call.fn(tiles)
-        )
-        divisor[*scaled] += weights
-    mean = (total / np.where(divisor == 0, math.inf, divisor))[
+    for corner in itertools.product(*map(starts_of, spatial, core, stride, pads)):
+        axes = [(at + margin, size, rim) for at, size, rim in zip(corner, core, call.halo, strict=True)]
+        tiles = padded[..., *(slice(at - rim, at + size + rim) for at, size, rim in axes)]
+        tiles = np.moveaxis(call.fn(np.moveaxis(tiles, 1, -1)), -1, 1) if last else call.fn(tiles)
+        tiles = tiles[..., *(slice(scale * rim, scale * (rim + size)) for _, size, rim in axes)]
+        box = [slice(scale * at, scale * (at + size)) for at, size, _ in axes]
+        _merge(reduce, merged[..., *box], weighed[*box], tiles, weights)
+    if reduce == "mean":
+        merged /= np.where(weighed == 0, 1, weighed)
+    merged = np.where(weighed == 0, options["fill"], merged)[
         ..., *[slice(scale * margin, -scale * margin)] * rank
     ]
-    mean = mean.reshape(*lead, *mean.shape[-rank:])
-    return np.moveaxis(mean, -rank - 1, -1) if last else mean
+    merged = merged.reshape(*lead, *merged.shape[-rank:])
+    return np.moveaxis(merged, -rank - 1, -1) if last else merged
+
+
+def _merge(reduce, merged, weighed, tiles, weights):
+    if reduce == "nearest":
+        np.copyto(merged, tiles, where=weights > weighed * (1 + 1e-9))
+        np.maximum(weighed, weights, out=weighed)
+        return
+    if reduce == "mean":
+        merged += weights * tiles
+    else:
+        extreme = (np.maximum if reduce == "max" else np.minimum)(merged, tiles)
+        np.copyto(merged, np.where(weighed > 0, extreme, tiles), where=weights > 0)
+    weighed += weights
 
 
 def _weights(weights, kernel, scale):

@@ -5,17 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from patchfold.core.dtypes import DType
+from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError
 from patchfold.core.protocols import Adapter
 from patchfold.core.view import View, host_view
+
+# What holds an array without being one, by an attribute that tells it.
+_HOLDERS = {
+    "keys": "which holds arrays by name; pass one of them, such as {}[name]",  # Zarr's and HDF5's groups
+    "dataobj": "which holds an array; pass {}.get_fdata(), or numpy.asarray({}.dataobj) to keep its type",
+    "read_masks": "an open raster; pass {}.read()",
+    "toarray": "which is sparse; pass {}.toarray()",
+    "__fspath__": "which names a file; load the image first",
+}
 
 
 class NumpyAdapter(Adapter):
     namespace = np
 
     def view(self, array: Any, name: str) -> View:
-        return host_view(array if type(array) is np.ndarray else _converted(array, name))
+        return host_view(array if type(array) is np.ndarray else converted(array, name))
 
     def view_for_writing(self, array: Any) -> View:
         if not isinstance(array, np.ndarray):
@@ -28,22 +37,44 @@ class NumpyAdapter(Adapter):
         return host_view(np.empty(shape, dtype))
 
 
-def check_unmasked(array: Any, name: str) -> None:
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and masked.is_masked(array):
-        raise DTypeError(f"{name} has masked elements, and the mask would be lost; pass {name}.filled(value)")
+def is_picture(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _converted(array: Any, name: str) -> np.ndarray[Any, Any]:
-    check_unmasked(array, name)
+def converted(value: Any, name: str) -> Array:
+    """A plain array, if nothing is lost on the way."""
     try:
-        converted = np.asarray(array)
+        array = np.asanyarray(value)  # A netCDF variable shows its mask only once it is read.
     except (TypeError, ValueError) as error:
-        raise DTypeError(f"{name} is a {type(array).__name__} that is not an array: {error}") from error
-    if converted.dtype.kind in "OSU" and converted.ndim == 0:
-        what = "an int beyond 64 bits" if isinstance(array, int) else f"a {type(array).__name__}"
-        raise DTypeError(f"{name} is {what}, which no array of numbers holds")
-    return converted
+        raise _not_an_array(value, name, f"that is not an array: {error}") from error
+    check_unmasked(value if isinstance(value, list | tuple) else array, name)
+    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray | list | tuple):
+        raise _not_an_array(value, name, "which no array of numbers holds")
+    return np.asarray(array)
+
+
+def check_unmasked(value: Any, name: str) -> None:
+    masked = sys.modules.get("numpy.ma")
+    if masked is None:
+        return
+    if isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            if not isinstance(item, int | float | np.generic):
+                check_unmasked(
+                    item if isinstance(item, list | tuple) else np.asanyarray(item), f"{name}[{index}]"
+                )
+    elif masked.is_masked(value):
+        raise DTypeError(
+            f"{name} has masked elements, and the mask would be lost; give them a value, as in "
+            f"{name}.filled(value), or {name}[:].filled(value) for a variable in a file"
+        )
+
+
+def _not_an_array(value: Any, name: str, otherwise: str) -> DTypeError:
+    if isinstance(value, int):
+        return DTypeError(f"{name} is an int beyond 64 bits, {otherwise}")
+    known = (advice for attribute, advice in _HOLDERS.items() if hasattr(type(value), attribute))
+    return DTypeError(f"{name} is a {type(value).__name__}, {next(known, otherwise).replace('{}', name)}")
 
 
 ADAPTER = NumpyAdapter()

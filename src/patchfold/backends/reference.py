@@ -95,8 +95,7 @@ def _col2im(
         fill = _convert(np.frombuffer(arithmetic.fill, dtypes.native(image.dtype)), number)
         total = np.where(touched, total, fill)
     if bias is not None:
-        per_plane = _convert(bias, number).reshape(bias.shape + (1,) * len(problem.spans))
-        total = total * per_plane if arithmetic.scales else total + per_plane
+        total = total + _convert(bias, number).reshape(bias.shape + (1,) * len(problem.spans))
     if arithmetic.accumulate:
         total = total + _convert(image, number)
     if exact and arithmetic.divides:

@@ -18,17 +18,17 @@ def as_array(value: Any, name: str) -> Any:
     """``value`` itself if it is another library's array that can be reshaped, else a plain NumPy array."""
     if hasattr(value, "reshape") and not isinstance(value, np.ndarray):
         return value
-    check_unmasked(value, name)
     only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
     try:
-        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+        array = np.from_dlpack(value) if only_dlpack else np.asanyarray(value)
     except (TypeError, ValueError, BufferError) as error:
         raise ParameterError(f"{name} is a {type(value).__name__} that is not an array: {error}") from error
+    check_unmasked(value if isinstance(value, list | tuple) else array, name)
     if array.dtype.kind in "SU" or (array.dtype.kind == "O" and array.ndim == 0):
         raise ParameterError(
             f"{name} is a {type(value).__name__} that holds {array.dtype}; pass an array of numbers"
         )
-    return array
+    return np.asarray(array)
 
 
 def ints(value: Any, name: str, least: int = 1) -> tuple[int, ...]:

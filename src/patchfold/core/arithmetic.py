@@ -26,11 +26,6 @@ class Arithmetic(NamedTuple):
     accumulate: bool
     # The float in which an int32 sum is finished, where `narrowing` has shown that to be exact.
     quotient: DType | None = None
-    # For `map_patches`. The bias multiplies a sum of floats instead, as a second weight.
-    scales: bool = False
-    # For it too, on the cpu backend alone. Each axis has one window, and the image may overlap itself along
-    # the last two: the entries that share an element are then accumulated in row-major order.
-    in_order: bool = False
     # If not 0, every count is a power of two up to 2**halvings, and a mean of integers needs no division.
     halvings: int = 0
     # What an element with no entry or no weight gets, as the bits of a real result; empty for 0.

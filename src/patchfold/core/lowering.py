@@ -134,7 +134,7 @@ def _by_parts(problem: Problem) -> list[Problem]:
     arithmetic = problem.arithmetic
     assert arithmetic is not None
     complex_bias = bias if bias is not None and bias.dtype.kind == "c" else None
-    if cols.dtype.kind == "c" and (bias == complex_bias or arithmetic.scales) and not arithmetic.fill:
+    if cols.dtype.kind == "c" and bias == complex_bias and not arithmetic.fill:
         parts = Plane(
             2, _part_bytes(image), _part_bytes(cols), _part_bytes(complex_bias) if complex_bias else 0
         )

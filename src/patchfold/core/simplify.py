@@ -56,10 +56,6 @@ def as_blocks(problem: Problem) -> tuple[Block, ...] | None:
             Block(axis.windows, span.image * axis.stride, span.window),
             Block(axis.kernel, span.image, span.tap, 0, span.weight),
         ]
-    if problem.arithmetic is not None and problem.arithmetic.in_order:
-        return tuple(
-            sorted((block for block in blocks if block.size > 1), key=lambda block: -abs(block.image))
-        )
     return _merged(blocks)
 
 

@@ -32,15 +32,22 @@ class InMemory:
         return pieces.one_image(self.view, image), line, tiles
 
 
-class Stacks:
-    """Memory for tiles, which the function may change or keep. A host's is used again once it has let go."""
+class Cutter:
+    """The function may change or keep its tiles. On the host their memory is reused once it lets go."""
 
-    def __init__(self, like: calls.Argument) -> None:
-        self.like, self.dtype = like, dtypes.native(like.view.form.dtype)
+    def __init__(self, source: Source, like: calls.Argument, grid: Grid, pad_value: bytes) -> None:
+        self.source, self.like, self.grid, self.pad_value = source, like, grid, pad_value
+        self.dtype = dtypes.native(like.view.form.dtype)
         self._memory: Array | None = None
         self._lent: Callable[[], Any] = lambda: None
 
-    def next(self, shape: Shape) -> View:
+    def stack(self, runs: list[Run]) -> Any:
+        stack = self._empty(self.grid.stack_shape(runs[-1].slots.stop if runs else 0))
+        for run in runs:
+            self._cut(run, stack)
+        return self.like.adapter.result(stack, self.like.array)
+
+    def _empty(self, shape: Shape) -> View:
         adapter, size = self.like.adapter, math.prod(shape) * self.dtype.itemsize
         if self.like.view.form.device != HOST or adapter.namespace is None or not size:
             return calls.allocate(self.like, shape, self.dtype)
@@ -54,20 +61,21 @@ class Stacks:
         tiles = array_at(address, shape, contiguous_strides(shape, self.dtype.itemsize), self.dtype, loan)
         return adapter.view(adapter.from_host(tiles, self.like.view), "x")
 
-
-def cut(source: Source, grid: Grid, run: Run, stack: View) -> None:
-    """Fills the run's slots of the stack."""
-    image, first_line, first_tiles = source.rows(run.image, grid.lines[0], run.tiles[0])
-    kept, axes = [], []
-    for line, tiles in zip((first_line, *grid.lines[1:]), (first_tiles, *run.tiles[1:]), strict=True):
-        cells = line.cells(tiles)
-        # With only the elements that it reads, a run has the geometry of most others, and shares their plan.
-        elements = line.inside(cells)
-        if len(elements) < len(cells) and grid.spec.pad_mode != "constant":
-            elements = range(line.size)
-        kept.append(elements)
-        axes.append(line.axis(tiles, elements))
-    cols = moved(sliced(pieces.channels_first(stack, grid.spec), 0, run.slots), 0, 1)
-    for _ in axes[1:]:
-        cols = repeated(cols, 1, 1)
-    pieces.unfold(sliced(image, 1, *kept), cols, axes, grid.spec.pad_mode)
+    def _cut(self, run: Run, stack: View) -> None:
+        """Fills the run's slots of the stack."""
+        grid = self.grid
+        image, first_line, first_tiles = self.source.rows(run.image, grid.lines[0], run.tiles[0])
+        kept, axes = [], []
+        for line, tiles in zip((first_line, *grid.lines[1:]), (first_tiles, *run.tiles[1:]), strict=True):
+            cells = line.cells(tiles)
+            # With only the elements that it reads, a run has the geometry of most others, and shares their
+            # plan.
+            elements = line.inside(cells)
+            if len(elements) < len(cells) and grid.spec.pad_mode != "constant":
+                elements = range(line.size)
+            kept.append(elements)
+            axes.append(line.axis(tiles, elements))
+        cols = moved(sliced(pieces.channels_first(stack, grid.spec), 0, run.slots), 0, 1)
+        for _ in axes[1:]:
+            cols = repeated(cols, 1, 1)
+        pieces.unfold(sliced(image, 1, *kept), cols, axes, grid.spec.pad_mode, self.pad_value)

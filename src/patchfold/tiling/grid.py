@@ -4,12 +4,11 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from patchfold.core import options
-from patchfold.core.geometry import Axis, resolve
+from patchfold.core.geometry import Axis
 from patchfold.core.padding import inside
-from patchfold.core.spec import Shape, Spec, parse
+from patchfold.core.spec import Shape, Spec
 
 
 class Line(NamedTuple):
@@ -62,21 +61,9 @@ class Line(NamedTuple):
             len(elements), self.kernel, stride, 1, elements.start - cells.start, cells.stop - elements.stop
         )
 
-    def scaled(self, kernel: int) -> "Line | None":
-        """The line on which each tile has this size; None if that would put a border between two cells."""
-        step = self.start(1) - self.first if self.tiles > 1 else self.kernel
-        lengths = self.size, step, self.first, self.last
-        if any(length * kernel % self.kernel for length in lengths):
-            return None
-        size, stride, first, last = (length * kernel // self.kernel for length in lengths)
-        return Line(size, kernel, stride, first, self.tiles, last)
-
-    @property
-    def covers(self) -> bool:
-        """Whether every element lies in a tile."""
-        steps = (self.start(tile + 1) - self.start(tile) for tile in range(self.tiles - 1)[:1])
-        ends = self.tiles > 0 and self.first <= 0 and self.last + self.kernel >= self.size
-        return ends and all(step <= self.kernel for step in steps)
+    def widened(self, halo: int) -> "Line":
+        """With so many more cells on both sides of each tile."""
+        return self._replace(kernel=self.kernel + 2 * halo, first=self.first - halo, last=self.last - halo)
 
 
 class Run(NamedTuple):
@@ -98,6 +85,10 @@ class Grid(NamedTuple):
         return self.spec.join(self.batch, self.channels, [line.size for line in self.lines])
 
     @property
+    def kernel(self) -> Shape:
+        return tuple(line.kernel for line in self.lines)
+
+    @property
     def counts(self) -> Shape:
         return tuple(line.tiles for line in self.lines)
 
@@ -106,7 +97,7 @@ class Grid(NamedTuple):
         return math.prod((*self.batch, *self.counts))
 
     def stack_shape(self, *leading: int) -> Shape:
-        return self.spec.join(leading, self.channels, [line.kernel for line in self.lines])
+        return self.spec.join(leading, self.channels, self.kernel)
 
     def batches(self, size: int) -> Iterator[list[Run]]:
         """All tiles in row-major order, ``size`` at a time."""
@@ -124,29 +115,3 @@ class Grid(NamedTuple):
                         runs, filled = [], 0
         if runs:
             yield runs
-
-
-def parse_grid(
-    shape: Shape, kernel: Any, stride: Any, padding: Any, pad_mode: Any, channels_last: Any, channels: Any
-) -> Grid:
-    rest = 1, "patches", channels_last, channels, pad_mode, False, False
-    if stride is None:
-        stride = tuple(max(1, 3 * taps // 4) for taps in parse(shape, kernel, 1, 0, *rest).kernel)
-    if isinstance(padding, str):
-        options.parse_choice(padding, "padding", ("shift", *options.PADDING_NAMES))
-    shifts = isinstance(padding, str) and padding == "shift"
-    geometry = resolve(shape, kernel, stride, "cover" if shifts else padding, *rest)
-    lines = tuple(map(_shifted if shifts else _padded, geometry.axes))
-    return Grid(geometry.spec, geometry.batch, geometry.channels, lines)
-
-
-def _padded(axis: Axis) -> Line:
-    last = (axis.windows - 1) * axis.stride - axis.before
-    return Line(axis.size, axis.kernel, axis.stride, -axis.before, axis.windows, last)
-
-
-def _shifted(axis: Axis) -> Line:
-    spare = axis.size - axis.kernel
-    if spare < 0:
-        return Line(axis.size, axis.kernel, axis.stride, -(-spare // 2), 1, -(-spare // 2))
-    return Line(axis.size, axis.kernel, axis.stride, 0, -(-spare // axis.stride) + 1, spare)

@@ -1,11 +1,10 @@
-"""The kernels, and a little arithmetic, on views that the tiling has already checked.
+"""Copying and filling views that the tiling has already checked.
 
 An image is ``[C, *spatial]`` here and a stack of tiles ``[B, C, *kernel]``, whatever their order in memory.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,10 @@ from patchfold.core.dtypes import Array, DType
 from patchfold.core.geometry import RECIPES_KEPT, Axis, Geometry
 from patchfold.core.options import PadMode
 from patchfold.core.problem import Views
-from patchfold.core.protocols import Launch
 from patchfold.core.spec import Shape, Spec
-from patchfold.core.view import HOST, Form, View, moved, repeated, restrided
+from patchfold.core.view import HOST, View, moved, repeated, restrided
+from patchfold.tiling.merging import merge
+from patchfold.tiling.merging.rules import Rule
 
 
 def channels_first(view: View, spec: Spec) -> View:
@@ -34,65 +34,33 @@ def one_image(view: View, index: Shape) -> View:
     return restrided(view, shape[len(index) :], strides[len(index) :], offset)
 
 
+def real(view: View) -> View:
+    """The two parts of complex numbers, along a new first dimension; real numbers as they are."""
+    if view.form.dtype.kind != "c":
+        return view
+    part = dtypes.part_type(view.form.dtype)
+    return repeated(view._replace(form=view.form._replace(dtype=part)), 0, 2, part.itemsize)
+
+
 @functools.lru_cache(RECIPES_KEPT)
 def _geometry(shape: Shape, axes: tuple[Axis, ...], pad_mode: PadMode) -> Geometry:
     return Geometry(shape, axes, "patches", False, False, pad_mode, False, False, None)
 
 
-def unfold(image: View, cols: View, axes: Sequence[Axis], pad_mode: PadMode) -> None:
+def unfold(image: View, cols: View, axes: Sequence[Axis], pad_mode: PadMode, pad_value: bytes) -> None:
     """From ``[*planes, *spatial]`` to ``[*planes, *windows, *kernel]``."""
     geometry = _geometry(image.form.shape, tuple(axes), pad_mode)
-    for launch in recipes.unfold(
-        geometry, image.form, cols.form, bytes(image.form.dtype.itemsize), None
-    ).launches:
+    for launch in recipes.unfold(geometry, image.form, cols.form, pad_value, None).launches:
         launch(Views(image, cols))
 
 
-def combine(
-    source: View, target: View, accumulate: bool, weights: View | None = None, scales: View | None = None
-) -> None:
-    """``target [+]= source · weights · scales``, rounded to nearest and clamped to an integer type's range.
-
-    It is a col2im of one window. ``weights`` spans the last dimensions, and ``scales`` those before them.
-    With weights on the host, ``target`` may overlap itself along its last two, which are then taken in order.
-    """
-    rank = 1 if weights is None else len(weights.form.shape)
-    shape, strides = source.form[:2]
-    cols = restrided(
-        source,
-        (*shape[:-rank], *[1] * rank, *shape[-rank:]),
-        (*strides[:-rank], *[0] * rank, *strides[-rank:]),
-    )
-    if scales is not None:
-        scales = repeated(scales, len(scales.form.shape), 1)  # for the channel that the geometry lacks
-    for launch in _combining(
-        target.form, cols.form, weights and weights.form, scales and scales.form, accumulate
-    ):
-        launch(Views(target, cols, weights, scales))
-
-
-@functools.lru_cache(RECIPES_KEPT)
-def _combining(
-    image: Form, cols: Form, weights: Form | None, scales: Form | None, accumulate: bool
-) -> tuple[Launch, ...]:
-    rank = len(cols.shape) - len(image.shape)
-    geometry = _geometry(
-        image.shape, tuple(Axis(size, size, 1, 1, 0, 0) for size in image.shape[-rank:]), "constant"
-    )
-    _, arithmetic = recipes.fold_types(
-        cols.dtype, None, image.dtype, "sum", weights is not None, False, False, accumulate
-    )
-    arithmetic = arithmetic._replace(scales=scales is not None, in_order=accumulate and image.device == HOST)
-    return recipes.fold(geometry, image, cols, arithmetic, weights, scales, "auto", None).launches
-
-
 class Place:
-    """The device on which tiles are blended, and the library that does arithmetic there."""
+    """The device on which tiles are blended."""
 
     def __init__(self, like: calls.Argument) -> None:
-        self.on_host = like.view.form.device == HOST
+        self.device = like.view.form.device
+        self.on_host = self.device == HOST
         self.like = calls.argument(np.empty(0), "x") if self.on_host else like
-        self.xp = self.like.adapter.namespace
 
     def empty(self, shape: Shape, dtype: DType) -> View:
         return calls.allocate(self.like, shape, dtypes.native(dtype))
@@ -100,22 +68,23 @@ class Place:
     def upload(self, values: Array) -> View:
         return calls.argument(self.like.adapter.from_host(values, self.like.view), "weights").view
 
-    def array(self, view: View) -> Any:
-        return self.like.adapter.array_of(view)
-
-    def clear(self, view: View) -> None:
-        """On all cores, since the first touch of new memory is slow."""
-        if not self.on_host:
-            self.array(view)[...] = 0
-            return
+    def fill(self, view: View, value: float = 0) -> None:
+        """As the padding of an empty image, and so on all cores: the first touch of new memory is slow."""
         *planes, size = view.form.shape
         nothing = restrided(view, (*planes, 0), view.form.strides)
-        unfold(nothing, repeated(view, len(planes) + 1, 1), [Axis(0, 1, 1, 1, 0, size)], "constant")
+        bits = calls.pad_bytes("constant", value, view.form.dtype)
+        unfold(nothing, repeated(view, len(planes) + 1, 1), [Axis(0, 1, 1, 1, 0, size)], "constant", bits)
 
-    def outer(self, first: View, second: View) -> View:
-        product = self.array(first)[..., None] * self.array(second)
-        return calls.argument(product, "weights").view
-
-    def divide(self, total: View, divisor: View, out: View) -> None:
-        with np.errstate(all="ignore"):
-            self.xp.divide(self.array(total), self.array(divisor), out=self.array(out))
+    def copy(self, source: View, target: View) -> None:
+        """Into another type, floats are rounded to nearest and clamped to an integer's range."""
+        *planes, size = target.form.shape
+        if 0 in target.form.shape:
+            return
+        if dtypes.native(source.form.dtype) == dtypes.native(target.form.dtype):
+            cols = repeated(target, len(planes) + 1, 1)
+            unfold(source, cols, [Axis(size, 1, 1, 1, 0, 0)], "constant", bytes(target.form.dtype.itemsize))
+        elif target.form.dtype.kind == "c" and source.form.dtype.kind != "c":
+            self.fill(target)
+            self.copy(source, one_image(real(target), (0,)))
+        else:
+            merge(Rule("copy"), repeated(real(target), 0, 1), repeated(real(source), 0, 1))

@@ -1,67 +1,191 @@
-"""What the function returns: checking it, and the grid of the result that follows from it."""
+"""What the function returns: one result or several, their grids, and the cores of their tiles."""
 
+import functools
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from patchfold import calls
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
-from patchfold.core.errors import DTypeError, GeometryError
+from patchfold.core.errors import BackendError, DTypeError, GeometryError
 from patchfold.core.spec import Shape
-from patchfold.core.view import HOST, Device, View, host_view
+from patchfold.core.view import HOST, View, sliced
+from patchfold.tiling import detour, pieces, placing, scaling
 from patchfold.tiling.grid import Grid
+from patchfold.tiling.job import Job
+from patchfold.tiling.pieces import Place
+from patchfold.tiling.structure import Structure, only_fit
+
+_NAME = "the result of fn"
 
 
-class Outcome(NamedTuple):
-    grid: Grid
+class Returned(NamedTuple):
+    """From one call."""
+
+    structure: Structure
+    arrays: list[calls.Argument]
+    given: Shape  # the shape of the stack of tiles, for messages
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [array.view.form.shape for array in self.arrays]
+
+
+class Result(NamedTuple):
+    grid: Grid  # of the cores, scaled
     dtype: DType
+    tile: Shape  # the shape of one as it is returned
+    kept: tuple[range, ...]  # its core
+    reduce: str
+    fill: float | None
 
 
-def view_of(returned: Any, device: Device) -> View:
+class Results(NamedTuple):
+    """What the first batch has told. A list is either the structure itself, or the tiles of one result."""
+
+    structure: Structure
+    each: tuple[Result, ...]
+
+    def cores(self, returned: Returned, place: Place) -> list[calls.Argument]:
+        """For each result, its stack without the halo."""
+        if self.structure.kind is None and returned.structure.kind is list:
+            arrays = [_stacked(returned, place)]
+        elif self.structure.matches(returned.structure):
+            arrays = self.structure.leaves(returned.structure.build(returned.arrays))
+        else:
+            raise GeometryError(
+                f"fn returned {returned.structure} after {self.structure}; it must keep to one"
+            )
+        return [_core(result, array, returned.given) for result, array in zip(self.each, arrays, strict=True)]
+
+
+def read(value: Any, given: Shape, place: Place) -> Returned:
     """Tiles from a GPU are fetched for an image on the host."""
-    if returned is None or isinstance(returned, tuple | dict):
-        raise DTypeError(f"fn returned a {type(returned).__name__}; it must return one array of tiles")
-    _, adapter, view = calls.argument(returned, "the result of fn")
-    dtypes.check_arithmetic(view.form.dtype, "the result of fn")
-    if view.form.device == device:
-        return view
-    if device != HOST:
+    structure = Structure.of(value)
+    if not structure.keys:
+        raise DTypeError(f"fn returned an empty {type(value).__name__}; it must return tiles")
+    named = zip(structure.leaves(value), structure.names(_NAME), strict=True)
+    return Returned(structure, [_fetched(leaf, name, place) for leaf, name in named], given)
+
+
+def _fetched(leaf: Any, name: str, place: Place) -> calls.Argument:
+    if leaf is None or isinstance(leaf, tuple | dict):
+        what = "None" if leaf is None else f"a {type(leaf).__name__}"
+        raise DTypeError(f"{name} is {what}; return one array of tiles, or a flat tuple or dict of them")
+    if detour.needs_gradient(leaf):
+        raise BackendError(
+            f"{name} needs a gradient, and map_patches gives none; run the model under torch.no_grad(), "
+            "inside fn if Dask's threads call it"
+        )
+    array = calls.argument(detour.reachable(leaf), name)
+    form = array.view.form
+    dtypes.check_arithmetic(form.dtype, name)
+    if form.device == place.device:
+        return array
+    if place.device != HOST:
         raise GeometryError(
-            f"fn returned tiles on {view.form.device} for an image on {device}; keep them there"
+            f"fn returned tiles on {form.device} for an image on {place.device}; keep them there"
         )
-    return host_view(adapter.to_host(view))
+    return calls.argument(array.adapter.to_host(array.view), name)
 
 
-def outcome(grid: Grid, given: Shape, returned: View, channels_last: bool) -> Outcome:
-    """From the first batch. ``channels_last`` places a channel axis that only the result has."""
-    shape, rank = returned.form.shape, grid.spec.rank
-    if len(shape) not in (1 + rank, 2 + rank) or shape[0] != given[0]:
-        raise _wrong_shape(given, shape, f"it must return {given[0]} tile(s) of {rank} spatial axes")
+def describe(job: Job, returned: Returned) -> Results:
+    types = [dtypes.native(array.view.form.dtype) for array in returned.arrays]
+
+    def as_results() -> Results:
+        return _described(job, returned.structure, returned.shapes, types, returned.given)
+
+    def as_tiles() -> Results:
+        return _described(
+            job, Structure(), [_stack_shape(returned)], [np.result_type(*types)], returned.given
+        )
+
+    if returned.structure.kind is not list:
+        return as_results()
+    return only_fit(
+        [as_tiles, as_results] if len(types) == returned.given[0] else [as_results],
+        f"fn was given {len(types)} tile(s) and returned a list of as many arrays, which could be those "
+        "tiles or several results; stack tiles into one array, or return results as a tuple",
+    )
+
+
+def _described(
+    job: Job, structure: Structure, shapes: list[Shape], types: list[DType], given: Shape
+) -> Results:
+    reductions = structure.spread(job.reduce, "reduce", "auto", _NAME)
+    fills = structure.spread(job.fill, "fill", None, _NAME)
+
+    def scaled_by(scales: list[scaling.Scale]) -> Results:
+        rows = zip(structure.names(""), shapes, types, scales, reductions, fills, strict=True)
+        return Results(structure, tuple(_result(job, given, *row) for row in rows))
+
+    return only_fit(
+        [
+            functools.partial(scaled_by, each)
+            for each in scaling.readings(job.scale, structure, len(job.halo))
+        ],
+        "scale could be one entry per axis or one per result; give each result a tuple of its own",
+    )
+
+
+def _result(
+    job: Job,
+    given: Shape,
+    key: str,
+    shape: Shape,
+    dtype: DType,
+    scale: scaling.Scale,
+    reduce: str,
+    fill: float | None,
+) -> Result:
+    rank = len(job.halo)
     channels = len(shape) == 2 + rank
-    spec = grid.spec._replace(channels=channels, channels_last=channels and channels_last)
-    _, count, kernel = spec.split(shape)
-    pairs = list(zip(kernel, grid.spec.kernel, strict=True))
-    grows = all(new and new % old == 0 for new, old in pairs)
-    shrinks = all(kernel) and all(old == new * (pairs[0][1] // kernel[0]) for new, old in pairs)
-    if not (grows or shrinks):
-        raise _wrong_shape(
-            given, shape, "each spatial axis may grow by a whole factor, or all may shrink by one"
+    spec = job.cores.spec._replace(channels=channels, channels_last=channels and job.channels_last)
+    try:
+        if len(shape) not in (1 + rank, 2 + rank) or shape[0] != given[0]:
+            raise GeometryError(f"it must return {given[0]} tile(s) of {rank} spatial axes")
+        _, count, size = spec.split(shape)
+        lines, kept = scaling.crop(job.cores.lines, job.halo, size, scale)
+    except GeometryError as error:
+        raise _wrong_shape(given, shape, str(error), key) from None
+    if fill is None:
+        placing.check_reached(lines, job.weights)
+    if reduce == "auto":
+        reduce = "nearest" if dtypes.is_integer(dtype) else "mean"
+    if reduce in ("max", "min") and dtype.kind == "c":
+        raise DTypeError(f"reduce={reduce!r} needs an order, and {dtype} has none; return real tiles")
+    return Result(Grid(spec, job.cores.batch, count, lines), dtype, shape[1:], kept, reduce, fill)
+
+
+def _stack_shape(returned: Returned) -> Shape:
+    if len(set(returned.shapes)) > 1:
+        raise GeometryError(
+            f"fn returned a list of tiles of shapes {sorted(set(returned.shapes))}; they must be equal"
         )
-    lines = [line.scaled(taps) for line, taps in zip(grid.lines, kernel, strict=True)]
-    if None in lines:
-        raise _wrong_shape(
-            given, shape, "to shrink the tiles, the factor must divide the image, stride and padding"
-        )
-    scaled = Grid(spec._replace(kernel=kernel), grid.batch, count, tuple(filter(None, lines)))
-    return Outcome(scaled, dtypes.native(returned.form.dtype))
+    return (len(returned.arrays), *returned.shapes[0])
 
 
-def check_like_first(first: Outcome, given: Shape, returned: View) -> None:
-    expected = first.grid.stack_shape(given[0])
-    if returned.form.shape != expected:
-        raise _wrong_shape(given, returned.form.shape, f"going by its first batch, it must return {expected}")
-    if dtypes.native(returned.form.dtype) != first.dtype:
-        raise DTypeError(f"fn returned {returned.form.dtype} after {first.dtype}; it must keep to one type")
+def _stacked(returned: Returned, place: Place) -> calls.Argument:
+    stack = place.empty(
+        _stack_shape(returned), np.result_type(*(each.view.form.dtype for each in returned.arrays))
+    )
+    for slot, tile in enumerate(returned.arrays):
+        place.copy(tile.view, pieces.one_image(stack, (slot,)))
+    return calls.argument(stack.owner, _NAME)
 
 
-def _wrong_shape(given: Shape, returned: Shape, rule: str) -> GeometryError:
-    return GeometryError(f"fn was given tiles of shape {given} and returned shape {returned}; {rule}")
+def _core(result: Result, array: calls.Argument, given: Shape) -> calls.Argument:
+    form, expected = array.view.form, (given[0], *result.tile)
+    if form.shape != expected:
+        raise _wrong_shape(given, form.shape, f"going by its first batch, it must return {expected}")
+    if dtypes.native(form.dtype) != result.dtype:
+        raise DTypeError(f"fn returned {form.dtype} after {result.dtype}; it must keep to one type")
+    view: View = sliced(array.view, result.grid.spec.spatial_axes(len(expected)).start, *result.kept)
+    return array._replace(view=view)
+
+
+def _wrong_shape(given: Shape, returned: Shape, rule: str, key: str = "") -> GeometryError:
+    return GeometryError(
+        f"fn was given tiles of shape {given} and returned shape {returned}{key and f' as {key}'}; {rule}"
+    )

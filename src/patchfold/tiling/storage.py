@@ -1,12 +1,16 @@
 """Arrays that are read and written by slices, as Zarr's and HDF5's are, in blocks of whole rows."""
 
+import bisect
+import itertools
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from patchfold.arrays.numpy import converted
 from patchfold.core import dtypes
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import GeometryError
@@ -25,14 +29,30 @@ _MOST_BYTES = 256 * 2**20
 
 def is_stored(array: Any) -> bool:
     in_memory = isinstance(array, np.ndarray | np.generic) or hasattr(array, "__dlpack__")
-    sliceable = all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__", "chunks"))
-    return sliceable and not in_memory
+    sliceable = not in_memory and all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__"))
+    return sliceable and "chunks" in dir(array)  # Zarr's raises if they are of unequal sizes.
 
 
-def check_writable(out: Any) -> None:
-    """By Zarr's attribute, and by h5py's."""
+def check_writable(out: Any, name: str) -> None:
+    """By Zarr's attribute, h5py's and xarray's."""
     if getattr(out, "read_only", False) or getattr(getattr(out, "file", None), "mode", None) == "r":
-        raise GeometryError("out is read-only; open it for writing")
+        raise GeometryError(f"{name} is read-only; open it for writing")
+    if _is_labelled(out) and (out.encoding or out.chunks is not None):
+        raise GeometryError(
+            f"{name} is xarray's view of a file or of a Dask array, and what is assigned to it is never "
+            f"stored; pass the Zarr or HDF5 array itself, or {name}.values for a copy in memory"
+        )
+
+
+def _is_labelled(array: Any) -> bool:
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(array, xarray.DataArray | xarray.Variable)
+
+
+def memory_of(array: Any) -> View | None:
+    """Of a stored array that only wraps one of NumPy's."""
+    wraps = _is_labelled(array) and not array.encoding and array.chunks is None
+    return host_view(array.data) if wraps and isinstance(array.data, np.ndarray) else None
 
 
 def is_same(out: Any, x: Any) -> bool:
@@ -61,6 +81,15 @@ def _in_file(array: Any) -> View:
     return restrided(view, array.shape, array.strides, array.offset - whole.ctypes.data)
 
 
+def _chunk_borders(array: Any, axis: int) -> Sequence[int]:
+    """The first row of each chunk, or of each shard."""
+    chunks = getattr(array, "write_chunk_sizes", None) or getattr(array, "shards", None) or array.chunks
+    sizes = chunks[axis] if chunks else 1
+    if isinstance(sizes, tuple):
+        return [0, *itertools.accumulate(sizes[:-1])]
+    return range(0, array.shape[axis], sizes)
+
+
 class _Blocks:
     def __init__(self, array: Any, grid: Grid) -> None:
         self.array, self.grid, self.dtype = array, grid, dtypes.native(np.dtype(array.dtype))
@@ -68,16 +97,18 @@ class _Blocks:
         # Of one image, this axis is the first spatial one.
         self.dim = int(grid.spec.channels and not grid.spec.channels_last)
         row_bytes = max(1, grid.channels * math.prod(self.sizes[1:]) * self.dtype.itemsize)
-        chunks = getattr(array, "shards", None) or array.chunks
-        chunk = chunks[len(grid.batch) + self.dim] if chunks else 1
-        if not isinstance(chunk, int):
-            chunk = 1
-        elif chunk * row_bytes > _MOST_BYTES:
-            chunk = min(chunk, max(grid.lines[0].kernel, _MOST_BYTES // row_bytes))
-        self.height = max(1, min(self.sizes[0], chunk * -(-_LEAST_BYTES // (chunk * row_bytes))))
+        borders, size = _chunk_borders(array, len(grid.batch) + self.dim), self.sizes[0]
+        least, most = -(-_LEAST_BYTES // row_bytes), max(grid.lines[0].kernel, _MOST_BYTES // row_bytes)
+        self.edges = [0]
+        while (start := self.edges[-1]) < size:
+            following = bisect.bisect_left(borders, start + least)
+            self.edges.append(min(borders[following] if following < len(borders) else size, start + most))
 
     def block(self, number: int) -> range:
-        return range(self.sizes[0])[number * self.height : (number + 1) * self.height]
+        return range(self.edges[number], self.edges[number + 1])
+
+    def number(self, row: int) -> int:
+        return bisect.bisect_right(self.edges, row) - 1
 
     def index(self, rows: range) -> tuple[slice, ...]:
         return (*[slice(None)] * self.dim, slice(rows.start, rows.stop))
@@ -89,8 +120,9 @@ class _Blocks:
 class Reader(_Blocks):
     """A `cutting.Source`."""
 
-    def __init__(self, array: Any, grid: Grid) -> None:
+    def __init__(self, array: Any, grid: Grid, pad_value: bytes, name: str) -> None:
         super().__init__(array, grid)
+        self.pad_value, self.name = np.frombuffer(pad_value, self.dtype), name
         self.blocks: dict[tuple[Shape, int], Array] = {}
         self.latest: tuple[tuple[Shape, range], View] | None = None
 
@@ -107,16 +139,17 @@ class Reader(_Blocks):
     def _band(self, image: Shape, cells: range) -> Array:
         """These rows of the padded image."""
         sources = source_of(np.arange(cells.start, cells.stop), self.sizes[0], self.grid.spec.pad_mode)
-        needed = {(image, number) for number in np.unique(sources[sources >= 0] // self.height).tolist()}
+        numbers = np.searchsorted(self.edges, sources[sources >= 0], "right") - 1
+        needed = {(image, number) for number in np.unique(numbers).tolist()}
         self.blocks = {key: block for key, block in self.blocks.items() if key in needed}
         band = self.buffer(len(cells))
         by_row = np.moveaxis(band, self.dim, 0)
-        by_row[sources < 0] = 0
+        by_row[sources < 0] = self.pad_value
         for key in sorted(needed):
             rows = self.block(key[1])
             if key not in self.blocks:
                 self.blocks[key] = np.moveaxis(
-                    np.asarray(self.array[(*image, *self.index(rows))]), self.dim, 0
+                    converted(self.array[(*image, *self.index(rows))], self.name), self.dim, 0
                 )
             here = np.flatnonzero((sources >= rows.start) & (sources < rows.stop))
             by_row[_as_slice(here)] = self.blocks[key][_as_slice(sources[here] - rows.start)]
@@ -132,17 +165,24 @@ class Writer(_Blocks):
     """A `blending.Sink`."""
 
     pending: Array
+    filled: tuple[Shape, range] | None = None  # the image and the rows that `pending` holds
 
     def whole(self, image: Shape) -> None:
         return None
 
     def filling(self, image: Shape, rows: range) -> Iterator[tuple[range, View]]:
         while rows:
-            block = self.block(rows.start // self.height)
+            block = self.block(self.number(rows.start))
             if rows.start == block.start:
                 self.pending = self.buffer(len(block))
             part, rows = rows[: block.stop - rows.start], rows[block.stop - rows.start :]
             within = range(part.start - block.start, part.stop - block.start)
             yield part, sliced(pieces.channels_first(host_view(self.pending), self.grid.spec), 1, within)
+            self.filled = image, range(block.start, part.stop)
             if part.stop == block.stop:
-                self.array[(*image, *self.index(block))] = self.pending
+                self.flush()
+
+    def flush(self) -> None:
+        if self.filled is not None:
+            (image, rows), self.filled = self.filled, None
+            self.array[(*image, *self.index(rows))] = self.pending[self.index(range(len(rows)))]

@@ -1,7 +1,6 @@
-"""Two ways to a weighted mean. A taper is normalised beforehand; an array's sums are divided afterwards."""
+"""The weight of each tile, and of the tiles before it: known in advance for a taper, tallied for an array."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,133 +9,160 @@ import numpy as np
 from patchfold import calls
 from patchfold.core import arithmetic, options, tables
 from patchfold.core.dtypes import Array, DType
+from patchfold.core.errors import GeometryError
+from patchfold.core.spec import Shape
 from patchfold.core.view import View, repeated, restrided, sliced
-from patchfold.tiling import pieces
-from patchfold.tiling.grid import Grid, Line
+from patchfold.tiling.grid import Line
+from patchfold.tiling.merging import merge
+from patchfold.tiling.merging.rules import Rule
 from patchfold.tiling.pieces import Place
-from patchfold.tiling.strips import Strip, shifted, strips, under
+from patchfold.tiling.strips import Strip, shifted
 
+# A taper's name, an array on the host, or None if all are equal.
 Weights = str | Array | None
 
 # Runs in the interior are all alike, and an axis has only a few other kinds.
-_SHARES_KEPT = 64
+_TABLES_KEPT = 64
+# NumPy's Blackman window ends in -1.4e-17, which means 0.
+_ROUNDING = 2.0**-23
+# Of the greatest weight. In float32, the reciprocal of a smaller one could overflow.
+_LEAST_WEIGHT = 2.0**-100
 
 
-def parse_weights(weights: Any, grid: Grid) -> Weights:
-    """A taper's name, an array on the host, or None if all are equal."""
+def parse_weights(weights: Any, kernel: Shape, core: Shape) -> Weights:
+    """An array comes back with the shape of the core."""
     if weights is None:
         return None
     if isinstance(weights, str):
         return options.parse_choice(weights, "weights", arithmetic.TAPERS)
     table = calls.host_copy(weights, "weights")
-    tables.check_weights(table.shape, table.dtype, grid.spec.kernel)
-    values = table.astype(np.float64)
-    return None if 0 < values.min() == values.max() < math.inf else values
+    tables.check_weights(table.shape, table.dtype, core if table.shape == core else kernel)
+    kept = (
+        slice((size - inner) // 2, (size + inner) // 2) for size, inner in zip(table.shape, core, strict=True)
+    )
+    values = table[*kept].astype(np.float64)
+    low, high = values.min(), values.max()
+    if not (0 < high < np.inf and low >= -_ROUNDING * high):
+        raise GeometryError(
+            f"weights run from {low} to {high}; they must be finite, not negative, and not all 0"
+        )
+    return None if low == high else np.maximum(values, 0, out=values) if low < 0 else values
 
 
-def weighting(place: Place, lines: Sequence[Line], weights: Weights, dtype: DType) -> "Taper | Table":
-    if isinstance(weights, np.ndarray):
-        return Table(place, lines, weights, dtype)
-    return Taper(place, lines, weights, dtype)
+def resampled(values: Array, lines: Sequence[Line]) -> Array:
+    """If the function scaled the tiles, each tap takes the nearest weight."""
+    for dim, (given, line) in enumerate(zip(values.shape, lines, strict=True)):
+        if given != line.kernel:
+            values = values.take((2 * np.arange(line.kernel) + 1) * given // (2 * line.kernel), dim)
+    return values
 
 
 class Taper:
-    """A product of one profile per axis. So is its sum over the tiles, and each tile's share of that."""
+    """A product of one profile per axis, each scaled so that the tiles on an element sum to 1.
 
-    def __init__(self, place: Place, lines: Sequence[Line], name: str | None, dtype: DType) -> None:
-        self.place, self.lines, self.dtype = place, lines, dtype
-        self._shares = functools.lru_cache(_SHARES_KEPT)(functools.partial(_shares, place, name, dtype))
-        self._row: tuple[Sequence[int], View | None] = ((), None)
+    The tiles before one are then the earlier rows of tiles, and the earlier tiles of its own row.
+    """
 
-    def add(self, source: View, target: View, row: Sequence[int], strip: Strip) -> None:
-        """Both are ``[C, *taps, tiles, taps]``, of the tiles ``row`` on the axes before the last."""
-        if self._row[0] != row:
-            self._row = row, self._scales(row)
-        scales, (channels, *_) = self._row[1], source.form.shape
-        if channels > 1 and all(map(_is_interleaved, (source, target))):  # Whole pixels make longer vectors.
-            source, target, repeats = _by_pixels(source), _by_pixels(target), channels
-        else:
-            repeats = 1
-        pieces.combine(source, target, True, self._of(self.lines[-1], strip, repeats), scales)
+    def __init__(
+        self, place: Place, lines: Sequence[Line], name: str | None, reduce: str, dtype: DType
+    ) -> None:
+        self.lines, self.rule, self.on_host = lines, Rule(reduce, separable=True), place.on_host
+        shares = functools.partial(_shares, name, reduce)
+        self._across = functools.lru_cache(_TABLES_KEPT)(functools.partial(_across, place, shares, dtype))
+        self._down = functools.lru_cache(_TABLES_KEPT)(functools.partial(_down, place, shares, dtype))
+        self._row: tuple[Sequence[int], View] | None = None
 
-    def divisor(self, rows: range) -> None:
-        return None
-
-    def _scales(self, row: Sequence[int]) -> View | None:
-        scales = None
-        for line, tile in zip(self.lines, row, strict=False):
-            shares = pieces.one_image(
-                self._of(line, Strip(range(tile, tile + 1), line.taps_inside(tile)), 1), (0,)
+    def add(self, row: Sequence[int], strip: Strip, source: View, target: View) -> None:
+        """Both are ``[*planes, *taps, tiles, taps]``, of the tiles ``row`` on the axes before the last."""
+        if self._row is None or self._row[0] != row:
+            pairs = zip(self.lines, row, strict=False)
+            self._row = (
+                row,
+                self._down(
+                    *(_nearby(line, Strip(range(at, at + 1), line.taps_inside(at))) for line, at in pairs)
+                ),
             )
-            scales = shares if scales is None else self.place.outer(scales, shares)
-        return scales
-
-    def _of(self, line: Line, strip: Strip, repeats: int) -> View:
-        cells = line.inside(line.cells(strip.tiles))
-        near = line.touching(cells)
-        return self._shares(
-            line.part(cells, near), Strip(shifted(strip.tiles, -near.start), strip.taps), repeats
-        )
-
-
-def _shares(place: Place, name: str | None, dtype: DType, line: Line, strip: Strip, repeats: int) -> View:
-    """``[tiles, taps]``: a weight over the sum of all on its element, which is exactly 1 if it is alone."""
-    double = np.dtype(np.float64)
-    profile = np.ones(line.kernel) if name is None else arithmetic.taper(name, (line.kernel,), double)
-    starts = np.array([line.start(tile) for tile in range(line.tiles)])[:, None] - line.first
-    total = np.bincount((starts + np.arange(line.kernel)).ravel(), np.tile(profile, line.tiles))
-    shares = profile[strip.taps] / total[starts[strip.tiles] + strip.taps]
-    return place.upload(shares.astype(dtype).repeat(repeats, 1))
+        repeats = 1
+        for dim in range(len(source.form.shape) - len(self.lines) - 1):
+            if _is_interleaved(source, dim) and _is_interleaved(
+                target, dim
+            ):  # Whole pixels make longer vectors.
+                repeats *= source.form.shape[dim]
+                source, target = _by_pixels(source, dim), _by_pixels(target, dim)
+        across = self._across(*_nearby(self.lines[-1], strip), repeats)
+        merge(self.rule, target, source, across, self._row[1], overlapping=self.on_host)
 
 
-def _is_interleaved(view: View) -> bool:
-    shape, strides, dtype = view.form[:3]
-    return strides[0] == dtype.itemsize and strides[-1] == shape[0] * dtype.itemsize
+def _nearby(line: Line, strip: Strip) -> tuple[Line, Strip]:
+    """With only the tiles that overlap it, a strip looks like most others, and shares their table."""
+    cells = line.inside(line.cells(strip.tiles))
+    near = line.touching(cells)
+    return line.part(cells, near), Strip(shifted(strip.tiles, -near.start), strip.taps)
 
 
-def _by_pixels(view: View) -> View:
-    (channels, *shape, taps), (step, *strides, _) = view.form[:2]
-    return restrided(view, (1, *shape, taps * channels), (0, *strides, step))
+def _shares(name: str | None, reduce: str, line: Line, strip: Strip) -> Array:
+    """``[2, tiles, taps]``: each tile's share of an element, and that of the tiles before it."""
+    taps, starts = np.arange(line.kernel), [line.start(tile) - line.first for tile in range(line.tiles)]
+    if reduce == "nearest":  # Every taper falls with the distance from the centre, which is exact.
+        profile = np.ones(line.kernel) if name is None else line.kernel - abs(2.0 * taps + 1 - line.kernel)
+    elif name is None or reduce != "mean":
+        profile = np.ones(line.kernel)
+    else:
+        profile = arithmetic.taper(name, (line.kernel,), np.dtype(np.float64))
+    total, before = np.zeros(starts[-1] + line.kernel), np.empty((line.tiles, line.kernel))
+    combine = np.maximum if reduce == "nearest" else np.add
+    for tile, start in enumerate(starts):
+        before[tile] = under = total[start : start + line.kernel]
+        combine(under, profile, out=under)
+    kept = np.ix_(strip.tiles, strip.taps)
+    weight, before, total = profile[strip.taps], before[kept], total[np.add.outer(starts, taps)[kept]]
+    if reduce == "nearest":  # Only the first of the greatest counts.
+        return np.stack([(weight == total) & (weight > before), np.zeros_like(before)])
+    return np.stack([weight / total, before / total])
+
+
+def _across(place: Place, shares: Any, dtype: DType, line: Line, strip: Strip, repeats: int) -> View:
+    return place.upload(shares(line, strip).astype(dtype).repeat(repeats, 2))
+
+
+def _down(place: Place, shares: Any, dtype: DType, *axes: tuple[Line, Strip]) -> View:
+    """``[2, *taps, 1, 1]``: the same two for a whole row of tiles."""
+    weight, before = np.ones(()), np.zeros(())
+    for line, strip in axes:
+        own, earlier = shares(line, strip)[:, 0]
+        weight, before = weight[..., None] * own, before[..., None] + weight[..., None] * earlier
+    return place.upload(np.stack([weight, before]).astype(dtype)[..., None, None])
+
+
+def _is_interleaved(view: View, dim: int) -> bool:
+    shape, strides = view.form[:2]
+    return shape[dim] > 1 and strides[-1] == shape[dim] * strides[dim]
+
+
+def _by_pixels(view: View, dim: int) -> View:
+    shape, strides = map(list, view.form[:2])
+    shape[dim], shape[-1], strides[-1] = 1, shape[-1] * shape[dim], strides[dim]
+    return restrided(view, shape, strides)
 
 
 class Table:
-    """Any array of weights. If the function scaled the tiles, each tap takes the nearest weight."""
+    """Any array of weights. What the earlier tiles weighed is kept for each element, beside the image."""
 
-    def __init__(self, place: Place, lines: Sequence[Line], values: Array, dtype: DType) -> None:
-        for dim, (given, line) in enumerate(zip(values.shape, lines, strict=True)):
-            if given != line.kernel:
-                values = values.take((2 * np.arange(line.kernel) + 1) * given // (2 * line.kernel), dim)
-        values = np.ascontiguousarray(values, dtype)
-        self.place, self.lines, self.table = place, lines, place.upload(values)
-        self.may_vanish = not all(line.covers for line in lines) or not values.min() > 0
-        self._latest: tuple[Line, View] | None = None
+    def __init__(self, place: Place, lines: Sequence[Line], values: Array, reduce: str, dtype: DType) -> None:
+        values = resampled(values, lines)
+        if reduce != "nearest":
+            values = np.maximum(
+                values / values.max(), _LEAST_WEIGHT, where=values > 0, out=np.zeros(values.shape, dtype)
+            )
+        self.lines, self.reduce, self.on_host = lines, reduce, place.on_host
+        self.table = place.upload(np.ascontiguousarray(values, dtype))
 
-    def add(self, source: View, target: View, row: Sequence[int], strip: Strip) -> None:
-        """As `Taper.add`."""
+    def add(self, row: Sequence[int], strip: Strip, source: View, target: View, before: View) -> None:
+        """As `Taper.add`. With several planes, the strip must not overlap itself."""
         taps = (line.taps_inside(tile) for line, tile in zip(self.lines, row, strict=False))
-        weights = repeated(sliced(self.table, 0, *taps, strip.taps), len(row), len(strip.tiles))
-        pieces.combine(source, target, True, weights)
-
-    def divisor(self, rows: range) -> View:
-        """Σw, or infinity for 0. It is summed one axis after another, so only the last step is large."""
-        first = self.lines[0].part(rows, self.lines[0].touching(rows))
-        if self._latest is None or self._latest[0] != first:
-            self._latest = None
-            total = self._summed(self.table, 0, first)
-            for dim in reversed(range(1, len(self.lines))):
-                total = self._summed(total, dim, self.lines[dim])
-            if self.may_vanish:
-                values = self.place.array(total)
-                values[values == 0] = math.inf
-            self._latest = first, total
-        return self._latest[1]
-
-    def _summed(self, table: View, dim: int, line: Line) -> View:
-        shape = table.form.shape
-        total = self.place.empty((*shape[:dim], line.size, *shape[dim + 1 :]), table.form.dtype)
-        self.place.clear(total)
-        for tiles in line.evenly(range(line.tiles)):
-            for strip in strips(line, tiles):
-                source = repeated(sliced(table, dim, strip.taps), dim, len(strip.tiles))
-                pieces.combine(source, under(total, dim, line, strip), True)
-        return total
+        weights = repeated(sliced(self.table, 0, *taps, strip.taps), len(row), 1)
+        if target.form.shape == before.form.shape:
+            merge(Rule(self.reduce, tallies=True), target, source, weights, before, overlapping=self.on_host)
+        else:
+            merge(Rule(self.reduce), target, source, weights, before)
+            merge(Rule(self.reduce, merges=False, tallies=True), before, before, weights, before)

@@ -112,8 +112,6 @@ class Folder:
         if self.arithmetic.moves:  # A sum starts from +0, so it is never -0.
             negative_zero = total.equals(1 << (self.kind.bits - 1))
             return total if dtypes.is_integer(types.image) else b.select(negative_zero, 0, total)
-        if self.arithmetic.scales and bias is not None and types.bias is not None:
-            total, bias = total * formats.decode(b, bias, types.bias).to(self.kind), None
         addends = [
             formats.decode(b, bits, dtype)
             for bits, dtype in ((bias, types.bias), (old, types.image))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -51,7 +52,13 @@ def prepare(problem: Problem) -> Launch:
     chosen = target.current()
     if problem.arithmetic is None:  # Copies are unaligned, and then every access of 64 bytes spans two lines.
         chosen = chosen._replace(vector_bytes=min(chosen.vector_bytes, LINE // 2))
-    return _Launch([Part(part, job, chosen) for part, job in choice.plan(problem, chosen, TUNING)])
+    return _Launch([_part(part, job, chosen) for part, job in choice.plan(problem, chosen, TUNING)])
+
+
+def _part(problem: Problem, job: Job, chosen: Target) -> "Part":
+    rereads = problem.arithmetic is not None and problem.arithmetic.accumulate
+    offsets = [0 if operand is None else operand.offset for operand in problem.operands()]
+    return Part(job, chosen, problem.image_bytes * (1 + rereads) + problem.cols_bytes, offsets)
 
 
 def generate(template: Any, chosen: Target) -> str:
@@ -79,15 +86,12 @@ def _scratch(size: int) -> tuple[Array, int]:
 
 
 class Part:
-    """One compiled job of a problem."""
+    """One compiled job. It moves ``traffic`` bytes, and its arrays start at ``offsets`` from their views."""
 
-    def __init__(self, problem: Problem, job: Job, chosen: Target) -> None:
+    def __init__(self, job: Job, chosen: Target, traffic: int, offsets: Sequence[int] = (0, 0, 0, 0)) -> None:
         template, arguments = late.split(job.schedule)
-        self.job, self.kernel = job, _kernel(template, chosen)
+        self.job, self.kernel, self.traffic, self.offsets = job, _kernel(template, chosen), traffic, offsets
         self.late = (ctypes.c_int64 * len(arguments))(*arguments)
-        self.offsets = [0 if operand is None else operand.offset for operand in problem.operands()]
-        rereads = problem.arithmetic is not None and problem.arithmetic.accumulate
-        self.traffic = problem.image_bytes * (1 + rereads) + problem.cols_bytes
 
     def _workers(self) -> int:
         most = min(self.traffic // BYTES_PER_THREAD, self.job.items)

@@ -1,6 +1,7 @@
 """Moving runs of elements: any step and byte order, and never a byte outside the run."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from patchfold.backends.codegen.values import U8, Index, Kind, Value, floor_power_of_two
 from patchfold.backends.cpu.builder import VectorBuilder
@@ -71,8 +72,8 @@ def cover(
     b: VectorBuilder,
     count: Index,
     lanes: int,
-    body: Callable[[Index, int, Value | None], None],
-    peek: Callable[[Index, int], Value | None] = lambda start, width: None,
+    body: Callable[[Index, int, Any], None],
+    peek: Callable[[Index, int], Any] = lambda start, width: None,
 ) -> None:
     """Emit ``body(start, width, peek(start, width))`` over exactly ``count`` elements, with no masks.
 

@@ -51,10 +51,14 @@ def prepare(problem: Problem) -> Launch:
     if problem.device == HOST:
         runtimes = _runtime(cuda.current_device()), *_runtimes()
         return Launch(next(each for each in runtimes if not each.obstacle), problem)
-    runtime = _runtime(problem.device)
+    return _DeviceLaunch(runtime_of(problem.device), problem)
+
+
+def runtime_of(device: Device) -> Runtime:
+    runtime = _runtime(device)
     if runtime.obstacle:
         raise BackendError(f"backend='cuda' is unavailable on {runtime.name}: {runtime.obstacle}")
-    return _DeviceLaunch(runtime, problem)
+    return runtime
 
 
 class _DeviceLaunch(Launch):

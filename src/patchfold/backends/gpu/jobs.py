@@ -21,7 +21,7 @@ from patchfold.core.problem import Problem, Span, Views
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
 
 # What 32 bits count to, with room for the threads that fill the last block.
-_NARROW = 2**31 - 2**28
+NARROW = 2**31 - 2**28
 # Told that so few threads will do, CUDA spends registers on keeping a col2im's loads in flight. Left to
 # itself it saves them, which only suits a thread with one plain sum.
 _FEW_THREADS = 512
@@ -42,7 +42,7 @@ def direct(problem: Problem, choices: Choices, pointers: bool = True) -> Job:
     index = pointer_kind(problem) if pointers else index_kind(problem)
     mapping = share(dimensions, result, choices, index)
     # Digits that pass the ends of their dimensions can take more threads than there are results.
-    if index == I32 and cast("int", mapping.threads) >= _NARROW:
+    if index == I32 and cast("int", mapping.threads) >= NARROW:
         mapping, index = share(dimensions, result, choices, I64), I64
     job = Job(schedule_of(problem, mapping, choices), cast("int", mapping.threads), index, choices.block)
     if problem.arithmetic is None or problem.algorithm != "auto":
@@ -66,7 +66,7 @@ def index_kind(problem: Problem) -> Kind:
     for span in problem.spans:
         axis = span.axis
         numbers.append(2 * (axis.size + abs(axis.before)) + axis.reach + max(axis.stride, axis.dilation))
-    return I32 if max(numbers) < _NARROW else I64
+    return I32 if max(numbers) < NARROW else I64
 
 
 def pointer_kind(problem: Problem) -> Kind:
@@ -84,7 +84,7 @@ def _pointer_is_far(problem: Problem) -> bool:
         else:
             beyond += (axis.extent // axis.stride + MAX_ALIGNMENT * (axis.stride == 1)) * abs(window)
     low, end = byte_span(*problem.dimensions(source), 1)
-    return bool(end - low + beyond >= _NARROW * getattr(problem, source).dtype.itemsize)
+    return bool(end - low + beyond >= NARROW * getattr(problem, source).dtype.itemsize)
 
 
 def buffers_of(problem: Problem) -> tuple[Buffer, ...]:

@@ -126,6 +126,15 @@ def _kernel(runtime: Runtime, template: Job) -> tuple[Any, str, Job]:
     return runtime.compile(source), source, template
 
 
+def loaded(runtime: Runtime, job: Job) -> tuple[Any, str, Job, Array]:
+    """The compiled kernel, its source, the job with its template, and the late numbers."""
+    template, numbers = late.split(job.schedule)
+    kernel, source, shared = _kernel(runtime, job._replace(schedule=template, threads=0))
+    # No language has an argument of size 0.
+    arguments = np.array(numbers or [0], np.int64).astype(f"i{job.index_kind.bits // 8}")
+    return kernel, source, shared._replace(threads=job.threads), arguments
+
+
 class Launch:
     def __init__(self, runtime: Runtime, problem: Problem) -> None:
         problem, transfers = staging.stage(without_idle_taper(problem))
@@ -134,11 +143,7 @@ class Launch:
         self.transfers = {transfer.name: transfer for transfer in transfers}
         self.result = staging.result_name(problem)
         self.source_name = "image" if self.result == "cols" else "cols"
-        template, numbers = late.split(job.schedule)
-        # No language has an argument of size 0.
-        self.numbers = np.array(numbers or [0], np.int64).astype(f"i{job.index_kind.bits // 8}")
-        self.kernel, self.source, shared = _kernel(runtime, job._replace(schedule=template, threads=0))
-        self.job = shared._replace(threads=job.threads)
+        self.kernel, self.source, self.job, self.numbers = loaded(runtime, job)
 
     def __call__(self, views: Views) -> None:
         with self.runtime.queue(views, self.source_name) as queue:

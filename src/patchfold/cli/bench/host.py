@@ -13,8 +13,8 @@ from patchfold.backends.cpu.kernels.stream import BLOCK_BYTES, Stream
 from patchfold.backends.cpu.target import LINE
 from patchfold.cli.bench.rig import PROBE_BYTES, Probe, Rig
 from patchfold.core.dtypes import Array
-from patchfold.core.problem import Operand, Plane, Problem, Views
-from patchfold.core.view import HOST, host_view
+from patchfold.core.problem import Views
+from patchfold.core.view import host_view
 
 _BYTES = PROBE_BYTES // BLOCK_BYTES * BLOCK_BYTES
 # Processors differ in which of these is fastest, so all are timed and the best of each kind counts.
@@ -40,10 +40,8 @@ class HostRig(Rig):
     @functools.cached_property
     def probes(self) -> list[Probe]:
         views = Views(*(host_view(_aligned_bytes()) for _ in range(2)))
-        byte = Operand(np.dtype(np.uint8))
-        problem = Problem((Plane(_BYTES, 1, 1),), (), byte, byte, HOST)
         parts = [
-            backend.Part(problem, Job(stream, _BYTES // BLOCK_BYTES, LINE), target.current())
+            backend.Part(Job(stream, _BYTES // BLOCK_BYTES, LINE), target.current(), 2 * _BYTES)
             for stream in _STREAMS
         ]
         return [

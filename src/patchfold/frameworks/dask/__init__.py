@@ -11,7 +11,8 @@ from patchfold.core.geometry import resolve
 from patchfold.core.mismatch import fold_geometry
 from patchfold.frameworks import requests
 from patchfold.frameworks.dask import folding, tiles, unfolding
-from patchfold.tiling.mapping import Job
+from patchfold.tiling.images import Image
+from patchfold.tiling.job import Job
 
 
 def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: Any, backend: Any) -> Any:
@@ -32,13 +33,14 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: A
     return folding.fold(geometry, request, cols, *tables)
 
 
-def map_patches(job: Job, x: Any, progress: bool) -> Any:
+def map_patches(job: Job, images: list[Image], out: Any, progress: bool) -> Any:
+    check(images[0], "x", out)
     if progress:
         raise GeometryError(
             "progress=True has nothing to show for a Dask array, whose result is lazy; compute that under "
             "tqdm.dask.TqdmCallback or dask.distributed.progress"
         )
-    return tiles.map_patches(job, x)
+    return tiles.map_patches(job, images)
 
 
 def check(array: Any, name: str, out: Any) -> None:

@@ -51,7 +51,7 @@ def _division(geometry: Geometry, cols: Any, together: bool) -> Division:
             for dim, count in enumerate(counts)
         ]
         planes, usual = columns.largest([*batch, channels]), columns.largest([between(flat, flat[-1])])
-        windows = columns.flattenable(geometry, preferred, usual, planes * taps * cols.itemsize)
+        windows = columns.flattenable(geometry, preferred, usual, planes * taps * cols.dtype.itemsize)
     elements = [
         between((group.start * axis.stride - axis.before for group in groups[1:]), axis.size)
         for axis, groups in zip(geometry.axes, windows, strict=True)
@@ -77,7 +77,7 @@ def _blocks(geometry: Geometry, division: Division, mirrored: bool) -> Iterator[
                 columns.flat_ranges(geometry.windows, windows),
             )
             needs = (*front, *(pair if spec.layout == "columns" else pair[::-1]))
-        yield graph.Block(spec.join(batch, channel, spatial), needs, (lengths(images), channels, sums))
+        yield graph.Block(spec.join(batch, channel, spatial), [needs], (lengths(images), channels, sums))
 
 
 def _fold_block(

@@ -1,25 +1,30 @@
-"""A Dask array each of whose blocks is a function of a few ranges of another array."""
+"""A Dask array each of whose blocks is a function of a few ranges of other arrays."""
 
 import bisect
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
+from patchfold.arrays.numpy import check_unmasked
 from patchfold.core.dtypes import DType
 from patchfold.core.spec import Shape
+
+# The ranges along each axis of a source; they arrive joined, in this order.
+Needs: TypeAlias = Sequence[Sequence[range]]
 
 
 class Block(NamedTuple):
     index: Shape  # type: ignore[assignment]
-    needs: Sequence[Sequence[range]]  # For each axis of the source; they arrive joined, in this order.
+    needs: Sequence[Needs]  # for each source
     detail: Any
 
 
@@ -41,6 +46,13 @@ def empty(like: Any, shape: Shape, dtype: DType) -> Any:
     return da.empty(shape, dtype=dtype, chunks=-1, meta=meta_from_array(like, len(shape), dtype))
 
 
+class Tasks(NamedTuple):
+    """A graph in which each block's key is the name and its index."""
+
+    name: str
+    graph: Any
+
+
 def gathered(
     label: str,
     source: Any,
@@ -49,38 +61,71 @@ def gathered(
     chunks: Sequence[Shape],
     dtype: DType,
 ) -> Any:
-    """Each block is ``function(its detail, what it needs)``.
+    """An array each of whose blocks is ``function(its detail, what it needs)``."""
+    return array(tasks(label, [source], function, blocks), source, chunks, dtype)
 
-    A part of a chunk is cut by a task of its own, which runs where the chunk is, so only that part travels.
+
+def tasks(label: str, sources: Sequence[Any], function: Callable[..., Any], blocks: Iterable[Block]) -> Tasks:
+    """Part of a chunk is cut by its own task, which runs where the chunk is, so only that part travels.
+
     The function, which may hold a model, is in the graph once.
     """
     blocks = list(blocks)
-    token = tokenize(source, function, chunks, [block.detail for block in blocks])
-    name, edges = f"{label}-{token}", [borders(axis) for axis in source.chunks]
+    token = tokenize(*sources, function, [(block.needs, block.detail) for block in blocks])
+    name = f"{label}-{token}"
     layer: dict[Any, Any] = {f"function-{token}": function}
+    cutters = [_Cutter(source, f"halo{at}-{token}", layer) for at, source in enumerate(sources)]
     for index, needs, detail in blocks:
+        sizes, keys = zip(
+            *(cutter.keys(each) for cutter, each in zip(cutters, needs, strict=True)), strict=True
+        )
+        layer[name, *index] = (
+            functools.partial(_run, detail, sizes),
+            f"function-{token}",
+            *itertools.chain(*keys),
+        )
+    return Tasks(name, HighLevelGraph.from_collections(name, layer, dependencies=sources))
+
+
+def entry(whole: Tasks, position: int, indices: Iterable[tuple[Shape, Shape]]) -> Tasks:
+    """One entry of blocks that are tuples. ``indices`` pairs each new index with the block's own."""
+    name = f"entry{position}-{whole.name}"
+    layer = {(name, *new): (operator.itemgetter(position), (whole.name, *old)) for new, old in indices}
+    layers, dependencies = whole.graph.layers, whole.graph.dependencies
+    return Tasks(name, HighLevelGraph({**layers, name: layer}, {**dependencies, name: {whole.name}}))
+
+
+def array(blocks: Tasks, like: Any, chunks: Sequence[Shape], dtype: DType) -> Any:
+    meta = meta_from_array(like, len(chunks), dtype)
+    if not hasattr(like, "expr"):
+        return da.Array(blocks.graph, blocks.name, tuple(chunks), meta=meta)
+    # Under "array.query-planning" an array wraps an expression, and is made from a graph as after persisting.
+    keys = [(blocks.name, *index) for index in np.ndindex(*map(len, chunks))]
+    return like.__dask_postpersist__()[0](dict(blocks.graph), meta, tuple(chunks), keys, blocks.name)
+
+
+class _Cutter:
+    def __init__(self, source: Any, label: str, layer: dict[Any, Any]) -> None:
+        self.chunks, self.label, self.layer = source.chunks, label, layer
+        self.name = next(flatten(source.__dask_keys__()))[0]
+        self.edges = [borders(axis) for axis in source.chunks]
+
+    def keys(self, needs: Needs) -> tuple[list[Shape], list[Any]]:
+        """The pieces' sizes along each axis, and their keys in row-major order."""
         pieces = [
             [piece for kept in ranges for piece in _pieces(marks, kept)]
-            for marks, ranges in zip(edges, needs, strict=True)
+            for marks, ranges in zip(self.edges, needs, strict=True)
         ]
-        keys = []
-        for combination in itertools.product(*pieces):
-            key: tuple[Any, ...] = (source.name, *(chunk for chunk, _ in combination))
-            if any(
-                len(part) < axis[chunk]
-                for (chunk, part), axis in zip(combination, source.chunks, strict=True)
-            ):
-                parts = tuple(slice(part.start, part.stop) for _, part in combination)
-                whole, key = (
-                    key,
-                    (f"halo-{token}", *key[1:], *(end for p in parts for end in (p.start, p.stop))),
-                )
-                layer[key] = (operator.itemgetter(parts), whole)
-            keys.append(key)
         sizes = [lengths(part for _, part in axis) for axis in pieces]
-        layer[name, *index] = (functools.partial(_run, detail, sizes), f"function-{token}", *keys)
-    graph = HighLevelGraph.from_collections(name, layer, dependencies=[source])
-    return da.Array(graph, name, tuple(chunks), meta=meta_from_array(source, len(chunks), dtype))
+        return sizes, [self._key(*zip(*each, strict=True)) for each in itertools.product(*pieces)]
+
+    def _key(self, index: Shape, parts: Sequence[range]) -> Any:
+        if all(len(part) == axis[chunk] for chunk, part, axis in zip(index, parts, self.chunks, strict=True)):
+            return (self.name, *index)
+        key = (self.label, *index, *(end for part in parts for end in (part.start, part.stop)))
+        slices = tuple(slice(part.start, part.stop) for part in parts)
+        self.layer[key] = (operator.itemgetter(slices), (self.name, *index))
+        return key
 
 
 def _pieces(edges: Sequence[int], kept: range) -> list[tuple[int, range]]:
@@ -97,11 +142,22 @@ def _pieces(edges: Sequence[int], kept: range) -> list[tuple[int, range]]:
     return [(chunk, part) for chunk, part in parts if part] or [(0, range(0))]
 
 
-def _run(detail: Any, sizes: Sequence[Shape], function: Callable[[Any, Any], Any], *pieces: Any) -> Any:
-    if len(pieces) == 1:
-        return function(detail, pieces[0])
-    joined = np.empty_like(pieces[0], order="C", shape=tuple(map(sum, sizes)))
-    slices = [[slice(*pair) for pair in itertools.pairwise(borders(axis))] for axis in sizes]
-    for place, piece in zip(itertools.product(*slices), pieces, strict=True):
+def _run(detail: Any, sizes: Sequence[Sequence[Shape]], function: Callable[..., Any], *pieces: Any) -> Any:
+    for piece in pieces:
+        check_unmasked(piece, "chunk")
+    left = iter(pieces)
+    return function(detail, *(_joined(each, left) for each in sizes))
+
+
+def _joined(sizes: Sequence[Shape], pieces: Iterator[Any]) -> Any:
+    places = list(
+        itertools.product(*([slice(*pair) for pair in itertools.pairwise(borders(axis))] for axis in sizes))
+    )
+    first = next(pieces)
+    if len(places) == 1:
+        return first
+    first = np.asarray(first) if isinstance(first, np.ndarray) else first
+    joined = np.empty_like(first, order="C", shape=tuple(map(sum, sizes)))
+    for place, piece in zip(places, itertools.chain([first], pieces), strict=False):
         joined[place] = piece
-    return function(detail, joined)
+    return joined

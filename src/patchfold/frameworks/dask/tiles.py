@@ -5,120 +5,182 @@ First each chunk runs the function on the tiles that start in it. Then each blen
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
 
-from patchfold import calls
+from patchfold import calls, frameworks
+from patchfold.core import dtypes
 from patchfold.core.view import sliced
 from patchfold.frameworks.dask import graph, halos
 from patchfold.frameworks.dask.columns import Division, divided, picked
 from patchfold.frameworks.dask.graph import between, borders, lengths
-from patchfold.tiling import blending, cutting, pieces, results
+from patchfold.tiling import blending, images, results
 from patchfold.tiling.grid import Grid
-from patchfold.tiling.mapping import Job
-from patchfold.tiling.results import Outcome
+from patchfold.tiling.job import Job
+from patchfold.tiling.pieces import Place
+from patchfold.tiling.results import Result, Results
+from patchfold.tiling.streaming import Applier
+from patchfold.tiling.structure import AmbiguityError
+from patchfold.tiling.weighting import Weights
 
 
-def map_patches(job: Job, x: Any) -> Any:
-    outcome, grid = _probe(job, x), job.grid
-    if 0 in outcome.grid.shape:
-        return graph.empty(x, outcome.grid.shape, outcome.dtype)
-    batch, _, spatial = grid.spec.split([borders(chunks) for chunks in x.chunks])
-    images = divided(batch, grid.batch)
+def map_patches(job: Job, opened: list[images.Image]) -> Any:
+    """The first Dask array among the images sets the chunks."""
+    lead = next(at for at, image in enumerate(opened) if frameworks.is_lazy(image.given))
+    x, cores = opened[lead].given, job.cores
+    batch, _, spatial = job.grids[lead].spec.split(x.chunks)
+    sources = [
+        _lazy(image, grid.spec.join(batch, (grid.channels,), spatial))
+        for image, grid in zip(opened, job.grids, strict=True)
+    ]
+    try:
+        described = _probe(job, sources, 1)
+    except AmbiguityError:  # A list of one tile can look like a list of one result; two cannot both.
+        described = _probe(job, sources, 2)
+    edges = list(map(borders, spatial))
     owned = [
         between(map(line.starting_from, marks[1:-1]), line.tiles)
-        for line, marks in zip(grid.lines, spatial, strict=True)
+        for line, marks in zip(cores.lines, edges, strict=True)
     ]
-    result = outcome.grid
-    tiles = graph.gathered(
+    division = Division(divided(list(map(borders, batch)), cores.batch), [range(1)], owned)
+    applied = graph.tasks(
         "tiles",
-        x,
-        functools.partial(_apply, job, outcome),
-        _applying(grid, result, Division(images, [range(grid.channels)], owned)),
-        result.spec.join(
-            list(map(lengths, (*images, *owned))), (result.channels,), [(k,) for k in result.spec.kernel]
-        ),
-        outcome.dtype,
+        sources,
+        functools.partial(_apply, job, described),
+        _applying(job, division) if cores.total else (),
     )
+    return described.structure.build(
+        [
+            _blended(job, result, _tiles(applied, at, result, division, x), division.batch, edges)
+            if 0 not in result.grid.shape
+            else graph.empty(x, result.grid.shape, result.dtype)
+            for at, result in enumerate(described.each)
+        ]
+    )
+
+
+def _lazy(image: images.Image, chunks: Any) -> Any:
+    if frameworks.is_lazy(image.given):
+        return image.given
+    memory = image.memory
+    return da.from_array(image.given if memory is None else memory.adapter.to_host(memory.view), chunks)
+
+
+def _probe(job: Job, sources: Sequence[Any], count: int) -> Results:
+    """A lazy array must know its shape and type, so the function is called at once, on tiles of ones."""
+    stacks = [
+        np.ones_like(_plain(meta_from_array(x)), dtypes.native(x.dtype), shape=grid.stack_shape(count))
+        for x, grid in zip(sources, job.grids, strict=True)
+    ]
+    with np.errstate(all="ignore"):
+        value = job.fn(job.structure.build(stacks))
+    described = results.describe(
+        job, results.read(value, stacks[0].shape, Place(calls.argument(stacks[0], "x")))
+    )
+    for result in described.each:
+        blending.working_type(result, result.dtype)  # which checks its fill
+    return described
+
+
+def _plain(meta: Any) -> Any:
+    return np.asarray(meta) if isinstance(meta, np.ndarray) else meta
+
+
+def _applying(job: Job, division: Division) -> Iterator[graph.Block]:
+    cut = job.grids[0]
+    for batch, _, spatial in division.blocks():
+        kept = picked(division.batch, batch)
+        pairs = list(zip(cut.lines, picked(division.spatial, spatial), strict=True))
+        readings = [halos.reading(line.cells(tiles), line.size, cut.spec.pad_mode) for line, tiles in pairs]
+        lines = tuple(
+            line.part(each.elements, tiles) for (line, tiles), each in zip(pairs, readings, strict=True)
+        )
+        needs = [
+            grid.spec.join(
+                [[each] for each in kept], [range(grid.channels)], [each.needs for each in readings]
+            )
+            for grid in job.grids
+        ]
+        yield graph.Block((*batch, *spatial), needs, (lengths(kept), lines, readings))
+
+
+def _apply(job: Job, described: Results, detail: Any, *blocks: Any) -> tuple[Any, ...]:
+    """For each result, the cores of this block's tiles."""
+    batch, lines, readings = detail
+    grids = tuple(grid._replace(batch=batch, lines=lines) for grid in job.grids)
+    ordered = (
+        halos.in_order(block, grid.spec.spatial_axes(block.ndim), readings)
+        for block, grid in zip(blocks, grids, strict=True)
+    )
+    apply, cut, done = Applier(job._replace(grids=grids), images.open_all(tuple(ordered))[1]), grids[0], 0
+    stores = [
+        apply.place.empty(result.grid.stack_shape(cut.total), result.dtype) for result in described.each
+    ]
+    for runs in cut.batches(job.batch_size):
+        slots = range(done, done + runs[-1].slots.stop)
+        for store, stack in zip(stores, described.cores(apply(runs), apply.place), strict=True):
+            apply.place.copy(stack.view, sliced(store, 0, slots))
+        done = slots.stop
+        del stack  # so that its memory can be used again
+    pairs = zip(stores, described.each, strict=True)
+    return tuple(store.owner.reshape(result.grid.stack_shape(*batch, *cut.counts)) for store, result in pairs)
+
+
+def _tiles(applied: graph.Tasks, position: int, result: Result, division: Division, like: Any) -> Any:
+    """One result's cores, as an array ``[*batch, *tiles, C, *kernel]``."""
+    grid, groups = result.grid, list(map(lengths, (*division.batch, *division.spatial)))
+    indices = (
+        (grid.spec.join(index, 0, [0] * grid.spec.rank), index) for index in np.ndindex(*map(len, groups))
+    )
+    chunks = grid.spec.join(groups, (grid.channels,), [(size,) for size in grid.kernel])
+    return graph.array(graph.entry(applied, position, indices), like, chunks, result.dtype)
+
+
+def _blended(job: Job, result: Result, tiles: Any, batch: list[list[range]], edges: list[list[int]]) -> Any:
+    grid = result.grid
     elements = [
         between((edge * new.kernel // old.kernel for edge in marks), new.size)
-        for new, old, marks in zip(result.lines, grid.lines, spatial, strict=True)
+        for new, old, marks in zip(grid.lines, job.cores.lines, edges, strict=True)
     ]
     return graph.gathered(
         "map_patches",
         tiles,
-        functools.partial(_blend, job.weights),
-        _blending(result, Division(images, [range(result.channels)], elements)),
-        result.spec.join(list(map(lengths, images)), (result.channels,), list(map(lengths, elements))),
-        outcome.dtype,
+        functools.partial(_blend, result, job.weights),
+        _blending(grid, Division(batch, [range(grid.channels)], elements)),
+        grid.spec.join(list(map(lengths, batch)), (grid.channels,), list(map(lengths, elements))),
+        result.dtype,
     )
 
 
-def _probe(job: Job, x: Any) -> Outcome:
-    """A lazy array must know its shape and type, so the function is called at once, on one tile of ones."""
-    tile = np.ones_like(meta_from_array(x), x.dtype.newbyteorder("="), shape=job.grid.stack_shape(1))
-    with np.errstate(all="ignore"):
-        returned = results.view_of(job.fn(tile), calls.argument(tile, "x").view.form.device)
-    return results.outcome(job.grid, job.grid.stack_shape(1), returned, job.channels_last)
-
-
-def _applying(grid: Grid, result: Grid, division: Division) -> Iterator[graph.Block]:
-    for batch, _, spatial in division.blocks():
-        images = picked(division.batch, batch)
-        pairs = list(zip(grid.lines, picked(division.spatial, spatial), strict=True))
-        readings = [halos.reading(line.cells(tiles), line.size, grid.spec.pad_mode) for line, tiles in pairs]
-        lines = tuple(
-            line.part(each.elements, tiles) for (line, tiles), each in zip(pairs, readings, strict=True)
-        )
-        needs = grid.spec.join(
-            [[kept] for kept in images], division.channels, [each.needs for each in readings]
-        )
-        index = result.spec.join((*batch, *spatial), 0, [0] * len(spatial))
-        yield graph.Block(index, needs, (grid._replace(batch=lengths(images), lines=lines), readings))
-
-
-def _apply(job: Job, outcome: Outcome, detail: Any, block: Any) -> Any:
-    grid, readings = detail
-    image = calls.argument(halos.in_order(block, grid.spec.spatial_axes(block.ndim), readings), "x")
-    job, source, stacks = job._replace(grid=grid), cutting.InMemory(image.view, grid), cutting.Stacks(image)
-    place, done = pieces.Place(image), 0
-    tiles = place.empty(outcome.grid.stack_shape(grid.total), outcome.dtype)
-    for runs in grid.batches(job.batch_size):
-        returned, count = job.apply(source, stacks, runs), runs[-1].slots.stop
-        results.check_like_first(outcome, grid.stack_shape(count), returned)
-        pieces.combine(returned, sliced(tiles, 0, range(done, done + count)), accumulate=False)
-        done += count
-        del returned  # so that its memory can be used again
-    return tiles.owner.reshape(outcome.grid.stack_shape(*grid.batch, *grid.counts))
-
-
 def _blending(grid: Grid, division: Division) -> Iterator[graph.Block]:
-    whole = [[range(count)] for count in grid.spec.kernel]
+    whole = [[range(count)] for count in grid.kernel]
     for batch, _, spatial in division.blocks():
-        images = picked(division.batch, batch)
+        kept = picked(division.batch, batch)
         pairs = list(zip(grid.lines, picked(division.spatial, spatial), strict=True))
         touching = [line.touching(elements) for line, elements in pairs]
         lines = tuple(
             line.part(elements, tiles) for (line, elements), tiles in zip(pairs, touching, strict=True)
         )
-        needs = grid.spec.join([[kept] for kept in (*images, *touching)], division.channels, whole)
+        needs = grid.spec.join([[each] for each in (*kept, *touching)], division.channels, whole)
         yield graph.Block(
-            grid.spec.join(batch, 0, spatial), needs, grid._replace(batch=lengths(images), lines=lines)
+            grid.spec.join(batch, 0, spatial), [needs], grid._replace(batch=lengths(kept), lines=lines)
         )
 
 
-def _blend(weights: Any, grid: Grid, block: Any) -> Any:
-    if not math.prod(grid.counts):
-        return np.zeros_like(block, shape=grid.shape)
+def _blend(result: Result, weights: Weights, grid: Grid, block: Any) -> Any:
     tiles = calls.argument(block.reshape(grid.stack_shape(grid.total)), "tiles")
-    place = pieces.Place(tiles)
-    image = place.empty(grid.shape, block.dtype)
-    blender = blending.Blender(
-        place, grid, block.dtype, weights, blending.InMemory(image, grid, is_own=True), grid.total
-    )
+    place = Place(tiles)
+    image = place.empty(grid.shape, result.dtype)
+    if not math.prod(grid.counts):
+        place.fill(image, result.fill or 0)
+        return image.owner
+    sink = blending.InMemory(image, grid, is_own=True)
+    blender = blending.Blender(place, result._replace(grid=grid), weights, sink, grid.total)
+    blender.check(tiles)
     for run in next(grid.batches(grid.total)):
         blender.add(run, tiles.view)
     blender.finish()

@@ -36,7 +36,9 @@ def _division(geometry: Geometry, x: Any) -> Division:
     batches = columns.divided(batch, geometry.batch)
     if flat:
         planes, usual = columns.largest([*batches, groups]), columns.largest(windows)
-        windows = columns.flattenable(geometry, windows, usual, planes * math.prod(spec.kernel) * x.itemsize)
+        windows = columns.flattenable(
+            geometry, windows, usual, planes * math.prod(spec.kernel) * x.dtype.itemsize
+        )
     return Division(batches, groups, windows)
 
 
@@ -65,7 +67,7 @@ def _blocks(geometry: Geometry, division: Division) -> Iterator[graph.Block]:
         )
         ones = geometry.append_ones and channel == len(division.channels) - 1
         yield graph.Block(
-            columns.index_of(geometry, division, batch, channel, spatial), needs, (readings, padding, ones)
+            columns.index_of(geometry, division, batch, channel, spatial), [needs], (readings, padding, ones)
         )
 
 

@@ -31,21 +31,13 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     if not blocks or (problem.weights is not None and types.needs_divisor):
         return None
     block = blocks[-1]
-    dense = (block.image, block.cols) == (types.image.itemsize, types.cols.itemsize)
-    if types.arithmetic.in_order:
-        planes, cut = list(blocks), _disjoint(blocks)
-    elif dense and block.size >= _LEAST_BLOCK:
-        planes, cut = _ordered(blocks, tuning.ordered_piece), len(blocks)
-        if (
-            tuning.is_large(problem)
-            and _outruns_read_ahead(planes, blocks)
-            and not types.arithmetic.accumulate
-        ):
-            return None
-    else:
+    if (block.image, block.cols) != (types.image.itemsize, types.cols.itemsize) or block.size < _LEAST_BLOCK:
+        return None
+    planes = _ordered(blocks, tuning.ordered_piece)
+    if tuning.is_large(problem) and _outruns_read_ahead(planes, blocks) and not types.arithmetic.accumulate:
         return None
     counts = {Loop("plane", dim): plane.size for dim, plane in enumerate(planes)}
-    tiles, steps = dict(counts), [(loop, 1) for loop in counts][:cut]
+    tiles, steps = dict(counts), [(loop, 1) for loop in counts]
     shrink(tiles, steps, lambda: math.prod(tiles.values()) * types.image.itemsize <= tuning.tile)
     inward = [(plane.size, tile, plane.image) for plane, tile in zip(planes, tiles.values(), strict=True)][
         ::-1
@@ -53,7 +45,7 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     pieces = contiguous_bytes(inward, block.image)
     burst = sum(size <= BURST_BYTES for size in pieces)
     large = tuning.is_large(problem)
-    streaming = dense and not types.arithmetic.accumulate and tuning.streams(problem, pieces[-1])
+    streaming = not types.arithmetic.accumulate and tuning.streams(problem, pieces[-1])
     lowest, end = byte_span(*problem.dimensions("cols"), block.cols)
     paces = contiguous_strides([plane.size for plane in planes], block.cols)
     step = Baking(tiny=False).step
@@ -76,7 +68,7 @@ def plan(problem: Problem, tuning: Tuning) -> Job | None:
     schedule = FoldBlocks(
         types,
         tuple(dimensions),
-        max(burst, 1) if dense else 1,
+        max(burst, 1),
         streaming,
         streaming and not burst,
         Late(lowest) if reads_ahead else None,
@@ -92,14 +84,6 @@ def _outruns_read_ahead(planes: list[Block], natural: tuple[Block, ...]) -> bool
     block = planes[-1]
     ragged = block.cols < 4 and block.size.bit_count() > 1 and block.size * block.cols < 2 * LINE
     return ragged and span > readahead.BLOCK_BYTES // 2
-
-
-def _disjoint(blocks: tuple[Block, ...]) -> int:
-    """How many of the outer dimensions threads can share without meeting in the image."""
-    for dim, block in enumerate(blocks):
-        if abs(block.image) <= sum((inner.size - 1) * abs(inner.image) for inner in blocks[dim + 1 :]):
-            return dim
-    return len(blocks)
 
 
 def _prefetch(planes: list[Block]) -> tuple[Late, Late] | None:

@@ -1,0 +1,114 @@
+"""A call of `map_patches` with its options checked, as far as they can be before the function has run."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from patchfold import calls
+from patchfold.core import coverage, dtypes, options
+from patchfold.core.errors import DTypeError, GeometryError
+from patchfold.core.spec import Shape, Spec
+from patchfold.core.view import HOST
+from patchfold.tiling import images as inputs
+from patchfold.tiling import placing, scaling, weighting
+from patchfold.tiling.grid import Grid
+from patchfold.tiling.images import Image
+from patchfold.tiling.merging.rules import REDUCTIONS
+from patchfold.tiling.structure import Structure, mapped
+
+# The default batch: what stays in a CPU's cache, and what hides a GPU's launches.
+_HOST_BATCH_BYTES, _DEVICE_BATCH_BYTES = 4 * 2**20, 32 * 2**20
+
+
+class Options(NamedTuple):
+    """As the caller spelled them."""
+
+    kernel: Any
+    stride: Any
+    halo: Any
+    scale: Any
+    padding: Any
+    pad_mode: Any
+    pad_value: Any
+    channels_last: Any
+    channels: Any
+    reduce: Any
+    weights: Any
+    fill: Any
+    batch_size: Any
+
+
+class Job(NamedTuple):
+    fn: Callable[[Any], Any]
+    structure: Structure  # of the images
+    grids: tuple[Grid, ...]  # for each image, the tiles that are cut
+    pad_values: tuple[bytes, ...]
+    cores: Grid  # the tiles without their halo
+    halo: Shape
+    weights: weighting.Weights  # over a core
+    batch_size: int
+    channels_last: bool  # where a channel axis lies in a result
+    # Each is for all results, or in their structure.
+    scale: Any
+    reduce: Any
+    fill: Any
+
+
+def parse(fn: Any, structure: Structure, images: list[Image], given: Options) -> Job:
+    if not callable(fn):
+        raise DTypeError(
+            f"fn is a {type(fn).__name__}; pass a function of a stack of tiles, and then the image"
+        )
+    specs = inputs.specs_of(images, given.kernel, given.pad_mode, given.channels_last, given.channels)
+    first = inputs.leader(images)
+    spec = next(spec for spec, image in zip(specs, images, strict=True) if image is first)
+    halo, scale = placing.parse_halo(given.halo, spec.kernel), scaling.parse(given.scale)
+    core = tuple(size - 2 * rim for size, rim in zip(spec.kernel, halo, strict=True))
+    weights, fill = (
+        weighting.parse_weights(given.weights, spec.kernel, core),
+        mapped(coverage.parse_fill, given.fill),
+    )
+    stride = placing.default_stride(core, halo, scale) if given.stride is None else given.stride
+    lines = placing.place(spec, first.shape, core, stride, given.padding, weights if fill is None else None)
+    scaling.check(scale, lines)
+    if fill is None:
+        placing.check_reached(lines, weights)
+    widened = tuple(line.widened(rim) for line, rim in zip(lines, halo, strict=True))
+    grids = tuple(
+        Grid(each, *each.split(image.shape)[:2], widened) for each, image in zip(specs, images, strict=True)
+    )
+    pad_values = structure.spread(given.pad_value, "pad_value", 0, "x")
+    return Job(
+        fn,
+        structure,
+        grids,
+        tuple(map(functools.partial(_pad_bytes, spec), pad_values, images)),
+        Grid(spec, *spec.split(first.shape)[:2], lines),
+        halo,
+        weights,
+        _batch_size(given.batch_size, grids, images),
+        bool(inputs.channels_are_last(first, given.channels_last)),
+        scale,
+        mapped(lambda name: options.parse_choice(name, "reduce", ("auto", *REDUCTIONS)), given.reduce),
+        fill,
+    )
+
+
+def _pad_bytes(spec: Spec, pad_value: Any, image: Image) -> bytes:
+    if spec.pad_mode != "constant" and dtypes.parse_number(pad_value, "pad_value") != 0:
+        raise GeometryError(
+            f'pad_value={pad_value!r} has no use under pad_mode={spec.pad_mode!r}; pass pad_mode="constant" '
+            "too"
+        )
+    return calls.pad_bytes(spec.pad_mode, pad_value, image.dtype)
+
+
+def _batch_size(given: Any, grids: tuple[Grid, ...], images: list[Image]) -> int:
+    if given is not None:
+        return options.parse_int(given, "batch_size", given, 1, 2**63)
+    pairs = zip(grids, images, strict=True)
+    tile_bytes = sum(math.prod(grid.stack_shape(image.dtype.itemsize)) for grid, image in pairs)
+    return max(
+        1, (_HOST_BATCH_BYTES if images[0].device == HOST else _DEVICE_BATCH_BYTES) // max(1, tile_bytes)
+    )
