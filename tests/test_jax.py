@@ -3,8 +3,10 @@
 import functools
 import os
 import random
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,14 +15,17 @@ from hypothesis import given
 from support import cases, layers
 from support.cases import PAD_MODES, examples, geometries, random_values
 from support.memory import assert_same_bits
+from support.processes import run_alone
 
 import patchfold as pf
+from patchfold import backends, frameworks
+from patchfold.core.protocols import Status
 
 jax = pytest.importorskip("jax")
 
 from jax.test_util import check_grads  # noqa: E402
 
-from patchfold.frameworks.jax import kernels  # noqa: E402
+from patchfold.frameworks.jax import devices, kernels  # noqa: E402
 
 jnp = jax.numpy
 
@@ -54,13 +59,49 @@ def test_jit_gives_the_references_bits(wide):
     check()
 
 
-def test_cpu_and_cuda_run_the_kernels_and_other_platforms_plain_jax():
-    def round_trip(x):
-        return pf.col2im(pf.im2col(x, 3), x.shape, 3)
+def gpu(build):
+    return SimpleNamespace(
+        platform="gpu", client=SimpleNamespace(platform_version=build), local_hardware_id=0
+    )
 
-    traced = jax.jit(round_trip).trace(jnp.ones((5, 5)))
-    for platform, calls in [("cpu", 2), ("cuda", 2), ("tpu", 0)]:
-        assert traced.lower(lowering_platforms=(platform,)).as_text().count("custom_call") == calls
+
+def lowered(platform, **options):
+    def round_trip(x):
+        return pf.col2im(pf.im2col(x, 3, **options), x.shape, 3, **options)
+
+    return jax.jit(round_trip).trace(jnp.ones((5, 5))).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("usable", [True, False])
+def test_platforms_with_a_backend_run_the_kernels_and_others_plain_jax(monkeypatch, usable):
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [gpu("PJRT C API\ncuda 13000")])
+    monkeypatch.setattr(backends, "reaches", lambda device: usable)
+    for platform, calls in [("cpu", 2), ("cuda", 2 * usable), ("rocm", 0), ("tpu", 0)]:
+        assert lowered(platform).count("custom_call") == calls
+    assert devices.has_backend(gpu("cuda 13000")) == usable
+    assert not devices.has_backend(gpu("rocm 60400"))
+
+
+def test_a_named_backend_is_not_replaced(monkeypatch):
+    monkeypatch.setattr(backends.load("cuda"), "status", lambda: Status(False, "no cuda-bindings"))
+    with pytest.raises(pf.BackendError, match="unavailable: no cuda-bindings"):
+        lowered("cuda", backend="cuda")
+    with pytest.raises(pf.BackendError, match="cannot reach an array on rocm"):
+        lowered("rocm", backend="cuda")
+
+
+def test_only_an_array_with_values_can_be_out_of_reach(monkeypatch):
+    x = jax.device_put(np.ones(3), jax.devices("cpu")[0])
+    assert not frameworks.is_out_of_reach(x)
+    monkeypatch.setattr(devices, "has_backend", lambda device: False)
+    assert frameworks.is_out_of_reach(x)
+    assert not jax.jit(frameworks.is_out_of_reach)(x)
+
+
+def test_an_old_jax_is_told_the_version_needed():
+    program = "import jax, patchfold; jax.__version__ = '0.5.3'; patchfold.im2col(jax.numpy.ones(3), 2)"
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "BackendError: patchfold needs jax 0.6.2 or later, but 0.5.3 is installed" in error
 
 
 def test_the_plain_lowering_agrees_with_the_reference(wide, monkeypatch):
@@ -84,6 +125,35 @@ def test_the_plain_lowering_agrees_with_the_reference(wide, monkeypatch):
         np.testing.assert_allclose(ours[1], plan.col2im(cols, **options, backend="reference"), 1e-5, slack)
 
     check()
+
+
+def test_an_exported_function_is_serialised_run_and_differentiated():
+    x, unfold = normal((2, 2, 4, 4), "float32"), jax.jit(lambda x: pf.im2col(x, 3))
+    cols = unfold(x)  # The program that calls a kernel must not be taken from a cache.
+    loaded = jax.export.deserialize(jax.export.export(unfold)(x).serialize(vjp_order=1))
+    np.testing.assert_array_equal(loaded.call(x), cols)
+    gradient = jax.grad(lambda x: loaded.call(x).sum())(x)
+    np.testing.assert_array_equal(gradient, pf.col2im(np.ones(cols.shape), x.shape, 3))
+
+
+@pytest.mark.parametrize("kernels_run", [True, False])
+def test_a_mean_of_nothing_is_refused_or_nan_but_never_zero(monkeypatch, kernels_run):
+    monkeypatch.setattr(kernels, "AVAILABLE", kernels_run)
+    jax.clear_caches()
+
+    def mean(cols, weights, **options):
+        return pf.col2im(cols, 3, 2, reduce="mean", weights=weights, **options)
+
+    cols, weights = jnp.ones((2, 2)), jax.device_put(np.float32([1, 0]), jax.devices("cpu")[0])
+    for known in (weights, [1, 0], np.asarray(weights)):
+        with pytest.raises(pf.GeometryError, match="only under weights of 0"):
+            jax.eval_shape(functools.partial(mean, weights=known), cols)
+    np.testing.assert_array_equal(jax.jit(mean)(cols, np.asarray(weights)), [1, 1, np.nan])
+    assert jax.jit(functools.partial(mean, fill=0))(cols, np.asarray(weights)).tolist() == [1, 1, 0]
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2, 1"), jnp.float32)
+    with pytest.raises(pf.GeometryError, match="beyond every window"):
+        jax.eval_shape(lambda c: pf.col2im(c, (c.shape[0], 1, 3), (2,), stride=2, reduce="max"), any_batch)
+    jax.clear_caches()
 
 
 def test_an_exported_function_of_any_batch():
@@ -120,7 +190,7 @@ def test_convolutions(wide, case):
     function = functools.partial(getattr(pf, name), **options)
     arrays = [normal(shape) for shape in (x, weight, (layers.filters(case),))]
     if variant == "pieces":
-        with pytest.raises(pf.GeometryError, match="XLA makes all the columns at once"):
+        with pytest.raises(pf.GeometryError, match="makes all the columns at once"):
             jax.jit(function)(*arrays)
         return
     np.testing.assert_allclose(
@@ -229,3 +299,39 @@ print(*(device.id for device in unfold(jax.device_put(values, jax.devices()[1]))
         subprocess.check_output([sys.executable, "-c", program], text=True, env=os.environ | settings)
         == "1\n"
     )
+
+
+def check_shards_stay_put():
+    from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+    def network(x, weight, bias):
+        y = pf.conv(x, weight, bias, padding=1, pad_mode="reflect")
+        y = pf.col2im(pf.im2col(y, 2), y.shape, 2, reduce="mean", weights="hann", bias=bias)
+        return pf.conv_transpose(y, weight, bias, stride=2)
+
+    slopes = jax.jit(jax.grad(lambda *arrays: (network(*arrays) ** 2).sum(), (0, 1, 2)))
+    x, weight, bias = (np.asarray(normal(shape, "float32")) for shape in ((8, 4, 5, 5), (4, 4, 3, 3), (4,)))
+    expected = network(x, weight, bias), *slopes(x, weight, bias)
+    for kind, kernel_calls in [(AxisType.Explicit, 4), (AxisType.Auto, 0)]:
+        mesh = jax.make_mesh((4,), ("batch",), (kind,))
+        by_batch = NamedSharding(mesh, PartitionSpec("batch"))
+        arrays = (
+            jax.device_put(x, by_batch),
+            *jax.device_put((weight, bias), NamedSharding(mesh, PartitionSpec())),
+        )
+        results = network(*arrays), *slopes(*arrays)
+        for ours, theirs in zip(results, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5 * abs(theirs).max())
+        assert all(each.sharding.is_equivalent_to(by_batch, 4) for each in results[:2])
+        program = jax.jit(network).lower(*arrays).compile().as_text()
+        assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", program)
+        assert program.count("custom-call(") == kernel_calls
+        assert "all-gather" not in slopes.lower(*arrays).compile().as_text()
+        image = pf.col2im(pf.im2col(arrays[0], 1), x.shape, 1, bias=jax.device_put(bias, by_batch))
+        np.testing.assert_array_equal(image, x + bias[:, None, None])
+
+
+def test_shards_of_a_batch_stay_on_their_devices(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
+    run_alone(check_shards_stay_put)

@@ -1,5 +1,6 @@
 import pickle
 import pickletools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,6 +57,14 @@ def test_a_plan_survives_pickling(case):
     again = pickle.loads(pickle.dumps(case.plan))
     assert again == case.plan
     assert again.cols_shape == case.plan.cols_shape
+
+
+def test_plans_pickled_by_the_first_release_do_the_same():
+    plans, *expected = pickle.loads((Path(__file__).parent / "data/release-0.1/plans.pickle").read_bytes())
+    assert plans[0] == pf.plan((1, 2, 5, 6), 3, stride=2, padding="same", pad_value=-0.5, layout="rows")
+    for plan, cols, image in zip(plans, *expected, strict=True):
+        ours = plan.im2col(np.arange(np.prod(plan.shape), dtype=np.float32).reshape(plan.shape))
+        assert (ours.tolist(), plan.col2im(ours).tolist()) == (cols, image)
 
 
 def test_a_pickle_names_only_the_public_function():

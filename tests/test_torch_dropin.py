@@ -1,5 +1,6 @@
 """`patchfold.torch` against PyTorch's own functions, and in other people's programs."""
 
+import functools
 import inspect
 import itertools
 import pickle
@@ -14,7 +15,7 @@ import patchfold as pf
 torch = pytest.importorskip("torch")
 
 import patchfold.torch as pft  # noqa: E402
-from patchfold.frameworks.torch import eager, standard  # noqa: E402
+from patchfold.frameworks.torch import standard  # noqa: E402
 
 F = torch.nn.functional
 
@@ -109,12 +110,8 @@ def test_signatures_and_modules(no_fallback):
     assert torch.equal(ours(x), x)
 
 
-@pytest.mark.parametrize("has_backend", [True, False])
 @pytest.mark.parametrize("kernel", [(2,), (2, 1, 3)])
-def test_signals_volumes_and_integers(monkeypatch, kernel, has_backend):
-    monkeypatch.setattr(pft, "_has_backend", lambda tensor: has_backend)
-    if not has_backend:
-        monkeypatch.setattr(eager, "by_shortcut", lambda *_: None)
+def test_signals_volumes_and_integers(kernel):
     x = torch.randint(-9, 9, (2, 3, *[5] * len(kernel)), dtype=torch.int16)
     cols = pft.unfold(x, kernel, padding=1, stride=2)
     assert torch.equal(cols, pf.im2col(x, kernel, padding=1, stride=2))
@@ -127,12 +124,29 @@ def test_signals_volumes_and_integers(monkeypatch, kernel, has_backend):
         pft.unfold(x, kernel, dilation=9)
 
 
-def test_a_device_with_no_backend_uses_pytorchs_operators(monkeypatch):
-    monkeypatch.setattr(pft, "framework", None)
-    monkeypatch.setattr(eager, "by_shortcut", lambda *_: None)
-    monkeypatch.setattr(pft, "_has_backend", lambda tensor: False)
-    x = torch.randn(2, 3, 4, 4)
-    assert torch.equal(pft.fold(pft.unfold(x, 3), 4, 3), F.fold(F.unfold(x, 3), 4, 3))
+def test_install_outlasts_patch_and_reaches_a_checkpoints_backward(monkeypatch):
+    from torch.utils import checkpoint
+
+    for name in ("unfold", "fold"):
+        monkeypatch.setattr(F, name, getattr(F, name))
+    monkeypatch.setattr(pft, "_replaced", [])
+    x, kept = torch.randn(2, 3, 6, 6, requires_grad=True), []
+
+    def block(x):
+        return F.fold(F.unfold(x, 3).sin(), 6, 3)
+
+    def save_all(context, op, *args, **kwargs):
+        kept.append(op.name())
+        return checkpoint.CheckpointPolicy.MUST_SAVE
+
+    expected = torch.autograd.grad(block(x).square().sum(), x)
+    with pft.patch():
+        pft.install()
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, save_all)
+    with pft.patch():
+        y = checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x), expected)
+    assert {"patchfold::im2col", "patchfold::col2im"} <= set(kept)
 
 
 def test_patch_nests_and_restores_after_an_exception():

@@ -1,7 +1,9 @@
 """Derivatives of every order and mode, torch.func, and autocast."""
 
 import random
+import re
 
+import numpy as np
 import pytest
 from hypothesis import given
 from support import layers
@@ -136,6 +138,43 @@ def test_weights_and_the_pad_value_get_no_gradient():
         pf.col2im(torch.ones(4, 9), (4, 4), 2, weights=leaf((2, 2)))
     with pytest.raises(pf.BackendError, match="pad_value needs a gradient"):
         pf.im2col(torch.ones(4, 4), 2, padding=1, pad_value=leaf(()))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "wola"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_advice_for_learned_weights_gives_the_result_and_its_gradient(layout, channels_last, reduce):
+    shape, options = (2, 3, 4, 3), {"layout": layout, "channels_last": channels_last, "padding": 1}
+    options |= {"flip": True, "append_ones": layout == "rows", "pad_mode": "edge"}
+    cols, weights = leaf(pf.plan(shape, (2, 3), **options).cols_shape), leaf((2, 3)).exp()
+
+    def fold(cols, **more):
+        return pf.col2im(cols, shape, (2, 3), **options, **more)
+
+    with pytest.raises(pf.BackendError, match="weights needs a gradient") as raised:
+        fold(cols, reduce=reduce, weights=weights)
+    *steps, advice = str(raised.value).split("`")
+    values = weights.detach()
+    expected, nudged = (fold(cols, reduce=reduce, weights=each) for each in (values, values + 1e-7))
+    options = {name: value for name, value in options.items() if name not in re.findall(r"\w+", advice)}
+    names = {"np": np, "ones_like": torch.ones_like, "cols": cols, "weights": weights}
+    exec(f"{steps[1]}; image = {steps[3]}", names := names | {"col2im": lambda cols, _: fold(cols)})
+    torch.testing.assert_close(names["image"], expected)
+    (gradient,) = torch.autograd.grad(names["image"].sum(), weights)
+    torch.testing.assert_close(gradient.sum(), (nudged - expected).sum() / 1e-7, rtol=1e-4, atol=1e-4)
+
+
+def test_a_refused_gradient_names_its_one_cause():
+    cols, bias = np.ones((4, 9)), leaf(())
+    with pytest.raises(
+        pf.BackendError, match=r"^bias .* only if the call's first array is a tensor too; conv"
+    ):
+        pf.col2im(cols, (4, 4), 2, bias=bias)
+    assert pf.col2im(torch.as_tensor(cols), (4, 4), 2, bias=bias).requires_grad
+    for x in (cols, torch.as_tensor(cols)):
+        with pytest.raises(pf.BackendError, match=r"^out .* not given with out; .* pass out.detach\(\)$"):
+            pf.col2im(x, (4, 4), 2, out=leaf((4, 4)))
+    assert "im2col on backend cpu" in pf.plan((4, 4), 2).explain(leaf((4, 4)))
 
 
 @pytest.mark.parametrize("size", [8, 1024])

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import kinds, layers
 from support.cases import PAD_MODES
+from support.processes import run_alone
 
 import patchfold as pf
 
@@ -185,12 +187,32 @@ def test_map_patches_breaks_the_graph_and_leaves_its_function_compiled():
     assert len(graphs) == 1
 
 
-def test_patch_holds_under_compile():
-    x, module = torch.randn(1, 2, 4, 4), torch.nn.Sequential(torch.nn.Unfold(2), torch.nn.Fold(4, 2))
+def operators_compiled_under_patch(function, x):
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
     with pft.patch():
-        ours = torch.compile(module, fullgraph=True, backend="aot_eager")(x)
-        assert "patchfold.col2im" in torch.export.export(module, (x,)).graph_module.code
-    torch.testing.assert_close(ours, module(x))
+        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend=backend)(x), function(x))
+    return {str(node.target).rpartition(".")[0] for graph in graphs for node in graph.graph.nodes}
+
+
+def check_patch_leaves_pytorchs_operators_to_the_compiler():
+    x, module = torch.randn(1, 2, 4, 4), torch.nn.Sequential(torch.nn.Unfold(2), torch.nn.Fold(4, 2))
+    for function in (module, lambda x: F.fold(F.unfold(x, 3, padding=1), (4, 4), 3, padding=1)):
+        assert {"aten.im2col", "aten.col2im"} <= operators_compiled_under_patch(function, x)
+    # PyTorch has no operator for these.
+    assert "patchfold.im2col" in operators_compiled_under_patch(lambda x: F.unfold(x, (2, 2, 2)), x)
+    assert "patchfold.im2col" in operators_compiled_under_patch(lambda x: F.unfold(x.int(), 2), x)
+    with pft.patch():
+        assert "patchfold" not in torch.export.export(module, (x,)).graph_module.code
+
+
+def test_patch_leaves_pytorchs_operators_to_the_compiler():
+    """Dynamo treats `F.unfold` differently if it first looks at it while it is patched."""
+    torch.compile(lambda x: F.unfold(x, 2), backend="eager")(torch.ones(1, 2, 2))
+    check_patch_leaves_pytorchs_operators_to_the_compiler()
+    run_alone(check_patch_leaves_pytorchs_operators_to_the_compiler)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -210,6 +232,19 @@ def test_an_exported_program_is_saved_loaded_and_trained(strict):
         )
     with torch.autocast("cpu"):
         assert loaded(x).dtype == torch.bfloat16
+
+
+def test_a_program_saved_by_the_first_release_gives_the_same_values():
+    """It takes a mean over a border that no window reaches, which that release made 0."""
+    folder = Path(__file__).parent / "data/release-0.1"
+    module, saved = torch.export.load(folder / "program.pt2").module(), np.load(folder / "program.npz")
+    x = torch.from_numpy(saved["x"]).requires_grad_()
+    mean, *_, last = results = module(x)
+    results = (*results, *torch.autograd.grad(mean.sum() + last.sum(), x))
+    assert not mean[..., -1].any()
+    assert len(results) == len(saved) - 1
+    for at, result in enumerate(results):
+        np.testing.assert_allclose(result.detach(), saved[f"arr_{at}"], rtol=1e-5, strict=True)
 
 
 def test_the_schemas_that_exported_programs_store_do_not_change():
@@ -233,6 +268,67 @@ def test_fx_traces_the_drop_ins_as_pytorchs_own():
     torch.testing.assert_close(torch.fx.symbolic_trace(module)(x), module(x))
 
 
+class Native(Block):
+    def forward(self, x):
+        y = pf.conv(x, self.weight, self.bias, stride=2, padding=2, dilation=(1, 2), pad_mode="wrap")
+        options = {"stride": 3, "padding": 1, "layout": "rows", "flip": True}
+        rows = pf.im2col(y, 2, **options, pad_value=5)
+        y = pf.col2im(rows, y.shape, 2, **options, reduce="mean", weights="hann", bias=self.bias, fill=7)
+        y = pf.conv_transpose(y, self.weight, stride=2, output_padding=1)
+        return y, pf.pack_weights(self.weight, self.bias, channels_last=True)
+
+
+def test_fx_records_each_function_as_one_node():
+    traced, x = torch.fx.symbolic_trace(Native()), torch.randn(2, 3, 9, 11)
+    assert {pf.im2col, pf.col2im, pf.conv, pf.conv_transpose} <= {node.target for node in traced.graph.nodes}
+    torch.testing.assert_close(traced(x), Native()(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("function", [lambda x: PLAN.im2col(x), lambda x: pf.map_patches(abs, x, (2, 2))])
+def test_fx_names_the_way_round_a_call_that_needs_a_shape(function):
+    with pytest.raises(pf.DTypeError, match=r"marked with torch\.fx\.wrap"):
+        torch.fx.symbolic_trace(function)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_profiler_sees_warm_calls(training):
+    block, x = Block().requires_grad_(training), torch.randn(2, 3, 8, 8)
+    expected = block(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y = block(x)
+        if training:
+            y.sum().backward()
+    counts = {event.key: event.count for event in profile.key_averages()}
+    wanted = {"im2col": 2, "col2im": 2, "conv": 1, "conv_transpose": 1}
+    if training:
+        wanted = {"im2col": 4, "col2im": 5, "conv": 2, "conv_transpose": 1, "conv_weight": 2}
+    assert {name: counts.get(f"patchfold::{name}") for name in wanted} == wanted
+    assert torch.equal(y, expected)
+
+
+def test_a_call_that_no_operator_takes_still_runs_under_the_profiler():
+    x, out = torch.ones(1), np.zeros((1, 3), np.float32)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        pf.im2col(x, 1, padding=1, pad_value=torch.tensor(2.0), out=out)
+    assert out.tolist() == [[2, 1, 2]]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(("ours", "theirs"), [(pf.conv, F.conv2d), (pf.conv_transpose, F.conv_transpose2d)])
+def test_convolutions_count_the_operations_of_pytorchs_own(ours, theirs, mode):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x, counts = torch.randn(2, 4, 9, 8, requires_grad=True), []
+    weight = torch.randn((6, 4, 3, 2) if ours is pf.conv else (4, 6, 3, 2), requires_grad=True)
+    for function in (ours, theirs):
+        with mode(), FlopCounterMode(display=False) as counter:
+            y = function(x, weight, stride=2, padding=1)
+            if y.requires_grad:
+                y.sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
 def test_meta_tensors_get_shapes_types_and_errors():
     x = torch.empty(2, 3, 8, 8, device="meta", dtype=torch.uint8)
     cols = pf.im2col(x, 3)
@@ -245,6 +341,13 @@ def test_meta_tensors_get_shapes_types_and_errors():
         pf.col2im(cols, x.shape, 3, bias=[1, 2])
     with pytest.raises(pf.GeometryError, match="takes 4"):
         pf.conv(x, x.new_empty(2, 4, 3, 3))
+
+
+def test_an_old_pytorch_is_told_the_version_needed():
+    version = "2.4.1+cu121"
+    program = f"import torch, patchfold; torch.__version__ = {version!r}; patchfold.im2col(torch.ones(3), 2)"
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert f"BackendError: patchfold needs torch 2.6 or later, but {version} is installed" in error
 
 
 def test_a_subclass_stays_one():

@@ -78,7 +78,12 @@ class Plan:
 
         The text is for people, and may change in any release.
         """
-        image = calls.argument(x, "x")
+        if backend is None and frameworks.is_out_of_reach(x):
+            self._check_image(tuple(x.shape))
+            return (
+                f"{self!r}\n\nNo backend runs on {x.device}; the array library's own operators do the work."
+            )
+        image = calls.argument(x.detach() if getattr(x, "requires_grad", False) else x, "x")
         self._check_image(image.view.form.shape)
         unfold = calls.unfold(self._geometry, image, self._pad_value, None, backend)
         steps = {"im2col": unfold}

@@ -6,7 +6,6 @@ They take PyTorch's arguments and give its shapes and errors. They also take int
 """
 
 import contextlib
-import functools
 import math
 import threading
 from collections.abc import Iterable, Iterator
@@ -14,21 +13,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from patchfold import backends
 from patchfold.core import options
 from patchfold.core.errors import DTypeError, GeometryError
-from patchfold.core.geometry import resolve
 from patchfold.core.options import Ints
-from patchfold.core.spec import Shape, parse
+from patchfold.core.spec import Shape
 from patchfold.core.view import Form
-from patchfold.frameworks import requests
 from patchfold.frameworks import torch as framework
-from patchfold.frameworks.torch import eager, standard
-from patchfold.frameworks.torch.windows import TORCH
+from patchfold.frameworks.torch import devices, eager, standard
 
-__all__ = ["Fold", "Unfold", "fold", "patch", "unfold"]
+__all__ = ["Fold", "Unfold", "fold", "install", "patch", "unfold"]
 
 
 class _ShapeError(GeometryError, RuntimeError):
@@ -47,12 +42,8 @@ def unfold(input: Any, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0,
     rank = _rank(listed[0])
     try:
         kernel, spelled = _unfold_options(_shape_of(input), *listed)
-        if _has_backend(input):
+        if not (devices.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
             return framework.im2col(input, kernel, spelled, 0, None, None)
-        if rank != 2:
-            return standard.unfold(
-                requests.Unfolding(resolve(tuple(input.shape), kernel, *spelled).spec), input
-            )
     except (GeometryError, DTypeError) as error:
         _raise_if_ours(error, rank)
     return standard.UNFOLD(input, *listed)
@@ -77,12 +68,8 @@ def fold(
         shape, kernel, spelled = _fold_options(_shape_of(input), *listed)
         # A sum of bools is their "or" in PyTorch.
         how = "sum", None, None, input.dtype is torch.bool, input.dtype, None, False, "auto", None, None
-        if _has_backend(input):
+        if not (devices.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
             return framework.col2im(input, shape, kernel, spelled, *how)
-        if rank != 2:
-            request = requests.folding(parse(shape, kernel, *spelled), shape, TORCH.dtype(input), None, how)
-            requests.check_cols(request, input.shape)
-            return standard.fold(request, input, None, None)
     except (GeometryError, DTypeError) as error:
         _raise_if_ours(error, rank)
     return standard.FOLD(input, *listed)
@@ -106,21 +93,50 @@ _replaced: list[tuple[Any, Any]] = []
 _lock = threading.Lock()
 
 
+def install() -> None:
+    """`patch`, for the rest of the process.
+
+    Use it if a model runs again where no ``with`` would reach, as a checkpointed one does in ``backward``.
+    """
+    with _lock:
+        _replaced.append((F.unfold, F.fold))
+        F.unfold, F.fold = _patched_unfold, _patched_fold
+
+
 @contextlib.contextmanager
 def patch() -> Iterator[None]:
     """Route `torch.nn.functional.unfold` and `fold`, and so `nn.Unfold` and `nn.Fold`, through patchfold.
 
     It holds for all threads, until the last open ``with`` ends. A name that was bound by
-    ``from torch.nn.functional import unfold`` beforehand keeps PyTorch's function.
+    ``from torch.nn.functional import unfold`` beforehand keeps PyTorch's function. So does a model that is
+    being compiled or exported, because the compiler can fuse that function's columns away.
     """
-    with _lock:
-        _replaced.append((F.unfold, F.fold))
-        F.unfold, F.fold = unfold, fold
+    install()
     try:
         yield
     finally:
         with _lock:
             F.unfold, F.fold = _replaced.pop()
+
+
+def _patched_unfold(
+    input: Any, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
+) -> Any:
+    function = standard.UNFOLD if _is_left_to_pytorch(input, kernel_size) else unfold
+    return function(input, kernel_size, dilation, padding, stride)
+
+
+def _patched_fold(
+    input: Any, output_size: Ints, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
+) -> Any:
+    function = standard.FOLD if _is_left_to_pytorch(input, kernel_size, output_size) else fold
+    return function(input, output_size, kernel_size, dilation, padding, stride)
+
+
+def _is_left_to_pytorch(input: Any, *sizes: Any) -> bool:
+    """The compiler's later stages pass subclasses of tensors. Others may not know our operators."""
+    is_traced = is_compiling() or type(input) not in eager.ORDINARY
+    return is_traced and isinstance(input, torch.Tensor) and _pytorch_takes(input, *sizes)
 
 
 def _listed(option: Any) -> Any:
@@ -195,11 +211,6 @@ def _raise_if_ours(error: Exception, rank: int) -> None:
         raise error if isinstance(error, DTypeError) else _ShapeError(str(error)) from None
 
 
-def _has_backend(tensor: Any) -> bool:
-    return bool(tensor.is_cpu or tensor.is_meta or (tensor.is_cuda and _has_cuda()))
-
-
-@functools.cache
-def _has_cuda() -> bool:
-    """A ROCm build calls its devices "cuda" too."""
-    return torch.version.hip is None and backends.load("cuda").status().available
+def _pytorch_takes(tensor: Any, *sizes: Any) -> bool:
+    """Whether PyTorch's own function has this rank and type."""
+    return _rank(*map(_listed, sizes)) == 2 and (tensor.dtype.is_floating_point or tensor.dtype.is_complex)

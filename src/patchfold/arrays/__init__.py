@@ -5,6 +5,7 @@ import importlib
 import sys
 from typing import Any, cast
 
+from patchfold.core.errors import DTypeError
 from patchfold.core.protocols import Adapter
 
 # The library's module, its array class, and the adapter's module in this package.
@@ -29,7 +30,17 @@ def adapter_for(array: Any) -> Adapter:
     return adapter
 
 
+def is_proxy(array: Any) -> bool:
+    """What `torch.fx.symbolic_trace` passes in place of a tensor."""
+    return isinstance(array, getattr(sys.modules.get("torch.fx"), "Proxy", ()))
+
+
 def _adapter_name(array: Any) -> str:
+    if is_proxy(array):
+        raise DTypeError(
+            "this call needs an array's shape, which torch.fx.symbolic_trace does not give; move it into a "
+            "function that is marked with torch.fx.wrap"
+        )
     for library, class_name, name in LIBRARIES:
         if isinstance(array, getattr(sys.modules.get(library), class_name, ())):
             return name

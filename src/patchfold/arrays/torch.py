@@ -26,10 +26,10 @@ class TorchAdapter(Adapter):
         check_no_gradient(array, name)
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()
-        if not (array.is_cpu or array.is_cuda):
-            raise BackendError(
-                f"{name} is on {array.device}, which no backend reaches; move it to the CPU or CUDA"
-            )
+        # A ROCm build calls its devices "cuda" too.
+        if not (array.is_cpu or (array.is_cuda and torch.version.hip is None)):
+            place = f"{array.device} under ROCm" if array.is_cuda else array.device
+            raise BackendError(f"{name} is on {place}, which no backend reaches; pass {name}.cpu()")
         try:
             return _view(array, None)
         except RuntimeError as error:
@@ -90,12 +90,15 @@ def has_tangent(tensor: Any) -> bool:
         return False
 
 
-def check_no_gradient(tensor: Any, name: str) -> None:
-    if needs_gradient(tensor):
-        raise BackendError(
-            f"{name} needs a gradient, which is not given with out, beside another library's array, or by "
-            "map_patches; detach it, or make it under torch.no_grad(), which holds for one thread"
-        )
+def check_no_gradient(tensor: Any, name: str, with_out: bool = False) -> None:
+    """For a call that has ``out``, or else one whose first array is no tensor."""
+    if not needs_gradient(tensor):
+        return
+    if with_out or name == "out":
+        cause = "is not given with out; drop out and use the result"
+    else:
+        cause = "is given only if the call's first array is a tensor too; convert that with torch.as_tensor"
+    raise BackendError(f"{name} needs a gradient, which {cause}, or pass {name}.detach()")
 
 
 def _public_stream(ordinal: int) -> int:

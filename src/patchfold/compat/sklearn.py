@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from patchfold import frameworks
 from patchfold.compat.common import ParameterError, as_array, exactly, ints
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.options import Ints
@@ -56,7 +57,7 @@ def reconstruct_from_patches_2d(patches: Any, image_size: Ints) -> Any:
         image_size: The result's whole shape.
 
     Returns:
-        A float64 array of shape ``image_size``.
+        A float64 array of shape ``image_size``; float32 on a device that has no float64, such as MPS.
     """
     patches = as_array(patches, "patches")
     shape = ints(image_size, "image_size")
@@ -71,7 +72,7 @@ def reconstruct_from_patches_2d(patches: Any, image_size: Ints) -> Any:
         layout="rows",
         channels_last=True,
         reduce="mean",
-        dtype="float64",
+        dtype=frameworks.widest_float(rows),
     )
     return image.reshape(shape)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from patchfold import calls
+from patchfold import arrays, calls
 
 
 def tracing(array: Any) -> Any:
@@ -25,6 +25,10 @@ def tracing(array: Any) -> Any:
         import patchfold.frameworks.jax
 
         return patchfold.frameworks.jax
+    if arrays.is_proxy(array):
+        import patchfold.frameworks.torch.symbolic
+
+        return patchfold.frameworks.torch.symbolic
     return None
 
 
@@ -43,7 +47,17 @@ def route(array: Any) -> Any:
 def is_out_of_reach(array: Any) -> bool:
     """Whether it is a PyTorch or JAX array on a device that no backend runs, such as ROCm, MPS or a TPU."""
     framework = tracing(array)
-    return framework is not None and bool(framework.devices.is_out_of_reach(array))
+    return (
+        framework is not None
+        and not arrays.is_proxy(array)
+        and bool(framework.devices.is_out_of_reach(array))
+    )
+
+
+def widest_float(array: Any) -> str:
+    """The name of the most precise real type on the array's device."""
+    is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return "float32" if is_tensor and not tracing(array).devices.has_doubles(array.device) else "float64"
 
 
 def is_lazy(array: Any) -> bool:
@@ -51,7 +65,8 @@ def is_lazy(array: Any) -> bool:
 
 
 def shape_of(array: Any, name: str) -> tuple[int, ...]:
-    return tuple(array.shape) if hasattr(array, "shape") else calls.argument(array, name).view.form.shape
+    has_shape = hasattr(array, "shape") and not arrays.is_proxy(array)
+    return tuple(array.shape) if has_shape else calls.argument(array, name).view.form.shape
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

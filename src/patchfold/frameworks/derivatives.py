@@ -34,7 +34,7 @@ def fold_transpose(lib: Library, request: Folding, dtype: DType, weights: Any, g
     gradient = gradient.real if dtype.kind != "c" and request.dtype.kind == "c" else gradient
     accumulator = requests.accumulator(request, dtype, fractional=True)
     if request.taper is None:
-        table = lib.weights(weights, accumulator, gradient)
+        table = lib.table(weights, accumulator, gradient)
     else:
         table = _taper(lib, request, accumulator, gradient)
     if request.reduce != "sum":

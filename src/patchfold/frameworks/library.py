@@ -51,9 +51,17 @@ class Library(ABC):
     def scatter(self, array: Any, dim: int, index: Any, size: int, reduce: str) -> Any:
         """The "sum", "max" or "min" of the entries with each index below ``size``, or the identity."""
 
-    def weights(self, given: Any, accumulator: DType, like: Any) -> Any:
-        """An array of weights, ready to multiply ``like``; or None."""
-        return None if given is None else self.cast(self.beside(given, like), accumulator)
+    def table(self, given: Any, number: DType, like: Any) -> Any:
+        """Weights or a bias, ready to meet ``like``; or None. Its device may lack the type that was given."""
+        return None if given is None else self.beside(self.cast(given, number), like)
+
+    def reshape(self, array: Any, batch: int, shape: Sequence[int]) -> Any:
+        """The first ``batch`` axes stay as they are, on whichever devices they lie."""
+        return array.reshape(shape)
+
+    def computable(self, accumulator: DType, like: Any) -> DType:
+        """The nearest type that the library computes with on the device of ``like``."""
+        return accumulator
 
     def place(self, array: Any) -> tuple[Any, DType]:
         """Its device, as far as that is known before the graph runs, and its type."""

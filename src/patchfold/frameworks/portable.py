@@ -24,9 +24,8 @@ Combine = Callable[[Library, Any, Sequence[Axis], str, str], Any]
 
 def unfold(lib: Library, request: Unfolding, x: Any) -> Any:
     spec, shape = request.spec, tuple(x.shape)
-    (batch, channels, spatial), axes = spec.split(shape), place(spec, shape)
-    planes = (*batch, channels)
-    image = (lib.xp.moveaxis(x, -1, len(batch)) if spec.channels_last else x).reshape((*planes, *spatial))
+    (batch, channels, _), axes = spec.split(shape), place(spec, shape)
+    planes, image = (*batch, channels), _planar(lib, spec, x)
     for dim, axis in enumerate(axes, len(planes)):
         if spec.pad_mode == "constant":
             image = lib.append(image, dim, request.pad_value)
@@ -52,14 +51,21 @@ def scattered(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, redu
 
 
 def fold(
-    lib: Library, request: Folding, cols: Any, weights: Any, bias: Any, combine: Combine = scattered
+    lib: Library,
+    request: Folding,
+    cols: Any,
+    weights: Any,
+    bias: Any,
+    combine: Combine = scattered,
+    onto: Any = None,
 ) -> Any:
+    """``onto`` is an image to which the result is added before it is rounded."""
     spec, reduce, axes = request.spec, request.reduce, place(request.spec, request.shape)
     fractional = weights is not None or (bias is not None and not dtypes.is_integer(lib.dtype(bias)))
-    accumulator = requests.accumulator(request, lib.dtype(cols), fractional)
+    accumulator = lib.computable(requests.accumulator(request, lib.dtype(cols), fractional), cols)
     number = np.result_type(accumulator, np.complex64) if request.dtype.kind == "c" else accumulator
     grid = lib.cast(_grid(lib, request, axes, cols), number)
-    table = lib.weights(weights, accumulator, cols)
+    table = lib.table(weights, accumulator, cols)
     if request.taper is not None:
         table = lib.constant(arithmetic.taper(request.taper, spec.kernel, accumulator), cols)
     if table is None:
@@ -73,7 +79,10 @@ def fold(
     pad_mode = spec.pad_mode if reduce == "sum" else "constant"
     total = combine(lib, grid, axes, pad_mode, reduce if reduce in ("max", "min") else "sum")
     if bias is not None:
-        bias = lib.cast(lib.beside(bias, cols), number).reshape((-1, *[1] * spec.rank))
+        bias = lib.table(bias, number, cols).reshape((-1, *[1] * spec.rank))
+    if onto is not None:
+        onto = lib.cast(_planar(lib, spec, onto), number)
+        bias = onto if bias is None else bias + onto
     if reduce != "sum" or request.fill:
         shares = lib.cast(table != 0, accumulator) if reduce == "sum" else table
         shares = (shares * shares if reduce == "wola" else shares).reshape(
@@ -81,7 +90,7 @@ def fold(
         )
         spread = lib.xp.broadcast_to(shares, (1, *spec.kernel, *(axis.windows for axis in axes)))
         divisor = combine(lib, spread, axes, pad_mode, "sum")
-        fill = lib.constant(np.array(request.fill or 0).astype(request.dtype).astype(number), cols)
+        fill = lib.constant(np.array(requests.fill_value(request)).astype(request.dtype).astype(number), cols)
         total = lib.xp.where(divisor == 0, fill, total)
     if reduce in ("mean", "wola"):
         total = _quotient(lib, total, lib.xp.where(divisor == 0, 1, divisor), bias)
@@ -91,6 +100,13 @@ def fold(
     return (lib.xp.moveaxis(image, -spec.rank - 1, -1) if spec.channels_last else image).reshape(
         request.shape
     )
+
+
+def _planar(lib: Library, spec: Spec, image: Any) -> Any:
+    """As (*batch, channels, *spatial)."""
+    batch, channels, spatial = spec.split(tuple(image.shape))
+    image = lib.xp.moveaxis(image, -1, len(batch)) if spec.channels_last else image
+    return image.reshape((*batch, channels, *spatial))
 
 
 def _sources(lib: Library, axis: Axis, pad_mode: str, flip: bool, like: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from patchfold import backends, calls, recipes
 from patchfold.core import coverage, dtypes, options, tables
 from patchfold.core.arithmetic import TAPERS, choose_arithmetic
-from patchfold.core.dtypes import DType
+from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import BackendError, GeometryError
 from patchfold.core.geometry import resolve
 from patchfold.core.mismatch import fold_geometry
@@ -60,12 +60,31 @@ def folding(spec: Spec, shape: Shape, cols: DType, out: DType | None, how: Seque
     fill = coverage.parse_fill(fill)
     arithmetic = recipes.with_fill(arithmetic, fill, result)
     recipes.check_algorithm(algorithm, spec.pad_mode, cols, arithmetic, weights is not None)
-    if fill is None and arithmetic.reduce != "sum" and is_concrete(shape):
-        table = weights if type(weights) is np.ndarray and weights.shape == spec.kernel else None
-        coverage.check_reached(resolve(shape, *spec), arithmetic.reduce, table)
     taper = options.parse_choice(weights, "weights", TAPERS) if isinstance(weights, str) else None
     how = arithmetic.reduce, taper, arithmetic.saturate, algorithm, fill
-    return Folding(spec, shape, result, backends.parse(backend), *how)
+    request = Folding(spec, shape, result, backends.parse(backend), *how)
+    check_reached(request, weights if type(weights) is np.ndarray else None)
+    return request
+
+
+def must_reach_all(request: Folding) -> bool:
+    return request.fill is None and request.reduce != "sum"
+
+
+def check_reached(request: Folding, weights: Array | None) -> None:
+    """As far as the sizes are known. ``weights`` are the caller's, if their values are known."""
+    spec = request.spec
+    batch, channels, spatial = spec.split(request.shape)
+    if must_reach_all(request) and is_concrete(spatial):
+        planes = [size if type(size) is int else 1 for size in (*batch, channels)]
+        geometry = resolve(spec.join(planes[:-1], planes[-1], spatial), *spec)
+        fits = weights is not None and weights.shape == spec.kernel
+        coverage.check_reached(geometry, request.reduce, weights if fits else None)
+
+
+def fill_value(request: Folding) -> float:
+    """A compiled program cannot raise for what `check_reached` could not see, so floats show it as NaN."""
+    return math.nan if must_reach_all(request) and not dtypes.is_integer(request.dtype) else request.fill or 0
 
 
 def accumulator(request: Folding, cols: DType, fractional: bool) -> DType:
@@ -132,7 +151,7 @@ def check_differentiable(request: Folding, cols: bool, weights: bool, bias: bool
     """The flags say which inputs need a gradient."""
     if weights:
         raise BackendError(
-            "weights needs a gradient, which col2im does not give; detach it, or multiply cols by it instead"
+            "weights needs a gradient, which col2im does not give; detach it, or " + _by_hand(request)
         )
     if cols and request.reduce in ("max", "min"):
         raise BackendError(
@@ -144,3 +163,24 @@ def check_differentiable(request: Folding, cols: bool, weights: bool, bias: bool
             f"{'cols' if cols else 'bias'} needs a gradient, which saturate=True does not give; detach it, "
             "or clip the result instead"
         )
+
+
+def _by_hand(request: Folding) -> str:
+    """A weighted result from plain sums, as expressions that suit both PyTorch and JAX."""
+    spec = request.spec
+    channels, taps = spec.split(request.shape)[1], math.prod(spec.kernel)
+    if spec.layout == "patches":
+        spread = "weights[..., None]" if spec.channels_last else "weights"
+    else:
+        tap = f"np.arange({channels * taps}) " + (f"// {channels}" if spec.channels_last else f"% {taps}")
+        tap = f"np.append({tap}, 0)" if spec.append_ones else tap
+        spread = f"weights.reshape(-1)[{tap}{', None' if spec.layout == 'columns' else ''}]"
+    if request.reduce == "sum":
+        return f"set `w = {spread}` and take `col2im(cols * w, ...)` without weights"
+    share = "w * w" if request.reduce == "wola" else "w"
+    padding = "" if spec.pad_mode == "constant" else ", pad_mode"
+    gaps = "" if request.fill is None else ", putting fill where the divisor is 0"
+    return (
+        f"set `w = {spread}` and take `col2im(cols * w, ...) / col2im(ones_like(cols) * {share}, ...)` "
+        f"without weights, reduce{padding}, fill and bias{gaps}; add any bias afterwards"
+    )

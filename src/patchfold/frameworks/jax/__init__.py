@@ -11,8 +11,7 @@ from patchfold.convolution import forward, packing, program, transposed
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.mismatch import fold_geometry
 from patchfold.core.spec import parse
-from patchfold.frameworks import layers, portable, requests
-from patchfold.frameworks.jax import convolution
+from patchfold.frameworks import layers, portable, products, requests
 from patchfold.frameworks.jax import devices as devices
 from patchfold.frameworks.jax.primitives import JAX
 
@@ -41,23 +40,24 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: A
         return calls.col2im(
             cols, shape, kernel, spelled, reduce, weights, bias, saturate, request.dtype, None, *rest
         )
-    return JAX.fold(
-        request, cols, None if request.taper else _array(weights, "weights"), _array(bias, "bias")
-    )
+    table = None if request.taper else weights
+    if table is not None and requests.must_reach_all(request) and _are_direct(table):
+        requests.check_reached(request, calls.host_copy(table, "weights"))
+    return JAX.fold(request, cols, _array(table, "weights"), _array(bias, "bias"))
 
 
 def conv(x: Any, weight: Any, bias: Any, *spelled: Any) -> Any:
     if _are_direct(x, weight, bias):
         return program.run(forward.convolve, x, weight, bias, *spelled)
     weight, bias = _array(weight, "weight"), _array(bias, "bias")
-    return convolution.conv(layers.convolving(x.shape, weight.shape, spelled), x, weight, bias)
+    return products.conv(JAX, layers.convolving(x.shape, weight.shape, spelled), x, weight, bias)
 
 
 def conv_transpose(x: Any, weight: Any, bias: Any, *spelled: Any) -> Any:
     if _are_direct(x, weight, bias):
         return program.run(transposed.deconvolve, x, weight, bias, *spelled)
     weight, bias = _array(weight, "weight"), _array(bias, "bias")
-    return convolution.conv_transpose(layers.transposing(x.shape, weight.shape, spelled), x, weight, bias)
+    return products.conv_transpose(JAX, layers.transposing(x.shape, weight.shape, spelled), x, weight, bias)
 
 
 def pack_weights(weight: Any, bias: Any, channels_last: Any, backend: Any) -> Any:

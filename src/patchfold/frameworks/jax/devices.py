@@ -18,3 +18,13 @@ def has_backend(device: Any) -> bool:
         is_cuda = "cuda" in device.client.platform_version.lower()
         return is_cuda and backends.reaches(Device("cuda", device.local_hardware_id))
     return bool(device.platform == "cpu")
+
+
+def platform_has_backend(platform: str) -> bool:
+    """For a program that is being compiled, which may come to run on any device of its platform."""
+    if platform != "cuda":
+        return platform == "cpu"
+    try:
+        return all(map(has_backend, jax.local_devices(backend=platform)))
+    except RuntimeError:  # A program can be lowered for a platform that the machine lacks.
+        return False

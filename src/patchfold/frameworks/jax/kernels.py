@@ -10,6 +10,7 @@ from patchfold import calls
 from patchfold.arrays import capsule
 from patchfold.arrays.dlpack import DLPackAdapter
 from patchfold.core.view import View
+from patchfold.frameworks import requests
 from patchfold.frameworks.requests import Folding, Unfolding
 
 try:
@@ -35,7 +36,7 @@ def unfold(request: Unfolding, out: Any, x: Any) -> None:
 def fold(request: Folding, out: Any, cols: Any, weights: Any, bias: Any) -> None:
     how = request.reduce, request.taper or weights, bias, request.saturate, None, out, False
     # Tracing has checked what it could; an error from here would reach the caller as one of XLA's.
-    rest = request.algorithm, request.backend, request.fill or 0
+    rest = request.algorithm, request.backend, requests.fill_value(request)
     calls.col2im(cols, request.shape, request.spec.kernel, request.spec[1:], *how, *rest)
 
 

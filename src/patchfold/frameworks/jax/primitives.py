@@ -1,7 +1,7 @@
 """The primitives ``im2col`` and ``col2im``, with their rules for jit, grad, jvp and vmap."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,13 @@ from jax.interpreters import ad, batching, mlir
 
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import GeometryError
-from patchfold.frameworks import derivatives, portable, requests
-from patchfold.frameworks.jax import kernels
+from patchfold.frameworks import derivatives, portable, requests, versions
+from patchfold.frameworks.jax import kernels, lowering
+from patchfold.frameworks.jax.lowering import present, with_absent
 from patchfold.frameworks.library import Library
 from patchfold.frameworks.requests import Folding, Unfolding
 
+versions.check(jax)
 UNFOLD, FOLD = Primitive("im2col"), Primitive("col2im")
 
 
@@ -31,7 +33,7 @@ class _Jax(Library):
             bias = bias + jax.lax.full_like(cols, 0, bias.dtype, shape=())
         arrays = cols, weights, bias
         given = tuple(array is not None for array in arrays)
-        return FOLD.bind(*_present(arrays, given), request=request, given=given)
+        return FOLD.bind(*present(arrays, given), request=request, given=given)
 
     def dtype(self, array: Any) -> DType:
         dtype: DType = np.dtype(array.dtype)
@@ -48,6 +50,11 @@ class _Jax(Library):
 
     def arange(self, count: int, like: Any) -> Any:
         return jnp.arange(count)
+
+    def reshape(self, array: Any, batch: int, shape: Sequence[int]) -> Any:
+        sharding = jax.typeof(array).sharding
+        kept = _batch_sharding(sharding, batch) if sharding.mesh.explicit_axes else None
+        return jax.lax.reshape(array, shape, out_sharding=kept)
 
     def permute(self, array: Any, order: Sequence[int]) -> Any:
         return array.transpose(order)
@@ -69,14 +76,8 @@ class _Jax(Library):
 JAX = _Jax()
 
 
-def _present(values: Sequence[Any], given: Sequence[bool]) -> list[Any]:
-    """A primitive has no optional operands, so ``given`` says which are there."""
-    return [value for value, there in zip(values, given, strict=True) if there]
-
-
-def _with_absent(values: Sequence[Any], given: Sequence[bool]) -> list[Any]:
-    rest = iter(values)
-    return [next(rest) if there else None for there in given]
+def _batch_sharding(sharding: Any, batch: int) -> Any:
+    return sharding.update(spec=jax.sharding.PartitionSpec(*tuple(sharding.spec)[:batch]))
 
 
 def _like(array: Any, batch: int, shape: Sequence[int], dtype: DType) -> Any:
@@ -87,7 +88,7 @@ def _like(array: Any, batch: int, shape: Sequence[int], dtype: DType) -> Any:
             f"an array of shape {array.shape} is explicitly sharded as {partition}, but only its {batch} "
             "batch axes may be; reshard it"
         )
-    sharding = array.sharding.update(spec=jax.sharding.PartitionSpec(*partition[:batch]))
+    sharding = _batch_sharding(array.sharding, batch)
     return array.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
@@ -96,7 +97,7 @@ def _unfold_result(x: Any, *, request: Unfolding, given: Sequence[bool]) -> Any:
 
 
 def _fold_result(*arrays: Any, request: Folding, given: Sequence[bool]) -> Any:
-    cols, *tables = _with_absent(arrays, given)
+    cols, *tables = with_absent(arrays, given)
     requests.check_cols(request, cols.shape)
     weights, bias = (None if each is None else (each.shape, each.dtype) for each in tables)
     requests.check_tables(request, weights, bias)
@@ -111,11 +112,9 @@ def _unfold_jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, request: Unfo
 
 
 def _fold_jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, request: Folding, given: Any) -> Any:
-    cols, weights, bias = _with_absent(arrays, given)
+    cols, weights, bias = with_absent(arrays, given)
     image = JAX.fold(request, cols, weights, bias)
-    of_cols, of_weights, of_bias = (
-        None if _is_zero(each) else each for each in _with_absent(tangents, given)
-    )
+    of_cols, of_weights, of_bias = (None if _is_zero(each) else each for each in with_absent(tangents, given))
     requests.check_differentiable(request, of_cols is not None, of_weights is not None, of_bias is not None)
     if not jnp.issubdtype(request.dtype, jnp.inexact) or (of_cols is None and of_bias is None):
         return image, _zero_like(image)
@@ -141,14 +140,14 @@ def _unfold_transpose(gradient: Any, x: Any, *, request: Unfolding, given: Any) 
 
 
 def _fold_transpose(gradient: Any, *arrays: Any, request: Folding, given: Any) -> list[Any]:
-    cols, weights, bias = _with_absent(arrays, given)
+    cols, weights, bias = with_absent(arrays, given)
     requests.check_differentiable(request, *map(ad.is_undefined_primal, (cols, weights, bias)))
     of_cols = of_bias = None
     if ad.is_undefined_primal(cols) and not _is_zero(gradient):
         of_cols = derivatives.fold_transpose(JAX, request, cols.aval.dtype, weights, gradient)
     if ad.is_undefined_primal(bias) and not _is_zero(gradient):
         of_bias = derivatives.bias_transpose(JAX, request, bias.aval.shape, bias.aval.dtype, gradient)
-    return _present((of_cols, None, of_bias), given)
+    return present((of_cols, None, of_bias), given)
 
 
 def _batched(primitive: Any, arrays: Sequence[Any], dims: Sequence[Any], *, request: Any, given: Any) -> Any:
@@ -165,25 +164,6 @@ def _batched(primitive: Any, arrays: Sequence[Any], dims: Sequence[Any], *, requ
     return jax.lax.map(one, mapped), 0
 
 
-def _lowering(kernel: Callable[..., None], fallback: Callable[..., Any], platform: str | None) -> Any:
-    def lower(context: Any, *operands: Any, request: Any, given: Any) -> Any:
-        (result,) = context.avals_out
-        # A program exported for several platforms, or for symbolic sizes, cannot call back into Python.
-        calls_back = platform is not None and len(context.module_context.platforms) == 1
-        calls_back = calls_back and all(
-            requests.is_concrete(each.shape) for each in (result, *context.avals_in)
-        )
-
-        def traced(*arrays: Any) -> Any:
-            if platform and calls_back and result.size and kernels.AVAILABLE:
-                return kernels.staged(kernel, request, result, platform, *_with_absent(arrays, given))
-            return fallback(JAX, request, *_with_absent(arrays, given))
-
-        return mlir.lower_fun(traced, multiple_results=False)(context, *operands)
-
-    return lower
-
-
 def _register(primitive: Any, result: Any, jvp: Any, transpose: Any, kernel: Any, fallback: Any) -> None:
     compiled = jax.jit(primitive.bind, static_argnames=("request", "given"))
 
@@ -196,9 +176,15 @@ def _register(primitive: Any, result: Any, jvp: Any, transpose: Any, kernel: Any
     primitive.def_abstract_eval(result)
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
     batching.primitive_batchers[primitive] = functools.partial(_batched, primitive)
-    for platform in (None, "cpu", "cuda"):
-        mlir.register_lowering(primitive, _lowering(kernel, fallback, platform), platform)
+    mlir.register_lowering(primitive, functools.partial(lowering.lower, primitive, kernel, fallback))
 
 
-_register(UNFOLD, _unfold_result, _unfold_jvp, _unfold_transpose, kernels.unfold, portable.unfold)
-_register(FOLD, _fold_result, _fold_jvp, _fold_transpose, kernels.fold, portable.fold)
+_register(
+    UNFOLD,
+    _unfold_result,
+    _unfold_jvp,
+    _unfold_transpose,
+    kernels.unfold,
+    functools.partial(portable.unfold, JAX),
+)
+_register(FOLD, _fold_result, _fold_jvp, _fold_transpose, kernels.fold, functools.partial(portable.fold, JAX))

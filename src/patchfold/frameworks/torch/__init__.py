@@ -30,7 +30,7 @@ def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: A
     if cols is not None:
         return cols
     pad_value = _constant(pad_value)
-    if _are_direct(x, out):
+    if _is_direct(backend, out, x):
         return calls.im2col(x, kernel, spelled, pad_value, out, backend)
     request = requests.unfolding(_spec(tuple(x.shape), kernel, spelled), TORCH.dtype(x), pad_value, backend)
     if out is not None:
@@ -46,8 +46,8 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: A
     image = eager.col2im(cols, shape, kernel, spelled, how)
     if image is not None:
         return image
-    _, weights, bias, _, _, out, accumulate, *_ = how
-    if _are_direct(cols, weights, bias, out):
+    _, weights, bias, _, _, out, accumulate, _, backend, _ = how
+    if _is_direct(backend, out, cols, weights, bias):
         return calls.col2im(cols, shape, kernel, spelled, *how)
     if out is not None:
         _check_writable(out, cols=cols, weights=weights, bias=bias)
@@ -64,7 +64,7 @@ def conv(x: Any, weight: Any, bias: Any, *spelled: Any) -> Any:
     if is_dynamo_compiling():
         return in_graph(__name__, "conv", x, weight, bias, *spelled)
     x, weight, bias = convolution.autocast(x.device.type, (x, weight, bias))
-    if _are_direct(x, weight, bias):
+    if _is_direct(spelled[-1], None, x, weight, bias):
         return program.run(forward.convolve, x, weight, bias, *spelled)
     tensors = x, _tensor(weight, "weight"), _tensor(bias, "bias")
     request = layers.convolving(tuple(x.shape), tuple(tensors[1].shape), spelled)
@@ -75,7 +75,7 @@ def conv_transpose(x: Any, weight: Any, bias: Any, *spelled: Any) -> Any:
     if is_dynamo_compiling():
         return in_graph(__name__, "conv_transpose", x, weight, bias, *spelled)
     x, weight, bias = convolution.autocast(x.device.type, (x, weight, bias))
-    if _are_direct(x, weight, bias):
+    if _is_direct(spelled[-1], None, x, weight, bias):
         return program.run(transposed.deconvolve, x, weight, bias, *spelled)
     tensors = x, _tensor(weight, "weight"), _tensor(bias, "bias")
     request = layers.transposing(tuple(x.shape), tuple(tensors[1].shape), spelled)
@@ -85,7 +85,7 @@ def conv_transpose(x: Any, weight: Any, bias: Any, *spelled: Any) -> Any:
 def pack_weights(weight: Any, bias: Any, channels_last: Any, backend: Any) -> Any:
     if is_dynamo_compiling():
         return in_graph(__name__, "pack_weights", weight, bias, channels_last, backend)
-    if _are_direct(weight, bias):
+    if _is_direct(backend, None, weight, bias):
         return packing.pack(weight, bias, channels_last, backend)
     bias = _tensor(bias, "bias")
     channels_last = layers.check_packing(TORCH, weight, bias, channels_last, backend)
@@ -101,7 +101,7 @@ def in_graph(module: str, function: str, *arguments: Any) -> Any:
 
 def _constant(pad_value: Any) -> Any:
     """A compiler's symbol is fixed at its present value."""
-    if isinstance(pad_value, torch.Tensor) and not _are_direct(pad_value):
+    if isinstance(pad_value, torch.Tensor) and not _are_plain(pad_value):
         reason = "needs a gradient" if needs_gradient(pad_value) else "is being traced"
         raise BackendError(f"pad_value {reason}, but must be a constant; pass a Python number")
     if isinstance(pad_value, torch.SymFloat):
@@ -109,7 +109,17 @@ def _constant(pad_value: Any) -> Any:
     return int(pad_value) if isinstance(pad_value, torch.SymInt) else pad_value
 
 
-def _are_direct(*arguments: Any) -> bool:
+def _is_direct(backend: Any, out: Any, first: Any, *others: Any) -> bool:
+    """Whether a call goes straight to a backend, past the operators."""
+    if backend is None and devices.is_out_of_reach(first):
+        return False
+    # An operator cannot write to another library's array, and being profiled must not make a call fail.
+    if eager.is_profiled() and (out is None or isinstance(out, torch.Tensor)):
+        return False
+    return _are_plain(first, *others, out)
+
+
+def _are_plain(*arguments: Any) -> bool:
     for each in arguments:
         if isinstance(each, torch.Tensor) and (needs_gradient(each) or not eager.is_unwatched(each)):
             return False
@@ -146,6 +156,8 @@ def _tensor(values: Any, name: str) -> Any:
 def _check_writable(out: Any, **inputs: Any) -> None:
     for name, tensor in {**inputs, "out": out}.items():
         if isinstance(tensor, torch.Tensor):
-            check_no_gradient(tensor, name)
+            check_no_gradient(tensor, name, with_out=True)
     if not isinstance(out, torch.Tensor):
-        raise DTypeError(f"out is a {type(out).__name__}, which PyTorch cannot trace; pass a tensor")
+        raise DTypeError(
+            f"out is a {type(out).__name__}, which PyTorch's operators cannot fill; pass a tensor"
+        )

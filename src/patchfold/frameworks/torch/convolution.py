@@ -8,9 +8,10 @@ and ``conv_transpose`` is ``conv_image`` as PyTorch spells it, with a bias.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.utils import _python_dispatch
 
 from patchfold import calls
 from patchfold.convolution import forward, program, transposed
@@ -32,10 +33,13 @@ from patchfold.frameworks.torch.operator import (
 )
 from patchfold.frameworks.torch.windows import FOLD, TORCH
 
+# Private, and needed only for counting operations.
+_active_modes = getattr(_python_dispatch, "_get_current_dispatch_mode_stack", list)
+
 
 def autocast(device_type: str, tensors: Tensors) -> Tensors:
     """As autocast treats PyTorch's own convolution."""
-    if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
+    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
         return tensors
     lower = torch.get_autocast_dtype(device_type)
     castable = (torch.float32, torch.float16, torch.bfloat16)
@@ -44,6 +48,8 @@ def autocast(device_type: str, tensors: Tensors) -> Tensors:
 
 class _Bilinear(Operator[Convolving]):
     fields = f"{SPEC_SCHEMA}, int groups, int? workspace, str? backend, SymInt[] sizes"
+    # Among the two factors and the result: the one that has an element for each window, and the weight.
+    roles: ClassVar[tuple[int, int]]
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,6 +62,18 @@ class _Bilinear(Operator[Convolving]):
         lowered = autocast(device_type, given)
         with torch.autocast(device_type, enabled=False):
             return self.op(*lowered)
+
+    def announce(self) -> None:
+        """`FlopCounterMode` copies all known formulas when it is made, maybe before this module loads."""
+        for mode in _active_modes():
+            formulas = getattr(getattr(mode, "counter", None), "flop_registry", {})
+            if formulas:
+                formulas.setdefault(self.op.overloadpacket, self._flops)
+
+    def _flops(self, *given: Any, out_val: Any) -> int:
+        """As PyTorch counts: each weight is multiplied and added once for each window."""
+        windowed, weight = ((*given[:2], out_val)[at] for at in self.roles)
+        return int(2 * windowed.numel() * math.prod(weight.shape[1:]))
 
     def arguments(self, request: Convolving) -> tuple[Any, ...]:
         return (
@@ -88,7 +106,7 @@ class _Bilinear(Operator[Convolving]):
 
 
 class _Conv(_Bilinear):
-    name, tensors = "conv", "Tensor x, Tensor weight, Tensor? bias"
+    name, tensors, roles = "conv", "Tensor x, Tensor weight, Tensor? bias", (2, 1)
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
         spec = request.spec
@@ -112,7 +130,7 @@ class _Conv(_Bilinear):
 
 
 class _ConvTranspose(_Bilinear):
-    name, tensors = "conv_transpose", "Tensor x, Tensor weight, Tensor? bias"
+    name, tensors, roles = "conv_transpose", "Tensor x, Tensor weight, Tensor? bias", (0, 1)
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
         spec = request.spec
@@ -139,7 +157,7 @@ class _ConvTranspose(_Bilinear):
 
 
 class _ConvImage(_Bilinear):
-    name, tensors = "conv_image", "Tensor y, Tensor weight"
+    name, tensors, roles = "conv_image", "Tensor y, Tensor weight", (0, 1)
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
         (y, weight), spec = tensors, request.spec
@@ -179,7 +197,7 @@ class _ConvImage(_Bilinear):
 
 
 class _ConvWeight(_Bilinear):
-    name, tensors = "conv_weight", "Tensor x, Tensor y"
+    name, tensors, roles = "conv_weight", "Tensor x, Tensor y", (1, 2)
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
         """The result is no view, or autograd would forbid changing it in place."""

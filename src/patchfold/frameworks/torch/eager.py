@@ -22,18 +22,21 @@ from patchfold.core.mismatch import fold_geometry
 from patchfold.core.protocols import OffersShortcut, Shortcut
 from patchfold.core.spec import Shape
 from patchfold.core.view import HOST, MAX_ALIGNMENT, Device, Form, contiguous_strides
+from patchfold.frameworks.torch import devices
 
 # These only save time: if a release of PyTorch lacks one, calls go through the registered operators.
 is_transformed: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+# The profiler records what passes the dispatcher.
+is_profiled: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 # What PyTorch's compiler allocates with, on the current device, in half the time of `new_empty`.
 _empty_on_cuda = getattr(
     getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None
 )
 _current_ordinal: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # The arguments of `calls.col2im` from ``reduce`` on.
 _PLAIN_SUM = ("sum", None, None, False, None, None, False, "auto", None, None)
 # A GPU takes longer over a result of this size than Python does over the long way.
@@ -56,7 +59,7 @@ _UNKNOWN: Any = object()
 
 def address_if_unwatched(tensor: Any) -> int | None:
     """None if a subclass, mode, transform or tracer would notice an operation on the tensor."""
-    if type(tensor) not in _ORDINARY or has_torch_function_unary(tensor):
+    if type(tensor) not in ORDINARY or has_torch_function_unary(tensor):
         return None
     if _dispatch_modes() or is_transformed() or _is_tracing():
         return None
@@ -80,7 +83,7 @@ def by_shortcut(
 ) -> Any:
     """Runs what ``prepare(form, dtype, *options)`` gives. None if the long way is needed, as for errors."""
     address = address_if_unwatched(source)
-    if not address or has_tangent(source):
+    if not address or has_tangent(source) or is_profiled():
         return None
     try:
         # Marshalling is the quickest key that tells (3, 3) from (3.0, 3.0), and 0.0 from -0.0.
@@ -160,12 +163,12 @@ def _transpose(prepare: Callable[..., Prepared | None], *options: Any) -> Callab
 def _prepare(key: tuple[Any, ...], options: tuple[Any, ...]) -> Prepared | None:
     prepare, shape, strides, element, device, misalignment, dtype, _ = key
     # A NumPy number marshals as bare bytes, which one of another type could share.
-    if device.type not in ("cpu", "cuda") or repr(loads(dumps(options))) != repr(options):
+    if repr(loads(dumps(options))) != repr(options):
         return None
-    form = adapter.form_of(
-        shape, strides, element, device.index if device.type == "cuda" else None, misalignment
-    )
-    prepared: Prepared | None = prepare(form, dtype, *options)
+    prepared: Prepared | None = None
+    if devices.has_backend(device):
+        ordinal = device.index if device.type == "cuda" else None
+        prepared = prepare(adapter.form_of(shape, strides, element, ordinal, misalignment), dtype, *options)
     if len(_prepared) >= RECIPES_KEPT:
         _prepared.clear()
     _prepared[key] = prepared

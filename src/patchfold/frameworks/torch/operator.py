@@ -2,17 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 
 from patchfold.arrays.torch import needs_gradient
 from patchfold.core.spec import Spec
-from patchfold.frameworks.torch import eager
+from patchfold.frameworks import versions
+from patchfold.frameworks.torch import devices, eager
 
-Request = TypeVar("Request")
+
+class _Request(Protocol):
+    @property
+    def backend(self) -> str | None: ...
+
+
+Request = TypeVar("Request", bound=_Request)
 Tensors = Sequence[Any]  # An optional one may be None.
 
+versions.check(torch)
 LIBRARY = torch.library.Library("patchfold", "DEF")
 
 # Exported programs store the schemas: they may only gain arguments that have defaults.
@@ -87,22 +95,42 @@ class Operator(ABC, Generic[Request]):
         """The request if the first tensor gets one more batch axis; None if it cannot have one."""
         return request
 
+    def announce(self) -> None:
+        """Called before the dispatcher's modes see the operator."""
+
+    def lacks_backend(self, request: Request, tensors: Tensors) -> bool:
+        """Whether the call is for `by_pytorch`. A backend that was named is never replaced."""
+        return request.backend is None and devices.is_out_of_reach(tensors[0]) and self.standard is not None
+
+    def by_pytorch(self, request: Request, tensors: Tensors, **more: Any) -> Any:
+        """`standard`, which PyTorch differentiates itself, after the checks that a backend's call gets."""
+        assert self.standard is not None
+        self.fake(request, tensors)
+        self.check_differentiable(request, [each is not None and needs_gradient(each) for each in tensors])
+        return self.standard(request, *tensors, **more).contiguous()
+
     def __call__(self, request: Request, *tensors: Any) -> Any:
+        if self.lacks_backend(request, tensors):
+            return self.by_pytorch(request, tensors)
         given = [tensor for tensor in tensors if tensor is not None]
-        if all(map(eager.is_unwatched, given)):
+        if all(map(eager.is_unwatched, given)) and not eager.is_profiled():
             return (self._differentiable if any(map(needs_gradient, given)) else self.compute)(
                 request, tensors
             )
         # The tracer is how the older ONNX exporter works, and cannot record an operator with symbolic sizes.
         if self.standard is not None and (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()):
             return self.standard(request, *tensors)
+        self.announce()
         if eager.is_transformed():  # torch.func reaches an autograd.Function only above the dispatcher.
             return self._differentiable(request, tensors)
         return self.op(*tensors, *self.arguments(request))
 
     def run(self, request: Request, tensors: Tensors) -> Any:
         """With gradients off."""
-        if all(tensor is None or eager.is_unwatched(tensor) for tensor in tensors):
+        if (
+            all(tensor is None or eager.is_unwatched(tensor) for tensor in tensors)
+            and not eager.is_profiled()
+        ):
             return self.compute(request, tensors)
         return self.op(*tensors, *self.arguments(request))
 
@@ -111,9 +139,8 @@ class Operator(ABC, Generic[Request]):
 
     def _compute(self, request: Request, tensors: Tensors) -> Any:
         """Below autograd, a tensor may still say that it needs a gradient."""
-        return self.compute(
-            request, [each.detach() if each is not None and each.requires_grad else each for each in tensors]
-        )
+        tensors = [each.detach() if each is not None and each.requires_grad else each for each in tensors]
+        return (self.by_pytorch if self.lacks_backend(request, tensors) else self.compute)(request, tensors)
 
     def _differentiable(self, request: Request, tensors: Tensors) -> Any:
         if torch.is_grad_enabled():
@@ -122,6 +149,9 @@ class Operator(ABC, Generic[Request]):
 
     def _autograd(self, keys: Any, *given: Any) -> Any:
         """`torch.library.register_autograd` has no forward mode, and would drop tangents in silence."""
+        if devices.is_out_of_reach(given[0]) and self.lacks_backend(*self.split(given)):
+            return self.by_pytorch(*self.split(given))
+        self.announce()
         # The ONNX exporter traces a program that was exported earlier, with tensors of its own classes.
         if type(given[0]) is not torch.Tensor and self.standard and torch.onnx.is_in_onnx_export():
             request, tensors = self.split(given)

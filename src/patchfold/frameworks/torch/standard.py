@@ -1,4 +1,4 @@
-"""The operations in PyTorch's own operators: for ONNX, and for the drop-ins on a device with no backend."""
+"""The operations in PyTorch's own operators: for ONNX, and for a device with no backend."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from patchfold.core.errors import BackendError
 from patchfold.core.geometry import Axis, place
-from patchfold.frameworks import layers, portable
+from patchfold.frameworks import layers, portable, products
 from patchfold.frameworks.layers import Convolving
 from patchfold.frameworks.library import Library
 from patchfold.frameworks.requests import Folding, Unfolding
@@ -17,19 +16,27 @@ from patchfold.frameworks.torch.windows import TORCH
 
 # Taken at import, which is before `patchfold.torch.patch` can replace them.
 UNFOLD, FOLD = F.unfold, F.fold
+# PyTorch's convolutions end at volumes.
+_MOST_AXES = 3
 
 
 def unfold(request: Unfolding, x: Any) -> Any:
     return portable.unfold(TORCH, request, x)
 
 
-def fold(request: Folding, cols: Any, weights: Any, bias: Any) -> Any:
-    return portable.fold(TORCH, request, cols, weights, bias, _combine)
+def fold(request: Folding, cols: Any, weights: Any, bias: Any, onto: Any = None) -> Any:
+    return portable.fold(TORCH, request, cols, weights, bias, _combine, onto)
 
 
 def _combine(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, reduce: str) -> Any:
     """`F.fold`, which becomes ONNX's Col2Im, where it applies. onnxruntime has that only for float32."""
-    if len(axes) > 2 or pad_mode != "constant" or reduce != "sum" or grid.dtype != torch.float32:
+    if (
+        len(axes) > 2
+        or pad_mode != "constant"
+        or reduce != "sum"
+        or grid.dtype != torch.float32
+        or 0 in grid.shape
+    ):
         return portable.scattered(lib, grid, axes, pad_mode, reduce)
     planes, plane = grid.shape[: -2 * len(axes)], [Axis(1, 1, 1, 1, 0, 0), *axes][-2:]
     size, kernel, stride, dilation, before, after = zip(*plane, strict=True)
@@ -45,6 +52,8 @@ def _combine(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, reduc
 
 
 def conv(request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
+    if request.spec.rank > _MOST_AXES:
+        return products.conv(TORCH, request, x, weight, bias)
     spec, ones = request.spec, (1,) * request.spec.rank
     pairs = tuple((axis.before, axis.after) for axis in place(spec, x.shape))
     batch, channels, _ = spec.split(x.shape)
@@ -57,27 +66,23 @@ def conv(request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
         padded = spec.join(batch, channels, [axis.windows for axis in place(pad, x.shape)])
         x, padding = unfold(Unfolding(pad), x).reshape(padded), 0
     image = _channels_first(request, x)
-    result = getattr(F, f"conv{_rank(request)}d")(
+    result = getattr(F, f"conv{spec.rank}d")(
         image, weight, bias, spec.stride, padding, spec.dilation, request.groups
     )
     return _like_x(request, result, batch)
 
 
 def conv_transpose(request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
+    if request.spec.rank > _MOST_AXES:
+        return products.conv_transpose(TORCH, request, x, weight, bias)
     spec, axes = request.spec, layers.transposed_axes(request, tuple(x.shape))
-    function = getattr(F, f"conv_transpose{_rank(request)}d")
+    function = getattr(F, f"conv_transpose{spec.rank}d")
     whole = function(
         _channels_first(request, x), weight, None, spec.stride, 0, 0, request.groups, spec.dilation
     )
     result = F.pad(whole, [side for axis in reversed(axes) for side in (-axis.before, -axis.after)])
     result = result if bias is None else result + bias.reshape(-1, *[1] * spec.rank)
     return _like_x(request, result, spec.split(x.shape)[0])
-
-
-def _rank(request: Convolving) -> int:
-    if request.spec.rank > 3:
-        raise BackendError(f"a convolution in {request.spec.rank} dimensions has no ONNX form; 1 to 3 have")
-    return request.spec.rank
 
 
 def _channels_first(request: Convolving, x: Any) -> Any:

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from patchfold import calls
 from patchfold.arrays.torch import numpy_type, torch_type
 from patchfold.core import dtypes
 from patchfold.core.dtypes import Array, DType
-from patchfold.core.errors import GeometryError
+from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.frameworks import derivatives, requests
 from patchfold.frameworks.library import Library
 from patchfold.frameworks.requests import Folding, Unfolding
-from patchfold.frameworks.torch import eager, linear
+from patchfold.frameworks.torch import devices, eager, linear
 from patchfold.frameworks.torch.operator import (
     LIBRARY,
     SPEC_ARGUMENTS,
@@ -86,6 +87,21 @@ class _Fold(Operator[Folding]):
         requests.check_tables(request, weights, bias)
         return cols.new_empty(request.shape, dtype=torch_type(request.dtype))
 
+    def lacks_backend(self, request: Folding, tensors: Tensors) -> bool:
+        """Whether windows reach every element depends on the sizes, so symbolic ones wait for the run."""
+        return super().lacks_backend(request, tensors) and (
+            not requests.must_reach_all(request) or requests.is_concrete(request.spec.split(request.shape)[2])
+        )
+
+    def by_pytorch(self, request: Folding, tensors: Tensors, **more: Any) -> Any:
+        cols, weights, _ = tensors
+        if request.dtype.name in ("float64", "complex128") and not devices.has_doubles(cols.device):
+            raise DTypeError(f"dtype={request.dtype} does not exist on {cols.device}; use 32-bit floats")
+        if requests.must_reach_all(request):
+            known = weights is not None and weights.is_cpu and eager.is_unwatched(weights)
+            requests.check_reached(request, calls.host_copy(weights.detach(), "weights") if known else None)
+        return super().by_pytorch(request, tensors, **more)
+
     def keeps(self, position: int) -> bool:
         return position == 1
 
@@ -122,7 +138,12 @@ def _define_writing(operator: Any, extra: Sequence[str]) -> Any:
     LIBRARY.define(f"{name}({front}, {operator.tensors}, {operator.fields}) -> ()")
 
     def compute(*given: Any) -> None:
-        operator.compute(*operator.split(given[count:]), *given[:count])
+        (out, *accumulate), (request, tensors) = given[:count], operator.split(given[count:])
+        if operator.lacks_backend(request, tensors):
+            fake(*given)
+            out.copy_(operator.by_pytorch(request, tensors, **({"onto": out} if any(accumulate) else {})))
+        else:
+            operator.compute(request, tensors, out, *accumulate)
 
     def fake(out: Any, *given: Any) -> None:
         result = operator.fake(*operator.split(given[count - 1 :]))
@@ -154,6 +175,14 @@ class _Torch(Library):
 
     def place(self, array: Any) -> tuple[Any, DType]:
         return array.device, self.dtype(array)
+
+    def computable(self, accumulator: DType, like: Any) -> DType:
+        if accumulator == np.uint64:
+            raise DTypeError(
+                "cols has type uint64, which PyTorch's own operators cannot add; pass cols.long()"
+            )
+        narrow = accumulator == np.float64 and not devices.has_doubles(like.device)
+        return np.dtype(np.float32) if narrow else accumulator
 
     def beside(self, table: Any, like: Any) -> Any:
         return table.to(like.device)

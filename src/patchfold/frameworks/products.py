@@ -1,0 +1,56 @@
+"""Convolution as the two operations and a framework's `einsum`, from which it derives its own gradients."""
+
+import math
+from typing import Any
+
+from patchfold.core.errors import GeometryError
+from patchfold.frameworks import layers, requests
+from patchfold.frameworks.layers import Convolving
+from patchfold.frameworks.library import Library
+from patchfold.frameworks.requests import Folding, Unfolding
+
+
+def conv(lib: Library, request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
+    shape = layers.result_shape(lib, request, x, weight, bias, transposed=False)
+    spec, groups, taps = request.spec, request.groups, math.prod(request.spec.kernel)
+    _check_workspace(request, requests.cols_shape(spec, x.shape), x)
+    cols = lib.unfold(Unfolding(spec, request.backend), x)
+    batch, _, windows = spec.split(shape)
+    channels, count = weight.shape[1], math.prod(windows)
+    if spec.channels_last:
+        own, product = (count, taps, groups, channels), "...lkgc,gfck->...lgf"
+    else:
+        own, product = (groups, channels, taps, count), "...gckl,gfck->...gfl"
+    grid, filters = lib.reshape(cols, len(batch), (*batch, *own)), weight.reshape(groups, -1, channels, taps)
+    y = lib.reshape(lib.xp.einsum(product, grid, filters), len(batch), shape)
+    return y if bias is None else y + bias.reshape(-1, *[1] * (0 if spec.channels_last else spec.rank))
+
+
+def conv_transpose(lib: Library, request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
+    shape = layers.result_shape(lib, request, x, weight, bias, transposed=True)
+    (spec, surplus), groups = layers.adjoint_spec(request, tuple(x.shape)), request.groups
+    for dim, extra in zip(spec.spatial_axes(x.ndim), surplus, strict=True):
+        for _ in range(extra):
+            x = lib.append(x, dim, 0)
+    batch, cols_shape = spec.split(shape)[0], requests.cols_shape(spec, shape)
+    _check_workspace(request, cols_shape, x)
+    channels, count = weight.shape[0] // groups, math.prod(spec.split(x.shape)[2])
+    if spec.channels_last:
+        own, product = (count, groups, channels), "...lgc,gcfk->...lkgf"
+    else:
+        own, product = (groups, channels, count), "...gcl,gcfk->...gfkl"
+    grid, filters = (
+        lib.reshape(x, len(batch), (*batch, *own)),
+        weight.reshape(groups, channels, weight.shape[1], -1),
+    )
+    cols = lib.reshape(lib.xp.einsum(product, grid, filters), len(batch), cols_shape)
+    return lib.fold(Folding(spec, shape, lib.dtype(x), request.backend), cols, None, bias)
+
+
+def _check_workspace(request: Convolving, cols_shape: tuple[int, ...], x: Any) -> None:
+    size = math.prod(cols_shape) * x.dtype.itemsize
+    if request.workspace is not None and size > request.workspace:
+        raise GeometryError(
+            f"workspace={request.workspace} is too small: this call makes all the columns at once, and "
+            f"they take {size} bytes; pass None, or take a part of the batch at a time"
+        )
