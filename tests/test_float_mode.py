@@ -1,6 +1,8 @@
 """Results do not depend on how the caller, or the thread that started the workers, rounds and flushes."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from support.memory import assert_same_bits
 from support.processes import run_alone
 
 import patchfold as pf
-from patchfold.backends.cpu import backend as cpu
 from patchfold.backends.cpu import controls, target, threads
 
 if target.native().is_x86:
@@ -77,19 +78,16 @@ def test_results_are_rounded_to_nearest(exact, name, replan):
     assert_same_bits(result, expected)
 
 
-def start_workers_while_flushing():
-    """The caller does none of the work, so workers that inherited its mode do all of it."""
-    cpu.BYTES_PER_THREAD = 64
+def test_a_worker_that_flushes_does_all_the_work(replan, monkeypatch):
+    """On Linux a worker starts with the controls of the thread that first needs it."""
     pf.set_num_threads(2)
-    threads.share = lambda work, *_: threads._workers().submit(work).result()
-    cols = np.full((3, 100_000), TINY)
-    with mode("flush"):
-        assert threads._workers().submit(flushes).result()
-    assert set(tiny_sums(cols)) == {3 * TINY_BITS}
-
-
-def test_workers_that_were_started_while_flushing():
-    run_alone(start_workers_while_flushing)
+    cols = np.full((3, 10**6), TINY)
+    with ThreadPoolExecutor(1, initializer=controls.exchange, initargs=[MODES["flush"]]) as worker:
+        share = mock.Mock(side_effect=lambda work, *_: worker.submit(work).result())
+        monkeypatch.setattr(threads, "share", share)
+        assert (tiny_sums(cols) == 3 * TINY_BITS).all()
+        assert share.called
+        assert worker.submit(flushes).result()
 
 
 def start_opencl_while_flushing():
