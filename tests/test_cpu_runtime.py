@@ -1,6 +1,7 @@
 """Threads, forks, memory and recompilation on the CPU."""
 
 import concurrent.futures
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ import pytest
 from llvmlite import ir
 from support.cases import random_values
 from support.memory import assert_same_bits
+from support.processes import run_alone
 
 import patchfold as pf
 from patchfold import calls
@@ -87,6 +89,36 @@ def test_a_forked_child_works_after_the_pool_was_used(replan, expected):
     round_trip()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert_same_bits(pool.apply_async(round_trip).get(120), expected)
+
+
+def first_fold():
+    return pf.col2im(np.ones((3, 4), np.float32), 6, 3).tolist()
+
+
+def fork_during_a_first_call(module):
+    importing = threading.Event()
+
+    class SlowImport:
+        def find_spec(self, name, *_):
+            if name == module and not importing.is_set():
+                importing.set()
+                spec = importlib.util.find_spec(name)
+                run = spec.loader.exec_module
+                spec.loader.exec_module = lambda loaded: time.sleep(0.5) or run(loaded)
+                return spec
+            return None
+
+    sys.meta_path.insert(0, SlowImport())
+    threading.Thread(target=first_fold).start()
+    assert importing.wait(60)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(first_fold).get(30) == [1, 2, 3, 3, 2, 1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no fork")
+@pytest.mark.parametrize("module", ["backends.cpu.backend", "backends.cpu.planning.fold_choice"])
+def test_a_child_forked_during_another_threads_first_call_works(module):
+    run_alone(fork_during_a_first_call, f"patchfold.{module}")
 
 
 def test_an_interrupt_while_a_worker_starts_still_waits_for_it(monkeypatch):

@@ -192,3 +192,31 @@ def test_the_whole_shape_of_signals_is_named_too(options, shape):
 def test_columns_with_more_axes_than_an_array_can_have():
     with pytest.raises(GeometryError, match="at most 64"):
         pf.im2col(np.ones((1,) * 62 + (3, 3)), (2, 2), layout="patches")
+
+
+@pytest.mark.parametrize("length", [3900, 3650])
+def test_an_inverse_stft_to_a_shorter_length_is_told_the_padding(length):
+    signal, framing = np.arange(4000.0), {"stride": 100, "padding": 200}
+    frames = pf.im2col(signal, 400, **framing)
+    with pytest.raises(GeometryError, match="cols holds 41; for a result of this shape, pass") as raised:
+        pf.col2im(frames, length, 400, **framing, reduce="mean")
+    framing["padding"] = eval(str(raised.value).rpartition("padding=")[2])
+    assert np.array_equal(pf.col2im(frames, length, 400, **framing, reduce="mean"), signal[:length])
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "cause"),
+    [
+        ((2, 12, 27), {}, "pass layout='rows'"),
+        ((2, 3, 4, 3, 3, 3), {}, "pass layout='patches'"),
+        ((27, 12), {}, "that is 3 axes, not 2"),
+        ((4, 27, 12), {}, "start shape with (4,)"),
+        ((2, 18, 12), {}, "a window of 3 channel(s) of 9 taps was expected"),
+        ((2, 27, 11), {}, "12 windows were expected, as (3, 4), and cols holds 11; shape, stride"),
+        ((2, 3, 2, 3, 3, 3), {"layout": "patches"}, "fit shape=(2, 3, 5, 4) with padding=[(0, 0), (0, 0)]"),
+        ((2, 4, 4, 3, 3, 3), {"layout": "patches"}, "pass padding=[(0, 1), (0, 0)]"),
+    ],
+)
+def test_columns_that_do_not_fit_are_told_the_one_cause(given, options, cause):
+    with pytest.raises(GeometryError, match=re.escape(cause)):
+        pf.col2im(np.ones(given), (2, 3, 5, 6), 3, **options)

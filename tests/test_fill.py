@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+from support import kinds
 from support.memory import assert_same_bits
 
 import patchfold as pf
@@ -128,3 +129,15 @@ def test_a_sum_over_vast_repeated_padding_is_refused(pad_mode):
     with pytest.raises(pf.GeometryError, match=r"20000000 elements of padding.*at most 65536"):
         pf.col2im(cols, (64, 64), 3, **options, pad_mode=pad_mode)
     assert pf.col2im(cols, (64, 64), 3, dilation=2**15, padding="same", pad_mode=pad_mode).sum() == cols.size
+
+
+@pytest.mark.parametrize(
+    "target", [kinds.Target("opencl", "pyopencl"), kinds.Target("cuda", "torch_cuda")], ids=str
+)
+def test_a_mean_under_zeros_on_a_device_is_never_zero(target):
+    kind = target.required().kind
+    cols, weights = (kind.place(np.float32(each)).array for each in ([[1, 1], [1, 1]], [1, 0]))
+    image = pf.col2im(cols, 3, 2, reduce="mean", weights=weights)
+    np.testing.assert_array_equal(kind.fetch(image), [1, 1, np.nan])
+    with pytest.raises(pf.GeometryError, match="only under weights of 0"):
+        pf.col2im(cols, 3, 2, reduce="mean", weights=weights, dtype="uint8")

@@ -8,7 +8,7 @@ from patchfold.ops import col2im, im2col
 from patchfold.plans import Plan, plan
 from patchfold.tiling import map_patches
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",

@@ -138,8 +138,12 @@ def fold(
     if fill is not None:
         arithmetic = recipes.with_fill(arithmetic, coverage.parse_fill(fill), result)
     elif arithmetic.reduce != "sum":
-        readable = table is not None and table.form.device == HOST and not isinstance(weights, str)
-        coverage.check_reached(geometry, arithmetic.reduce, host_array(table) if table and readable else None)
+        given, values = None if isinstance(weights, str) else factors, None
+        if given and (given.view.form.device == HOST or dtypes.is_integer(result)):
+            values = given.adapter.to_host(given.view)
+        elif given:  # Reading them would make the host wait, so a mean of nothing shows as 0/0.
+            arithmetic = recipes.with_fill(arithmetic, math.nan, result)
+        coverage.check_reached(geometry, arithmetic.reduce, values)
     image = target.view if target else allocate(cols, geometry.shape, result)
     if target:
         _check_apart(image, cols=source, weights=table, bias=offsets and offsets.view)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from patchfold import backends
 from patchfold.backends import float_mode
 from patchfold.core import arithmetic as numerics
-from patchfold.core import coverage, dtypes, lowering, options
+from patchfold.core import coverage, dtypes, forking, lowering, options
 from patchfold.core.arithmetic import Arithmetic
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import AllocationError, DTypeError, GeometryError, format_bytes
@@ -150,4 +150,5 @@ def check_writable(out: Form) -> None:
 @float_mode.standard  # Python computes a kernel's constants.
 def _prepared(problems: list[Problem], backend: Any, device: Device) -> Recipe:
     name = backends.choose(backend, device)
-    return Recipe(name, tuple(backends.load(name).prepare(problem) for problem in problems))
+    with forking.LOCK:
+        return Recipe(name, tuple(backends.load(name).prepare(problem) for problem in problems))

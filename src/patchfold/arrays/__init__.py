@@ -1,10 +1,9 @@
 """The table of array libraries. A library is noticed only once the caller has imported it."""
 
-import functools
-import importlib
 import sys
-from typing import Any, cast
+from typing import Any
 
+from patchfold.core import forking
 from patchfold.core.errors import DTypeError
 from patchfold.core.protocols import Adapter
 
@@ -26,7 +25,7 @@ def adapter_for(array: Any) -> Adapter:
     if adapter is None:
         if len(_by_class) >= _CLASSES_KEPT:
             _by_class.clear()
-        adapter = _by_class[type(array)] = _load(_adapter_name(array))
+        adapter = _by_class[type(array)] = forking.load(f"{__name__}.{_adapter_name(array)}").ADAPTER
     return adapter
 
 
@@ -45,8 +44,3 @@ def _adapter_name(array: Any) -> str:
         if isinstance(array, getattr(sys.modules.get(library), class_name, ())):
             return name
     return "dlpack" if hasattr(array, "__dlpack__") else "numpy"
-
-
-@functools.cache
-def _load(name: str) -> Adapter:
-    return cast("Adapter", importlib.import_module(f"{__name__}.{name}").ADAPTER)

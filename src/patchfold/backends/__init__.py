@@ -1,10 +1,10 @@
 """The table of backends. Each is imported when first used."""
 
 import functools
-import importlib
 import sys
 from typing import Any, NamedTuple, cast
 
+from patchfold.core import forking
 from patchfold.core.errors import BackendError, one_of
 from patchfold.core.protocols import Backend, Status
 from patchfold.core.view import Device
@@ -28,7 +28,7 @@ _DEVICES_KEPT = 64
 
 
 def load(name: str) -> Backend:
-    return cast("Backend", importlib.import_module(f"{__name__}.{BACKENDS[name].module}"))
+    return cast("Backend", forking.load(f"{__name__}.{BACKENDS[name].module}"))
 
 
 def parse(name: Any) -> str | None:
@@ -56,22 +56,18 @@ def choose(given: Any, device: Device) -> str:
 def reaches(device: Device) -> bool:
     """Whether the default backend can run on arrays that live on ``device``. A no is remembered too."""
     if device.kind == "cuda":
-        from patchfold.backends.gpu import cuda
-
-        return cuda.reaches(device)
+        return bool(forking.load(f"{__name__}.gpu.cuda").reaches(device))
     # Arrays on the host or in an OpenCL context show that their backend has what it needs.
     return any(entry.home == device.kind for entry in BACKENDS.values())
 
 
 def backend_status() -> dict[str, Status]:
     """For each backend, whether it is ``available`` here and, as ``detail``, its devices or what it lacks."""
-    from patchfold.backends import probe
-
     # A GPU backend that is not loaded has not started its driver, and asking must not start it.
     unused = [
         name
         for name, entry in BACKENDS.items()
         if entry.home != "host" and f"{__name__}.{entry.module}" not in sys.modules
     ]
-    answers = probe.statuses(unused)
+    answers = forking.load(f"{__name__}.probe").statuses(unused)
     return {name: answers.get(name) or load(name).status() for name in BACKENDS}

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from patchfold.core import forking
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -19,8 +21,7 @@ def standard(function: Callable[P, R]) -> Callable[P, R]:
         # Python's floats obey the same controls, so asking needs no compiled code.
         if _LEAST_NORMAL / 2 > 0 and 1 + _EPSILON / 4 == 1 and 1 - _EPSILON / 8 == 1:
             return function(*arguments, **options)
-        from patchfold.backends.cpu import controls
-
+        controls = forking.load("patchfold.backends.cpu.controls")
         found = controls.exchange()
         try:
             return function(*arguments, **options)

@@ -1,12 +1,12 @@
 """Element types: which exist, what family each is in, and how values round into them."""
 
-import importlib
 import numbers
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchfold.core import forking
 from patchfold.core.errors import DTypeError
 
 DType: TypeAlias = np.dtype[Any]
@@ -30,7 +30,7 @@ def family(dtype: DType) -> Family:
 def named(name: Any) -> DType:
     """`numpy.dtype`, which knows the names of ml_dtypes only after its import, and that can be slow."""
     if isinstance(name, str) and name.startswith(("bfloat", "float8")):
-        importlib.import_module("ml_dtypes")
+        forking.load("ml_dtypes")
     dtype: DType = np.dtype(name)
     return dtype
 
@@ -58,7 +58,7 @@ def integer_range(dtype: DType) -> tuple[int, int]:
 
 def float_limits(dtype: DType) -> Any:
     """`numpy.finfo`, for bfloat16 too."""
-    return (importlib.import_module("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(native(dtype))
+    return (forking.load("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(native(dtype))
 
 
 def largest_float(dtype: DType) -> float:

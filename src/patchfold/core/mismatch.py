@@ -24,13 +24,49 @@ def fold_geometry(given: tuple[int, ...], shape: Any, kernel: Any, spelled: tupl
 
 def mismatch(geometry: Geometry, given: tuple[int, ...]) -> GeometryError:
     """The error for columns of shape ``given`` where ``geometry`` needs others."""
-    taps, windows = math.prod(geometry.kernel), math.prod(geometry.windows)
     return GeometryError(
         f"cols has shape {given}, but an image of shape {geometry.shape} needs {geometry.cols_shape} in "
-        f"layout={geometry.layout!r}: {windows} windows were expected, as {geometry.windows}, each with "
-        f"{geometry.channels} channel(s) of {taps} taps{' and a trailing one' * geometry.append_ones}; "
-        "use the options that im2col was given"
+        f"layout={geometry.layout!r}: {_cause(geometry, given)}"
     )
+
+
+def _cause(geometry: Geometry, given: tuple[int, ...]) -> str:
+    spec, expected, batch = geometry.spec, geometry.cols_shape, len(geometry.batch)
+    for layout in options.LAYOUTS:
+        if spec._replace(layout=layout).cols_shape(geometry.shape, geometry.windows) == given:
+            return f"cols is laid out otherwise; pass layout={layout!r}"
+    if len(given) != len(expected):
+        return f"that is {len(expected)} axes, not {len(given)}; check layout, channels and the batch axes"
+    if given[:batch] != expected[:batch]:
+        return f"the batch axes differ; start shape with {given[:batch]}"
+    first = len(given) - 1 if spec.layout == "columns" else batch
+    windows = given[first : first + (spec.rank if spec.layout == "patches" else 1)]
+    if spec.cols_shape(geometry.shape, windows) == given:
+        return (
+            f"{math.prod(geometry.windows)} windows were expected, as {geometry.windows}, and cols holds "
+            f"{math.prod(windows)}; {_for_windows(geometry, windows)}"
+        )
+    return (
+        f"a window of {geometry.channels} channel(s) of {math.prod(spec.kernel)} taps"
+        f"{' and a trailing one' * spec.append_ones} was expected; check kernel, channels_last, "
+        "append_ones and the channels in shape"
+    )
+
+
+def _for_windows(geometry: Geometry, windows: tuple[int, ...]) -> str:
+    """What to pass so that there are this many on each axis."""
+    if len(windows) != len(geometry.axes) or 0 in windows:
+        return "shape, stride, padding and dilation together set that number, so correct one of them"
+    sizes, padding = [], []
+    for axis, count in zip(geometry.axes, windows, strict=True):
+        reach = (count - 1) * axis.stride + axis.extent - axis.before
+        sizes.append(axis.size if count == axis.windows else reach - axis.after)
+        padding.append((axis.before, axis.after if count == axis.windows else reach - axis.size))
+    if all(after >= 0 for _, after in padding):
+        return f"for a result of this shape, pass padding={padding}"
+    shape = geometry.spec.join(geometry.batch, geometry.channels, sizes)
+    kept = [(axis.before, axis.after) for axis in geometry.axes]
+    return f"the windows that it holds fit shape={shape} with padding={kept}"
 
 
 def _with_whole_shape(

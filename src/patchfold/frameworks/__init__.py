@@ -1,7 +1,6 @@
 """Libraries whose arrays may stand for values not yet computed: PyTorch, JAX and Dask.
 
-Each has a module here that takes the place of `patchfold.calls` for its arrays. They are imported by
-statements, not from a table, because that is what `torch.compile` can follow.
+Each has a module here that takes the place of `patchfold.calls` for its arrays.
 """
 
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from patchfold import arrays, calls
+from patchfold.core import forking
 
 
 def tracing(array: Any) -> Any:
@@ -18,17 +18,15 @@ def tracing(array: Any) -> Any:
     if type(array) is np.ndarray:
         return None
     if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
-        import patchfold.frameworks.torch
+        if not sys.modules["torch"].compiler.is_dynamo_compiling():
+            return forking.load("patchfold.frameworks.torch")
+        import patchfold.frameworks.torch  # `torch.compile` follows only a statement.
 
         return patchfold.frameworks.torch
     if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
-        import patchfold.frameworks.jax
-
-        return patchfold.frameworks.jax
+        return forking.load("patchfold.frameworks.jax")
     if arrays.is_proxy(array):
-        import patchfold.frameworks.torch.symbolic
-
-        return patchfold.frameworks.torch.symbolic
+        return forking.load("patchfold.frameworks.torch.symbolic")
     return None
 
 
@@ -38,9 +36,7 @@ def route(array: Any) -> Any:
     if framework is not None:
         return framework
     if is_lazy(array):
-        import patchfold.frameworks.dask
-
-        return patchfold.frameworks.dask
+        return forking.load("patchfold.frameworks.dask")
     return calls
 
 

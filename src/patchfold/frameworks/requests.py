@@ -131,7 +131,7 @@ def check_cols(request: Folding, given: Sequence[int]) -> None:
     elif tuple(given) != cols_shape(spec, shape):
         raise GeometryError(
             f"cols has shape {tuple(given)}, but an image of shape {shape} needs {cols_shape(spec, shape)}: "
-            f"{math.prod(windows(spec, shape))} windows were expected; use the options that im2col was given"
+            f"{math.prod(windows(spec, shape))} windows were expected; check shape, stride and padding"
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from patchfold import frameworks
+from patchfold.core import forking
 
 
 def _is_tensor(array: Any) -> bool:
@@ -13,11 +14,7 @@ def _is_tensor(array: Any) -> bool:
 
 
 def needs_gradient(array: Any) -> bool:
-    if not _is_tensor(array):
-        return False
-    from patchfold.arrays import torch
-
-    return torch.needs_gradient(array)
+    return _is_tensor(array) and bool(forking.load("patchfold.arrays.torch").needs_gradient(array))
 
 
 def is_needed(array: Any) -> bool:

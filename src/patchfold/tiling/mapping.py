@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from patchfold import frameworks
-from patchfold.core import options
+from patchfold.core import forking, options
 from patchfold.core.errors import BackendError
 from patchfold.core.options import Ints, Padding
 from patchfold.tiling import images, job, outputs, streaming
@@ -98,7 +98,7 @@ def _counting(total: int, progress: bool) -> Iterator[Callable[[int], Any]]:
         yield lambda _: None
         return
     try:
-        from tqdm.auto import tqdm
+        tqdm = forking.load("tqdm.auto").tqdm
     except ImportError as error:
         raise BackendError("progress=True needs tqdm; install patchfold with its [progress] extra") from error
     with tqdm(total=total, unit="tile") as bar:

@@ -4,9 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import os
 import sys
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +13,7 @@ import llvmlite.binding as llvm
 
 from patchfold.backends.cpu.builder import ENTRY
 from patchfold.backends.cpu.target import Target
-from patchfold.core import cache
+from patchfold.core import cache, forking
 
 # The generators vectorise and unroll by themselves; LLVM doing so again only costs compile time.
 _TUNING = {
@@ -34,10 +32,6 @@ _LOADS_PER_LINKER = 32
 
 _loads = itertools.count()
 _contexts: list[Any] = []
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child forked in the middle of another thread's compile would inherit LLVM locked and half changed.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Function:
@@ -52,7 +46,7 @@ class Function:
         )
         binary = cache.compiled(key, lambda: compile_object(source, target))
         library = llvm.JITLibraryBuilder().add_object_img(binary).export_symbol(ENTRY)
-        with _lock:
+        with forking.LOCK:
             generation, number = divmod(next(_loads), _LOADS_PER_LINKER)
             loaded = library.link(_linker(generation), f"kernel{number}")
         weakref.finalize(self, _unload, loaded).atexit = False
@@ -61,18 +55,18 @@ class Function:
 
 
 def _unload(loaded: Any) -> None:
-    with _lock:
+    with forking.LOCK:
         loaded.close()
 
 
 def compile_object(source: str, target: Target) -> bytes:
-    with _lock, _optimised(source, target) as module:
+    with forking.LOCK, _optimised(source, target) as module:
         binary: bytes = _machine(target).emit_object(module)
         return binary
 
 
 def assembly(source: str, target: Target) -> str:
-    with _lock, _optimised(source, target) as module:
+    with forking.LOCK, _optimised(source, target) as module:
         return str(_machine(target).emit_assembly(module))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, SupportsIndex
 
+from patchfold.core import forking
 from patchfold.core.options import parse_int
 
 if TYPE_CHECKING:
@@ -111,9 +112,7 @@ def _workers() -> "ThreadPoolExecutor":
     global _pool
     with _pool_lock:
         if _pool is None:
-            from concurrent.futures import ThreadPoolExecutor
-
-            _pool = ThreadPoolExecutor(_THREAD_LIMIT, "patchfold")
+            _pool = forking.load("concurrent.futures.thread").ThreadPoolExecutor(_THREAD_LIMIT, "patchfold")
         return _pool
 
 

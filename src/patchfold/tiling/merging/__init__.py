@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 from patchfold import backends
+from patchfold.core import forking
 from patchfold.core.geometry import RECIPES_KEPT
 from patchfold.core.problem import Views
 from patchfold.core.spec import Shape
@@ -35,7 +36,8 @@ def _prepared(rule: Rule, overlapping: bool, *forms: Form) -> Callable[[Views], 
     operands = tuple(
         each._replace(strides=tuple(each.strides[dim] for dim in order)) for each in _operands(rule, forms)
     )
-    return _on(device, Element(rule, operands), tuple(shape[dim] for dim in order), 1 + overlapping)
+    with forking.LOCK:
+        return _on(device, Element(rule, operands), tuple(shape[dim] for dim in order), 1 + overlapping)
 
 
 def _on(device: Device, element: Element[int], shape: Shape, serial: int) -> Callable[[Views], None]:
