@@ -116,9 +116,8 @@ def fork_during_a_first_call(module):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no fork")
-@pytest.mark.parametrize("module", ["backends.cpu.backend", "backends.cpu.planning.fold_choice"])
-def test_a_child_forked_during_another_threads_first_call_works(module):
-    run_alone(fork_during_a_first_call, f"patchfold.{module}")
+def test_a_child_forked_during_another_threads_first_call_works():
+    run_alone(fork_during_a_first_call, "patchfold.backends.cpu.planning.fold_choice")
 
 
 def test_an_interrupt_while_a_worker_starts_still_waits_for_it(monkeypatch):

@@ -597,7 +597,7 @@ def test_random_calls_with_tiny_tiles(level):
         with forced(tuning):
             check(plan.im2col, random_values(case.shape, cols_type), cols)
             check(
-                lambda *args, **more: plan.col2im(*args, **options, fill=0, **more),
+                lambda *args, **more: plan.col2im(*args, **options, **more),
                 cols,
                 random_values(case.shape, image_type),
             )

@@ -335,7 +335,7 @@ def test_meta_tensors_get_shapes_types_and_errors():
     image = pf.col2im(cols, x.shape, 3)
     assert (cols.shape, image.shape, image.dtype, image.is_meta) == ((2, 27, 36), x.shape, torch.uint64, True)
     assert Block().to("meta")(x.float()).shape == (2, 3, 17, 17)
-    with pytest.raises(pf.GeometryError, match="49 windows were expected"):
+    with pytest.raises(pf.GeometryError, match=r"needs \(2, 12, 49\)"):
         pf.col2im(cols, x.shape, 2)
     with pytest.raises(pf.GeometryError, match="one value per channel"):
         pf.col2im(cols, x.shape, 3, bias=[1, 2])

@@ -34,12 +34,16 @@ def is_proxy(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch.fx"), "Proxy", ()))
 
 
-def _adapter_name(array: Any) -> str:
+def check_not_proxy(array: Any) -> None:
     if is_proxy(array):
         raise DTypeError(
             "this call needs an array's shape, which torch.fx.symbolic_trace does not give; move it into a "
             "function that is marked with torch.fx.wrap"
         )
+
+
+def _adapter_name(array: Any) -> str:
+    check_not_proxy(array)
     for library, class_name, name in LIBRARIES:
         if isinstance(array, getattr(sys.modules.get(library), class_name, ())):
             return name

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchfold import calls, frameworks
+from patchfold import arrays, calls, frameworks
 from patchfold.arrays.numpy import is_picture
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
@@ -37,6 +37,7 @@ class Image(NamedTuple):
 
 def open_all(x: Any) -> tuple[Structure, list[Image]]:
     """A list, or a tuple of numbers, is one array."""
+    arrays.check_not_proxy(x)
     several = isinstance(x, dict) or (isinstance(x, tuple) and any(map(_is_image, x)))
     structure = Structure.of(x) if several else Structure()
     images = list(map(_opened, structure.leaves(x), structure.names("x")))

@@ -32,6 +32,7 @@ _LOADS_PER_LINKER = 32
 
 _loads = itertools.count()
 _contexts: list[Any] = []
+_unused: list[Any] = []
 
 
 class Function:
@@ -55,8 +56,14 @@ class Function:
 
 
 def _unload(loaded: Any) -> None:
-    with forking.LOCK:
-        loaded.close()
+    """A finaliser can run under any other lock, so it never waits. The next one does what it leaves."""
+    _unused.append(loaded)
+    if forking.LOCK.acquire(blocking=False):
+        try:
+            while _unused:
+                _unused.pop().close()
+        finally:
+            forking.LOCK.release()
 
 
 def compile_object(source: str, target: Target) -> bytes:

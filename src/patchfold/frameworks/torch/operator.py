@@ -113,10 +113,8 @@ class Operator(ABC, Generic[Request]):
         if self.lacks_backend(request, tensors):
             return self.by_pytorch(request, tensors)
         given = [tensor for tensor in tensors if tensor is not None]
-        if all(map(eager.is_unwatched, given)) and not eager.is_profiled():
-            return (self._differentiable if any(map(needs_gradient, given)) else self.compute)(
-                request, tensors
-            )
+        if all(map(eager.is_unwatched, given)):
+            return (self._differentiable if any(map(needs_gradient, given)) else self.run)(request, tensors)
         # The tracer is how the older ONNX exporter works, and cannot record an operator with symbolic sizes.
         if self.standard is not None and (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()):
             return self.standard(request, *tensors)
