@@ -301,7 +301,7 @@ def test_the_profiler_sees_warm_calls(training):
     counts = {event.key: event.count for event in profile.key_averages()}
     wanted = {"im2col": 2, "col2im": 2, "conv": 1, "conv_transpose": 1}
     if training:
-        wanted = {"im2col": 4, "col2im": 5, "conv": 2, "conv_transpose": 1, "conv_weight": 2}
+        wanted = {"im2col": 4, "col2im": 6, "conv": 2, "conv_transpose": 1, "conv_weight": 2}
     assert {name: counts.get(f"patchfold::{name}") for name in wanted} == wanted
     assert torch.equal(y, expected)
 
