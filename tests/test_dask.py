@@ -88,7 +88,7 @@ def test_cupy_chunks():
 
     def work(x):
         image = pf.col2im(pf.im2col(x, (3, 3), **options), x.shape, (3, 3), **options)
-        return pf.map_patches(abs, image, (8, 8), **options)
+        return pf.map_patches(abs, image, (8, 8), **options, fill=0)
 
     assert_same_bits(work(da.from_array(cupy.asarray(x), 9, asarray=False)).compute().get(), work(x))
 

@@ -138,7 +138,7 @@ def test_an_enlarged_core_is_told_from_an_enlarged_tile():
         (
             lambda t: t[..., 1:-1, 1:-1],
             {"halo": 2},
-            r"neither the tile, \(16, 16\), nor its core, \(12, 12\)",
+            "if fn crops its tiles, pass halo=",
         ),
         (lambda t: t[..., 1:, 1:], {}, "crop both sides alike"),
         (lambda t: pooled(t.repeat(3, -1).repeat(3, -2)), {}, "pass scale=3/2"),
@@ -245,3 +245,46 @@ def test_images_must_have_one_spatial_shape():
     with pytest.raises(pf.GeometryError, match=r"x\[1\] has shape \(48, 71\) and x\[0\] has shape"):
         pf.map_patches(pytest.fail, (IMAGE, MASK[:, 1:]), (16, 16))
     assert pf.map_patches(same, (1.0, 2.0, 3.0), 2).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("shape", [(101, 133), (10, 31)])
+def test_a_halo_keeps_the_tiles_on_the_grid_of_a_network_that_pools(shape):
+    def down_and_up(x):
+        return x[..., ::2, ::2].repeat(2, -1).repeat(2, -2)
+
+    x = random_values(shape, "float32")
+    assert_same_bits(pf.map_patches(down_and_up, x, (32, 32), halo=4), down_and_up(x)[: shape[0], : shape[1]])
+
+
+def test_an_axis_shorter_than_the_kernel_is_padded_to_suit_the_scale():
+    x = random_values((22, 132), "float32")
+    assert_same_bits(pf.map_patches(lambda t: t[:, ::2, ::2], x, (32, 32), scale=0.5), x[::2, ::2])
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "advice"),
+    [
+        (lambda t: np.moveaxis(t, 1, -1), {}, "move them to axis 1"),
+        (lambda t: np.moveaxis(t, -1, 1), {"channels_last": True}, "move them last"),
+        (lambda t: t[..., 1:-1, 1:-1].repeat(2, -1).repeat(2, -2), {}, "pass halo=1;"),
+        (lambda t: t[..., 2:-2, 2:-2], {"halo": 1}, "pass halo=2;"),
+    ],
+)
+def test_a_result_that_does_not_fit_is_told_what_would(fn, options, advice):
+    with pytest.raises(pf.GeometryError, match=advice):
+        pf.map_patches(fn, np.ones((5, 40, 7)), (16, 16), **options)
+
+
+def test_a_pad_value_that_one_image_cannot_hold_names_it():
+    with pytest.raises(pf.DTypeError, match=r"x\[1\], which is bool.*pad_value=\(-1024, 0\)"):
+        pf.map_patches(pytest.fail, (IMAGE, IMAGE > 0), (16, 16), pad_mode="constant", pad_value=-1024)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "nearest", "max"])
+def test_nan_is_not_stored_as_an_integer(reduce):
+    x, out = np.full((20, 20), 7.4, np.float32), np.zeros((20, 20), np.int16)
+    assert (pf.map_patches(same, x, 8, reduce=reduce, out=out) == 7).all()
+    x[11, 3] = np.nan
+    with pytest.raises(pf.DTypeError, match="holds NaN, which out of type int16 cannot"):
+        pf.map_patches(same, x, 8, reduce=reduce, out=out)
+    assert (out == 7).all()

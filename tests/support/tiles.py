@@ -105,6 +105,7 @@ def naive(call):
     merged = np.zeros((*padded.shape[:-rank], *weighed.shape), np.result_type(x, float))
     stride = options["stride"] or (core if any(call.halo) else [max(1, 3 * k // 4) for k in core])
     pads = [options["padding"]] * rank if isinstance(options["padding"], str) else options["padding"]
+    pads = ["cover" if pad == "shift" and any(call.halo) else pad for pad in pads]
     for corner in itertools.product(*map(starts_of, spatial, core, stride, pads)):
         axes = [(at + margin, size, rim) for at, size, rim in zip(corner, core, call.halo, strict=True)]
         tiles = padded[..., *(slice(at - rim, at + size + rim) for at, size, rim in axes)]

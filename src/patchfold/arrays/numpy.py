@@ -17,6 +17,7 @@ _HOLDERS = {
     "read_masks": "an open raster; pass {}.read()",
     "toarray": "which is sparse; pass {}.toarray()",
     "__fspath__": "which names a file; load the image first",
+    "isalpha": "not an array; if it names a file, load the image first",
 }
 
 
@@ -65,8 +66,9 @@ def check_unmasked(value: Any, name: str) -> None:
                 )
     elif masked.is_masked(value):
         raise DTypeError(
-            f"{name} has masked elements, and the mask would be lost; give them a value, as in "
-            f"{name}.filled(value), or {name}[:].filled(value) for a variable in a file"
+            f"{name} has masked elements, and the mask would be lost; give them a value with "
+            "array.filled(value), or variable[:].filled(value) in netCDF, or dask.array.ma.filled(array, "
+            "value)"
         )
 
 

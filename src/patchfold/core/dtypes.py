@@ -123,7 +123,7 @@ def encode_element(value: int | float | complex, dtype: DType, name: str) -> byt
         if not (low <= value.real <= high and value == int(value.real)):
             raise DTypeError(
                 f"{name}={value!r} does not fit {dtype}, which holds the whole numbers from {low} to "
-                f"{high}; pass one of those, or convert the image to a wider type"
+                f"{high}; pass one of those, or use a wider type"
             )
         return np.array(int(value.real), native(dtype)).tobytes()
     try:

@@ -66,13 +66,18 @@ def working_type(result: Result, stored: DType) -> DType:
             "pass a complex out, or return real tiles"
         )
     working = dtypes.part_type(stored)
-    if result.reduce == "mean":
+    if result.reduce == "mean" or _may_hold_nan(tiles, stored):
         parts = dtypes.part_type(tiles), working
         wide = any(each.itemsize > (2 if dtypes.is_integer(each) else 4) for each in parts)
         working = _DOUBLE if wide else _SINGLE
     if result.fill is not None:
         coverage.encode_fill(result.fill, stored, working)
     return np.result_type(working, np.complex64) if tiles.kind == "c" else working
+
+
+def _may_hold_nan(tiles: DType, stored: DType) -> bool:
+    """Floats on their way to integers stay floats until they are finished, and are checked then."""
+    return dtypes.is_integer(stored) and not dtypes.is_integer(tiles)
 
 
 class Blender:
@@ -160,11 +165,21 @@ class Blender:
                 band.drop(rows.start - band.top)
         return [band.rows(rows) for band in self._bands]
 
+    def _check_numbers(self, rows: View) -> None:
+        if 0 not in rows.form.shape and math.isnan(self.place.like.adapter.array_of(rows).min()):
+            raise DTypeError(
+                f"the result holds NaN, which out of type {self.sink.dtype} cannot; replace it in fn, as "
+                "with "
+                "nan_to_num(tiles, nan=nodata), or pass a floating-point out"
+            )
+
     def _retire(self, stop: int) -> None:
         band = self._bands[0]
         assert self._image is not None
         while band.top < stop:
             finished = range(band.top, min(stop, band.top + band.height))
+            if _may_hold_nan(self.result.dtype, self.sink.dtype):
+                self._check_numbers(band.rows(finished))
             for rows, target in self.sink.filling(self._image, finished):
                 if (values := band.rows(rows)).address != target.address:
                     self.place.copy(values, target)

@@ -56,21 +56,14 @@ class Job(NamedTuple):
 
 
 def parse(fn: Any, structure: Structure, images: list[Image], given: Options) -> Job:
-    if not callable(fn):
-        raise DTypeError(
-            f"fn is a {type(fn).__name__}; pass a function of a stack of tiles, and then the image"
-        )
     specs = inputs.specs_of(images, given.kernel, given.pad_mode, given.channels_last, given.channels)
     first = inputs.leader(images)
     spec = next(spec for spec, image in zip(specs, images, strict=True) if image is first)
     halo, scale = placing.parse_halo(given.halo, spec.kernel), scaling.parse(given.scale)
-    core = tuple(size - 2 * rim for size, rim in zip(spec.kernel, halo, strict=True))
-    weights, fill = (
-        weighting.parse_weights(given.weights, spec.kernel, core),
-        mapped(coverage.parse_fill, given.fill),
-    )
-    stride = placing.default_stride(core, halo, scale) if given.stride is None else given.stride
-    lines = placing.place(spec, first.shape, core, stride, given.padding, weights if fill is None else None)
+    weights = weighting.parse_weights(given.weights, spec.kernel, placing.core_of(spec.kernel, halo))
+    fill = mapped(coverage.parse_fill, given.fill)
+    counted = weights if fill is None else None
+    lines = placing.place(spec, first.shape, halo, scale, given.stride, given.padding, counted)
     scaling.check(scale, lines)
     if fill is None:
         placing.check_reached(lines, weights)
@@ -101,7 +94,15 @@ def _pad_bytes(spec: Spec, pad_value: Any, image: Image) -> bytes:
             f'pad_value={pad_value!r} has no use under pad_mode={spec.pad_mode!r}; pass pad_mode="constant" '
             "too"
         )
-    return calls.pad_bytes(spec.pad_mode, pad_value, image.dtype)
+    try:
+        return calls.pad_bytes(spec.pad_mode, pad_value, image.dtype)
+    except DTypeError as error:
+        if image.name == "x":
+            raise
+        raise DTypeError(
+            f"pad_value={pad_value!r} does not fit {image.name}, which is {image.dtype}; give each image its "
+            f"own value in the structure of x, such as pad_value=({pad_value!r}, 0)"
+        ) from error
 
 
 def _batch_size(given: Any, grids: tuple[Grid, ...], images: list[Image]) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from patchfold import frameworks
 from patchfold.core import forking, options
-from patchfold.core.errors import BackendError
+from patchfold.core.errors import BackendError, DTypeError
 from patchfold.core.options import Ints, Padding
 from patchfold.tiling import images, job, outputs, streaming
 
@@ -47,7 +47,8 @@ def map_patches(
             core that is left.
         scale: The result's size over the input's. Enlarging by whole factors needs none.
         padding: "shift" moves the last tile inward to end at the border, and pads only an axis shorter than
-            the kernel. The paddings of `im2col` work too. The result never includes the padding.
+            the kernel; with a halo it pads the end instead. The paddings of `im2col` work too. The result
+            never includes the padding.
         pad_value: For ``pad_mode="constant"``.
         channels_last: By default channels are first, except in a PIL image. An array that looks like a
             photograph must say.
@@ -82,6 +83,10 @@ def map_patches(
 
 
 def _map_patches(fn: Any, x: Any, given: job.Options, out: Any, progress: Any) -> Any:
+    if not callable(fn):
+        raise DTypeError(
+            f"fn is a {type(fn).__name__}; pass a function of a stack of tiles, and then the image"
+        )
     structure, opened = images.open_all(x)
     parsed, progress = job.parse(fn, structure, opened, given), options.parse_flag(progress, "progress")
     for image in opened:

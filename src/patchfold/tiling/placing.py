@@ -25,7 +25,11 @@ def parse_halo(halo: Any, kernel: Shape) -> Shape:
     return rims
 
 
-def default_stride(core: Shape, halo: Shape, scale: Any) -> Shape:
+def core_of(kernel: Shape, halo: Shape) -> Shape:
+    return tuple(size - 2 * rim for size, rim in zip(kernel, halo, strict=True))
+
+
+def _default_stride(core: Shape, halo: Shape, scale: Any) -> Shape:
     if any(halo):
         return core
     units = [scaling.stride_unit(scale, size) for size in core]
@@ -33,9 +37,11 @@ def default_stride(core: Shape, halo: Shape, scale: Any) -> Shape:
 
 
 def place(
-    spec: Spec, shape: Shape, core: Shape, stride: Any, padding: Any, weights: Weights
+    spec: Spec, shape: Shape, halo: Shape, scale: Any, stride: Any, padding: Any, weights: Weights
 ) -> tuple[Line, ...]:
     """Under "shift", a rim where ``weights`` are all 0 is moved beyond the image."""
+    core = core_of(spec.kernel, halo)
+    stride = _default_stride(core, halo, scale) if stride is None else stride
     if isinstance(padding, str):
         options.parse_choice(padding, "padding", ("shift", *options.PADDING_NAMES))
     shifts = isinstance(padding, str) and padding == "shift"
@@ -43,7 +49,10 @@ def place(
     axes = resolve(shape, core, stride, "cover" if shifts else padding, *rest).axes
     if not shifts:
         return tuple(map(_padded, axes))
-    return tuple(_shifted(axis, *_zero_rim(weights, dim)) for dim, axis in enumerate(axes))
+    return tuple(
+        _shifted(axis, *_zero_rim(weights, dim), any(halo), scaling.stride_unit(scale, axis.kernel))
+        for dim, axis in enumerate(axes)
+    )
 
 
 def _padded(axis: Axis) -> Line:
@@ -51,10 +60,14 @@ def _padded(axis: Axis) -> Line:
     return Line(axis.size, axis.kernel, axis.stride, -axis.before, axis.windows, last)
 
 
-def _shifted(axis: Axis, before: int, after: int) -> Line:
+def _shifted(axis: Axis, before: int, after: int, has_halo: bool, unit: int) -> Line:
     spare = before + axis.size + after - axis.kernel
+    if has_halo:  # A network that pools gives the untiled result only if every tile keeps to one grid.
+        return _padded(
+            axis._replace(before=before, after=after + (-spare % axis.stride if spare > 0 else -spare))
+        )
     if spare < 0:
-        start = -(-spare // 2) - before
+        start = -(-spare // 2 // unit * unit) - before
         return Line(axis.size, axis.kernel, axis.stride, start, 1, start)
     return Line(axis.size, axis.kernel, axis.stride, -before, -(-spare // axis.stride) + 1, spare - before)
 
@@ -62,8 +75,11 @@ def _shifted(axis: Axis, before: int, after: int) -> Line:
 def _zero_rim(weights: Weights, dim: int) -> tuple[int, int]:
     if not isinstance(weights, np.ndarray):
         return 0, 0
-    counted = np.moveaxis(weights, dim, 0).reshape(weights.shape[dim], -1).max(1) > 0
-    return int(counted.argmax()), int(counted[::-1].argmax())
+    slices = np.moveaxis(weights, dim, 0)
+    before, after = (
+        next(at for at, part in enumerate(each) if part.any()) for each in (slices, slices[::-1])
+    )
+    return before, after
 
 
 def check_reached(lines: Sequence[Line], weights: Weights) -> None:
@@ -80,7 +96,7 @@ def check_reached(lines: Sequence[Line], weights: Weights) -> None:
             raise GeometryError(
                 f'the last {left} element(s) of {where} lie beyond every tile; pass padding="shift", {remedy}'
             )
-    if isinstance(weights, np.ndarray) and not weights.all():
+    if isinstance(weights, np.ndarray) and not weights.min():
         counted = resampled(weights, lines) > 0
         if not coverage.all_reached(counted, [_cells(line) for line in lines]):
             raise GeometryError(

@@ -148,7 +148,7 @@ def _result(
         _, count, size = spec.split(shape)
         lines, kept = scaling.crop(job.cores.lines, job.halo, size, scale)
     except GeometryError as error:
-        raise _wrong_shape(given, shape, str(error), key) from None
+        raise _wrong_shape(given, shape, _misplaced_channels(job, shape) or str(error), key) from None
     if fill is None:
         placing.check_reached(lines, job.weights)
     if reduce == "auto":
@@ -156,6 +156,17 @@ def _result(
     if reduce in ("max", "min") and dtype.kind == "c":
         raise DTypeError(f"reduce={reduce!r} needs an order, and {dtype} has none; return real tiles")
     return Result(Grid(spec, job.cores.batch, count, lines), dtype, shape[1:], kept, reduce, fill)
+
+
+def _misplaced_channels(job: Job, shape: Shape) -> str | None:
+    """The cause, if the result would be whole tiles or cores with its channels on the other side."""
+    own, other = (shape[1:-1], shape[2:]) if job.channels_last else (shape[2:], shape[1:-1])
+    fitting = job.cores.kernel, job.grids[0].kernel
+    if other not in fitting or own in fitting:
+        return None
+    if job.channels_last:
+        return "its channels come first, but the image's are last; move them last in fn"
+    return "its channels come last; move them to axis 1 in fn, or for a grey image pass channels_last=True"
 
 
 def _stack_shape(returned: Returned) -> Shape:

@@ -116,19 +116,23 @@ def _inferred(whole: Shape, core: Shape, returned: Shape) -> tuple[Fraction, ...
     if not all(returned):
         raise GeometryError("a tile cannot be empty")
     as_whole = f"scale={_spelled(ratios[0])}"
-    if whole != core:
+    if len(enlarged) == 2:
         raise GeometryError(
-            f"that is neither the tile, {whole}, nor its core, {core}; correct halo, or pass {as_whole} if "
-            f"it is the whole tile resized, or scale={_spelled(ratios[1])} if it is the core"
+            f"that is neither the tile, {whole}, nor its core, {core}; pass {as_whole} if it is the whole "
+            "tile "
+            f"resized, or scale={_spelled(ratios[1])} if it is the core"
         )
-    if any(ratio > 1 for ratio in ratios[0]):
-        raise GeometryError(f"only whole factors of enlargement are inferred; pass {as_whole}")
-    rims = [Fraction(size - kept, 2) for size, kept in zip(whole, returned, strict=True)]
+    # What an unpadded network would have cut off, before it enlarged the rest by the least factor.
+    rims = [
+        (size - kept / Fraction(math.ceil(ratio))) / 2
+        for size, kept, ratio in zip(whole, returned, ratios[0], strict=True)
+    ]
     even = all(rim.denominator == 1 for rim in rims)
     as_core = f"pass halo={_spelled(rims)}" if even else "crop both sides alike and pass that as halo"
+    resize = "shrink" if max(ratios[0]) <= 1 else "resize"
     raise GeometryError(
-        f"that could be a crop or a shrink: if fn crops its tiles, {as_core}; if it shrinks them, pass "
-        f"{as_whole}"
+        f"that could be a crop or a {resize}: if fn crops its tiles, {as_core}; if it {resize}s them, pass "
+        f"{as_whole}" + f", or scale={_spelled(ratios[-1])} if it returns only the core" * (whole != core)
     )
 
 

@@ -40,8 +40,8 @@ def parse_weights(weights: Any, kernel: Shape, core: Shape) -> Weights:
     kept = (
         slice((size - inner) // 2, (size + inner) // 2) for size, inner in zip(table.shape, core, strict=True)
     )
-    values = table[*kept].astype(np.float64)
-    low, high = values.min(), values.max()
+    values = table[*kept].astype(np.float32 if table.dtype == np.float32 else np.float64, copy=False)
+    low, high = float(values.min()), float(values.max())
     if not (0 < high < np.inf and low >= -_ROUNDING * high):
         raise GeometryError(
             f"weights run from {low} to {high}; they must be finite, not negative, and not all 0"
@@ -151,8 +151,10 @@ class Table:
     def __init__(self, place: Place, lines: Sequence[Line], values: Array, reduce: str, dtype: DType) -> None:
         values = resampled(values, lines)
         if reduce != "nearest":
-            values = np.maximum(
-                values / values.max(), _LEAST_WEIGHT, where=values > 0, out=np.zeros(values.shape, dtype)
+            least, most = float(values.min()), float(values.max())
+            shares = np.divide(values, most, dtype=np.result_type(values, dtype))
+            values = (
+                shares if least > most * _LEAST_WEIGHT else np.maximum(shares, _LEAST_WEIGHT) * (values > 0)
             )
         self.lines, self.reduce, self.on_host = lines, reduce, place.on_host
         self.table = place.upload(np.ascontiguousarray(values, dtype))

@@ -144,7 +144,7 @@ def _pieces(edges: Sequence[int], kept: range) -> list[tuple[int, range]]:
 
 def _run(detail: Any, sizes: Sequence[Sequence[Shape]], function: Callable[..., Any], *pieces: Any) -> Any:
     for piece in pieces:
-        check_unmasked(piece, "chunk")
+        check_unmasked(piece, "a chunk")
     left = iter(pieces)
     return function(detail, *(_joined(each, left) for each in sizes))
 
