@@ -15,8 +15,8 @@ test-long:
 	PATCHFOLD_TEST_SCALE=3 $(MAKE) test
 
 # What the other platforms run. docs/platforms.md describes them.
-CONTRACT = tests/test_contract.py tests/test_cases.py tests/test_numerics.py tests/test_float_mode.py
-RUNTIME = tests/test_cache.py tests/test_cpu_runtime.py
+CONTRACT = tests/operators/columns/test_contract.py tests/operators/columns/test_cases.py tests/operators/columns/test_numerics.py tests/devices/test_float_mode.py
+RUNTIME = tests/devices/test_cache.py tests/devices/test_cpu_runtime.py
 PYTEST = -m pytest -rfE -n auto --maxprocesses 8 --dist worksteal
 FUZZ = tests/fuzz.py --members 5 --cases
 
@@ -31,8 +31,8 @@ test-arm: .venv-arm/installed
 
 # With CI set, a backend that does not load fails instead of being skipped. NVRTC is CUDA 12's here.
 test-oldest: .venv-oldest/installed
-	CI=true .venv-oldest/bin/python $(PYTEST) $(CONTRACT) $(RUNTIME) tests/test_dask.py
-	.venv-oldest/bin/python $(PYTEST) tests/test_gpu_schedules.py tests/test_cli.py -k "nvrtc or demo or depth or say_why"
+	CI=true .venv-oldest/bin/python $(PYTEST) $(CONTRACT) $(RUNTIME) tests/frameworks/test_dask.py
+	.venv-oldest/bin/python $(PYTEST) tests/operators/columns/test_gpu_schedules.py tests/cli/test_cli.py -k "nvrtc or demo or depth or say_why"
 	.venv-oldest/bin/python $(FUZZ) 500
 
 lint: .venv/installed

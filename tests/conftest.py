@@ -8,8 +8,8 @@ import pytest
 from support import effort, kinds
 
 import patchfold as pf
-from patchfold import backends, recipes
-from patchfold.convolution import program
+from patchfold import devices, recipes
+from patchfold.composite.convolution import program
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
-@pytest.fixture(params=list(backends.BACKENDS))
+@pytest.fixture(params=list(devices.BACKENDS))
 def backend(request):
     """Every backend, for tests on NumPy arrays."""
     if request.param == "gles" and request.node.get_closest_marker("wide"):

@@ -29,8 +29,8 @@ from unittest import mock
 from support import differential, families, kinds
 
 import patchfold as pf
-from patchfold import backends
-from patchfold.core import cache
+from patchfold import devices
+from patchfold.devices import disk_cache
 
 # Host arrays are often packed on their way to a GPU, so only these bring every stride to its kernels.
 _DEVICE_ARRAYS = {"cuda": "cupy", "opencl": "pyopencl"}
@@ -79,7 +79,9 @@ def attempt(family, index, backend):
 def record_kernels(backend):
     """A list that gets a digest of each kernel's source as it is compiled or loaded."""
     digests = []
-    owner, name = (cache, "compiled") if backend == "cpu" else (backends.load(backend)._Runtime, "compile")
+    owner, name = (
+        (disk_cache, "compiled") if backend == "cpu" else (devices.load(backend)._Runtime, "compile")
+    )
     original = getattr(owner, name)
 
     def recorded(*arguments):
@@ -211,9 +213,7 @@ def run(flags, prepare):
 
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--backend", choices=[b for b in backends.BACKENDS if b != "reference"], default="cpu"
-    )
+    parser.add_argument("--backend", choices=[b for b in devices.BACKENDS if b != "reference"], default="cpu")
     parser.add_argument("--cases", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=pf.get_num_threads(), help="worker processes")
@@ -222,7 +222,7 @@ def parse(arguments):
     parser.add_argument("--arrays", type=lambda text: text.split(","), help="kinds, as in numpy,torch_cuda")
     parser.add_argument("--only", metavar="CASE", help="run this case alone")
     flags = parser.parse_args(arguments)
-    status = backends.load(flags.backend).status()
+    status = devices.load(flags.backend).status()
     if not status.available:
         parser.error(f"{flags.backend} is unavailable: {status.detail}")
     own = _DEVICE_ARRAYS.get(flags.backend)

@@ -12,7 +12,7 @@ import pytest
 import patchfold as pf
 
 ROOT = Path(pf.__file__).parent
-MAY_IMPORT = {"core": {"core"}, "arrays": {"arrays", "core"}, "backends": {"backends", "core"}}
+MAY_IMPORT = {"core": {"core"}, "arrays": {"arrays", "core"}}
 
 
 def imported(path):
@@ -34,7 +34,7 @@ def test_importing_loads_no_framework_and_no_compiler():
     loaded = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert "patchfold.ops" in loaded
+    assert "patchfold.api.columns" in loaded
     assert not {
         "torch",
         "jax",

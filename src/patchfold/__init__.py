@@ -1,12 +1,12 @@
 """im2col and col2im at the speed of memory, in any rank, layout and type."""
 
-from patchfold.backends import backend_status
-from patchfold.backends.cpu.threads import get_num_threads, set_num_threads
-from patchfold.convolution import conv, conv_transpose, pack_weights
+from patchfold.api.columns import col2im, im2col
+from patchfold.api.plans import Plan, plan
+from patchfold.composite.convolution import conv, conv_transpose, pack_weights
+from patchfold.composite.tiling import map_patches
 from patchfold.core.errors import BackendError, DTypeError, GeometryError, PatchfoldError
-from patchfold.ops import col2im, im2col
-from patchfold.plans import Plan, plan
-from patchfold.tiling import map_patches
+from patchfold.devices import backend_status
+from patchfold.devices.cpu.threads import get_num_threads, set_num_threads
 
 __version__ = "0.2.0"
 

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 from patchfold import arrays, recipes
 from patchfold.arrays.numpy import is_picture
-from patchfold.backends import float_mode
-from patchfold.core import arithmetic as numerics
-from patchfold.core import coverage, dtypes, tables
+from patchfold.core import dtypes
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import Geometry, resolve
-from patchfold.core.mismatch import fold_geometry
 from patchfold.core.overlap import overlap
-from patchfold.core.problem import Views
 from patchfold.core.protocols import Adapter
 from patchfold.core.view import HOST, View, host_array, host_view
+from patchfold.devices import float_mode
+from patchfold.operators.columns import arithmetic as numerics
+from patchfold.operators.columns import coverage, tables
+from patchfold.operators.columns.mismatch import fold_geometry
+from patchfold.operators.columns.problem import Views
 
 # The C library recycles smaller blocks, and takes larger ones from the system each time.
 _FRESH_BYTES = 32 * 2**20
@@ -52,15 +53,15 @@ class Call(NamedTuple):
 
 
 def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: Any, backend: Any) -> Any:
-    """``spelled`` holds the arguments of `spec.parse` that follow the kernel."""
+    """``spelled`` holds the arguments of `window.parse` that follow the kernel."""
     image = argument(x, "x")
-    return unfold(resolve(image.view.form.shape, kernel, *spelled), image, pad_value, out, backend).run()
+    return unfold(resolve(image.view.shape, kernel, *spelled), image, pad_value, out, backend).run()
 
 
 def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: Any) -> Any:
     """``how`` holds the arguments of `fold` that follow the columns."""
     source = argument(cols, "cols")
-    return fold(fold_geometry(source.view.form.shape, shape, kernel, spelled), source, *how).run()
+    return fold(fold_geometry(source.view.shape, shape, kernel, spelled), source, *how).run()
 
 
 def argument(array: Any, name: str) -> Argument:
@@ -73,19 +74,19 @@ def argument(array: Any, name: str) -> Argument:
 def host_copy(values: Any, name: str) -> Array:
     """Any library's table of numbers, as a contiguous NumPy array in native byte order."""
     _, adapter, view = argument(values, name)
-    dtypes.check_arithmetic(view.form.dtype, name)
-    return adapter.to_host(view).astype(dtypes.native(view.form.dtype), order="C")
+    dtypes.check_arithmetic(view.dtype, name)
+    return adapter.to_host(view).astype(dtypes.native(view.dtype), order="C")
 
 
 def unfold(geometry: Geometry, x: Argument, pad_value: Any, out: Any, backend: Any) -> Call:
     image = x.view
-    if len(image.form.shape) == 3 and not geometry.channels_last and is_picture(x.array):
+    if len(image.shape) == 3 and not geometry.channels_last and is_picture(x.array):
         raise GeometryError("x is a PIL image, whose colours are on the last axis; pass channels_last=True")
     target = None if out is None else destination(out)
-    dtype = recipes.unfold_type(image.form.dtype, target and target.view.form.dtype)
+    dtype = recipes.unfold_type(image.dtype, target and target.view.dtype)
     padding = pad_bytes(geometry.pad_mode, pad_value, dtype)
     cols = target.view if target else allocate(x, geometry.cols_shape, dtype)
-    recipe = recipes.unfold(geometry, image.form, cols.form, padding, hashable(backend))
+    recipe = recipes.unfold(geometry, image.signature, cols.signature, padding, hashable(backend))
     if target:
         _check_apart(cols, x=image)
     return Call(recipe, Views(image, cols), x, cols, target)
@@ -121,16 +122,16 @@ def fold(
     offsets = None if bias is None else _bias(bias, geometry, source)
     types = functools.partial(
         recipes.fold_types,
-        source.form.dtype,
+        source.dtype,
         None if dtype is None else dtypes.parse_dtype(dtype),
-        target and target.view.form.dtype,
+        target and target.view.dtype,
         hashable(reduce),
         weights is not None,
     )
     flags = hashable(saturate), hashable(accumulate)
     result, arithmetic = types(False, *flags)
     if offsets is not None:
-        tables.check_bias_type(offsets.view.form.dtype, result)
+        tables.check_bias_type(offsets.view.dtype, result)
         if dtypes.is_integer(arithmetic.accumulator) and _is_fractional(offsets):
             result, arithmetic = types(True, *flags)
     factors = None if weights is None else _weights(weights, geometry, source, arithmetic.accumulator)
@@ -139,7 +140,7 @@ def fold(
         arithmetic = recipes.with_fill(arithmetic, coverage.parse_fill(fill), result)
     elif arithmetic.reduce != "sum":
         given, values = None if isinstance(weights, str) else factors, None
-        if given and (given.view.form.device == HOST or dtypes.is_integer(result)):
+        if given and (given.view.device == HOST or dtypes.is_integer(result)):
             values = given.adapter.to_host(given.view)
         elif given:  # Reading them would make the host wait, so a mean of nothing shows as 0/0.
             arithmetic = recipes.with_fill(arithmetic, math.nan, result)
@@ -153,10 +154,16 @@ def fold(
         table and _as_operand(table, arithmetic.accumulator),
         offsets and _as_operand(offsets.view, arithmetic.accumulator),
     )
-    weights_form = views.weights and views.weights.form._replace(taper=isinstance(weights, str))
-    forms = weights_form, views.bias and views.bias.form
+    weights_form = views.weights and views.weights.signature._replace(taper=isinstance(weights, str))
+    signatures = weights_form, views.bias and views.bias.signature
     recipe = recipes.fold(
-        geometry, image.form, source.form, arithmetic, *forms, hashable(algorithm), hashable(backend)
+        geometry,
+        image.signature,
+        source.signature,
+        arithmetic,
+        *signatures,
+        hashable(algorithm),
+        hashable(backend),
     )
     return Call(recipe, views, cols, image, target, tuple(filter(None, (factors, offsets))))
 
@@ -189,11 +196,11 @@ def allocate(source: Argument, shape: tuple[int, ...], dtype: DType) -> View:
     try:
         if size <= sys.maxsize:
             view = source.adapter.empty(source.view, shape, dtype)
-            fresh = size >= _FRESH_BYTES and view.form.device == HOST
-            return view._replace(form=view.form._replace(fresh=True)) if fresh else view
+            fresh = size >= _FRESH_BYTES and view.device == HOST
+            return view._replace(signature=view.signature._replace(fresh=True)) if fresh else view
     except MemoryError:
         pass
-    raise recipes.cannot_allocate(shape, dtype, source.view.form.device)
+    raise recipes.cannot_allocate(shape, dtype, source.view.device)
 
 
 def _check_apart(out: View, **inputs: View | None) -> None:
@@ -206,11 +213,11 @@ def _check_apart(out: View, **inputs: View | None) -> None:
 
 def _table(values: Any, name: str, cols: View) -> Argument:
     table = argument(values, name)
-    form = table.view.form
-    dtypes.check_arithmetic(form.dtype, name)
-    if form.device not in (HOST, cols.form.device):
+    signature = table.view.signature
+    dtypes.check_arithmetic(signature.dtype, name)
+    if signature.device not in (HOST, cols.device):
         raise GeometryError(
-            f"{name} is on {form.device} but cols is on {cols.form.device}; keep it there or on the host"
+            f"{name} is on {signature.device} but cols is on {cols.device}; keep it there or on the host"
         )
     return table
 
@@ -220,24 +227,24 @@ def _weights(weights: Any, geometry: Geometry, cols: View, accumulator: DType) -
     if isinstance(weights, str):
         return argument(numerics.taper(weights, geometry.kernel, accumulator), "weights")
     table = _table(weights, "weights", cols)
-    tables.check_weights(table.view.form.shape, table.view.form.dtype, geometry.kernel)
+    tables.check_weights(table.view.shape, table.view.dtype, geometry.kernel)
     return table
 
 
 def _bias(bias: Any, geometry: Geometry, cols: View) -> Argument:
     table = _table(bias, "bias", cols)
-    tables.check_bias_shape(table.view.form.shape, geometry.channels)
+    tables.check_bias_shape(table.view.shape, geometry.channels)
     return table
 
 
 def _is_fractional(bias: Argument) -> bool:
     """A float bias on integers decides the accumulator by its values, even if a GPU holds them."""
-    return not (dtypes.is_integer(bias.view.form.dtype) or numerics.is_whole(bias.adapter.to_host(bias.view)))
+    return not (dtypes.is_integer(bias.view.dtype) or numerics.is_whole(bias.adapter.to_host(bias.view)))
 
 
 @float_mode.standard
 def _as_operand(view: View, accumulator: DType) -> View:
     """Kernels convert a table on a GPU as they read it; one on the host is converted here."""
-    if view.form.device != HOST:
+    if view.device != HOST:
         return view
     return host_view(numerics.as_operand(host_array(view), accumulator))

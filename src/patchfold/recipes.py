@@ -1,21 +1,22 @@
-"""Checking a call and preparing its kernels, once for each combination of forms and options."""
+"""Checking a call and preparing its kernels, once for each combination of signatures and options."""
 
 import functools
 import math
 from typing import Any, NamedTuple
 
-from patchfold import backends
-from patchfold.backends import float_mode
-from patchfold.core import arithmetic as numerics
-from patchfold.core import coverage, dtypes, forking, lowering, options
-from patchfold.core.arithmetic import Arithmetic
+from patchfold import devices
+from patchfold.core import dtypes, forking, parsing
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import AllocationError, DTypeError, GeometryError, format_bytes
-from patchfold.core.geometry import RECIPES_KEPT, Geometry
+from patchfold.core.geometry import SHAPES_KEPT, Geometry
 from patchfold.core.overlap import overlaps_itself
-from patchfold.core.problem import Problem
 from patchfold.core.protocols import Launch
-from patchfold.core.view import Device, Form, contiguous_strides
+from patchfold.core.view import ArraySignature, Device, contiguous_strides
+from patchfold.devices import float_mode
+from patchfold.operators.columns import arithmetic as numerics
+from patchfold.operators.columns import coverage, lowering
+from patchfold.operators.columns.arithmetic import Arithmetic
+from patchfold.operators.columns.problem import Problem
 
 ALGORITHMS = ("auto", "scatter", "gather", "gcd")
 # Visiting so many padded cells takes well under a millisecond; and so many for each entry, about as long as
@@ -45,7 +46,7 @@ def cannot_allocate(shape: tuple[int, ...], dtype: DType, device: Device) -> All
     )
 
 
-@functools.lru_cache(RECIPES_KEPT, typed=True)
+@functools.lru_cache(SHAPES_KEPT, typed=True)
 def unfold_type(image: DType, out: DType | None) -> DType:
     dtypes.check_movable(image, "x")
     if out is not None and dtypes.native(out) != dtypes.native(image):
@@ -53,17 +54,19 @@ def unfold_type(image: DType, out: DType | None) -> DType:
     return dtypes.native(image)
 
 
-@functools.lru_cache(RECIPES_KEPT, typed=True)
-def unfold(geometry: Geometry, image: Form, cols: Form, pad_value: bytes, backend: Any) -> Recipe:
+@functools.lru_cache(SHAPES_KEPT, typed=True)
+def unfold(
+    geometry: Geometry, image: ArraySignature, cols: ArraySignature, pad_value: bytes, backend: Any
+) -> Recipe:
     _check_out(cols, geometry.cols_shape, image, "x")
     return _prepared(lowering.lower_im2col(geometry, image, cols, pad_value), backend, image.device)
 
 
-@functools.lru_cache(RECIPES_KEPT, typed=True)
+@functools.lru_cache(SHAPES_KEPT, typed=True)
 def fold_types(
     cols: DType, dtype: DType | None, out: DType | None, reduce: Any, weighted: bool, *rest: Any
 ) -> FoldTypes:
-    reduce = options.parse_choice(reduce, "reduce", numerics.REDUCTIONS)
+    reduce = parsing.parse_choice(reduce, "reduce", numerics.REDUCTIONS)
     result = numerics.result_type(cols, reduce, dtype, out)
     arithmetic = numerics.choose_arithmetic(cols, result, reduce, weighted, *rest)
     if arithmetic.accumulate and out is None:
@@ -78,14 +81,14 @@ def with_fill(arithmetic: Arithmetic, fill: float | None, result: DType) -> Arit
     return arithmetic._replace(fill=coverage.encode_fill(fill, result, arithmetic.accumulator))
 
 
-@functools.lru_cache(RECIPES_KEPT, typed=True)
+@functools.lru_cache(SHAPES_KEPT, typed=True)
 def fold(
     geometry: Geometry,
-    image: Form,
-    cols: Form,
+    image: ArraySignature,
+    cols: ArraySignature,
     arithmetic: Arithmetic,
-    weights: Form | None,
-    bias: Form | None,
+    weights: ArraySignature | None,
+    bias: ArraySignature | None,
     algorithm: Any,
     backend: Any,
 ) -> Recipe:
@@ -100,7 +103,7 @@ def fold(
 def check_algorithm(
     algorithm: Any, pad_mode: str, cols: DType, arithmetic: Arithmetic, weighted: bool
 ) -> None:
-    if options.parse_choice(algorithm, "algorithm", ALGORITHMS) == "auto":
+    if parsing.parse_choice(algorithm, "algorithm", ALGORITHMS) == "auto":
         return
     exact = dtypes.is_integer(arithmetic.accumulator)
     beyond = {
@@ -129,7 +132,7 @@ def _check_padding(geometry: Geometry) -> None:
             )
 
 
-def _check_out(out: Form, shape: tuple[int, ...], source: Form, source_name: str) -> None:
+def _check_out(out: ArraySignature, shape: tuple[int, ...], source: ArraySignature, source_name: str) -> None:
     if out.shape != shape:
         raise GeometryError(f"out has shape {out.shape} but the result has shape {shape}; they must be equal")
     if out.device != source.device:
@@ -139,7 +142,7 @@ def _check_out(out: Form, shape: tuple[int, ...], source: Form, source_name: str
     check_writable(out)
 
 
-def check_writable(out: Form) -> None:
+def check_writable(out: ArraySignature) -> None:
     if out.strides != contiguous_strides(out.shape, out.dtype.itemsize) and overlaps_itself(out):
         raise GeometryError(
             f"out with shape {out.shape} and byte strides {out.strides} overlaps itself; pass an array in "
@@ -149,6 +152,6 @@ def check_writable(out: Form) -> None:
 
 @float_mode.standard  # Python computes a kernel's constants.
 def _prepared(problems: list[Problem], backend: Any, device: Device) -> Recipe:
-    name = backends.choose(backend, device)
+    name = devices.choose(backend, device)
     with forking.LOCK:
-        return Recipe(name, tuple(backends.load(name).prepare(problem) for problem in problems))
+        return Recipe(name, tuple(devices.load(name).prepare(problem) for problem in problems))

@@ -15,13 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from patchfold.core import options
+from patchfold.core import parsing
 from patchfold.core.errors import DTypeError, GeometryError
-from patchfold.core.options import Ints
-from patchfold.core.spec import Shape
-from patchfold.core.view import Form
+from patchfold.core.parsing import Ints
+from patchfold.core.view import ArraySignature
+from patchfold.core.window import Shape
 from patchfold.frameworks import torch as framework
-from patchfold.frameworks.torch import devices, eager, standard
+from patchfold.frameworks.torch import eager, reach, standard
 
 __all__ = ["Fold", "Unfold", "fold", "install", "patch", "unfold"]
 
@@ -42,7 +42,7 @@ def unfold(input: Any, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0,
     rank = _rank(listed[0])
     try:
         kernel, spelled = _unfold_options(_shape_of(input), *listed)
-        if not (devices.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
+        if not (reach.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
             return framework.im2col(input, kernel, spelled, 0, None, None)
     except (GeometryError, DTypeError) as error:
         _raise_if_ours(error, rank)
@@ -68,7 +68,7 @@ def fold(
         shape, kernel, spelled = _fold_options(_shape_of(input), *listed)
         # A sum of bools is their "or" in PyTorch.
         how = "sum", None, None, input.dtype is torch.bool, input.dtype, None, False, "auto", None, None
-        if not (devices.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
+        if not (reach.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
             return framework.col2im(input, shape, kernel, spelled, *how)
     except (GeometryError, DTypeError) as error:
         _raise_if_ours(error, rank)
@@ -157,11 +157,11 @@ def _shape_of(tensor: Any) -> Shape:
     return tuple(tensor.shape)
 
 
-def _prepare_unfold(image: Form, _: None, *given: Any) -> eager.Prepared | None:
+def _prepare_unfold(image: ArraySignature, _: None, *given: Any) -> eager.Prepared | None:
     return eager.unfolding(image, None, *_unfold_options(image.shape, *map(_listed, given)), 0)
 
 
-def _prepare_fold(cols: Form, _: None, *given: Any) -> eager.Prepared | None:
+def _prepare_fold(cols: ArraySignature, _: None, *given: Any) -> eager.Prepared | None:
     geometry = _fold_options(cols.shape, *map(_listed, given))
     return eager.folding(cols, cols.dtype, *geometry, "sum", cols.dtype.kind == "b", "auto")
 
@@ -177,7 +177,7 @@ def _fold_options(
 ) -> tuple[Shape, Any, tuple[Any, ...]]:
     """The image's whole shape, and then as `_unfold_options`."""
     rank = _rank(kernel_size, output_size)
-    spelled, kernel = _spelled(cols, rank, 2, *rest), options.per_axis(kernel_size, "kernel_size", rank)
+    spelled, kernel = _spelled(cols, rank, 2, *rest), parsing.per_axis(kernel_size, "kernel_size", rank)
     spatial, taps = output_size if type(output_size) is tuple else (output_size,) * rank, math.prod(kernel)
     if len(spatial) != rank or 0 in spatial:
         raise GeometryError(
@@ -201,7 +201,7 @@ def _spelled(shape: Shape, rank: int, axes: int, dilation: Any, padding: Any, st
             "and may have a batch axis in front"
         )
     if type(padding) is not int:
-        padding = options.per_axis(padding, "padding", rank, least=0)
+        padding = parsing.per_axis(padding, "padding", rank, least=0)
     return stride, padding, dilation, "columns", False, True, "constant", False, False
 
 

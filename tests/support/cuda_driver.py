@@ -7,10 +7,10 @@ from unittest import mock
 
 import numpy as np
 
-from patchfold import backends, calls
-from patchfold.backends.gpu import cuda, nvrtc
+from patchfold import calls, devices
 from patchfold.core import cuda as core
 from patchfold.core.view import Device, host_view
+from patchfold.devices.gpu import cuda, nvrtc
 
 # What each version of NVRTC compiles for.
 _ARCHITECTURES = {(12, 4): [50, 60, 70, 75, 80, 86, 89, 90], (13, 0): [75, 80, 86, 89, 90, 100, 120]}
@@ -31,7 +31,7 @@ class Driver:
         monkeypatch.setattr(core, "primary_context", lambda device: 1)
         monkeypatch.setattr(cuda._Runtime, "compile", lambda runtime, source: mock.Mock())
         monkeypatch.setattr(cuda, "_runtime", functools.cache(cuda._Runtime))
-        monkeypatch.setattr(backends, "reaches", functools.cache(backends.reaches.__wrapped__))
+        monkeypatch.setattr(devices, "reaches", functools.cache(devices.reaches.__wrapped__))
 
     def __getattr__(self, name):
         if name.startswith("CU"):
@@ -95,5 +95,5 @@ class _Names:
 def on_device(array, ordinal=0, stream=7):
     """A host array that passes for one on a GPU."""
     view = host_view(array)
-    form = view.form._replace(device=Device("cuda", ordinal))
-    return calls.Argument(array, mock.Mock(), view._replace(form=form, stream=stream))
+    signature = view.signature._replace(device=Device("cuda", ordinal))
+    return calls.Argument(array, mock.Mock(), view._replace(signature=signature, stream=stream))

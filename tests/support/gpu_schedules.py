@@ -8,12 +8,12 @@ from unittest import mock
 import ml_dtypes
 
 import patchfold as pf
-from patchfold.backends.codegen.loops import Loop
-from patchfold.backends.gpu import search
-from patchfold.backends.gpu.tiles import banks
-from patchfold.backends.gpu.tiles.shapes import Tile
-from patchfold.backends.gpu.tiles.whole import Whole
-from patchfold.backends.gpu.tuning import Choices, Exchange
+from patchfold.codegen.loops import Loop
+from patchfold.operators.columns.gpu import search
+from patchfold.operators.columns.gpu.tiles import banks
+from patchfold.operators.columns.gpu.tiles.shapes import Tile
+from patchfold.operators.columns.gpu.tiles.whole import Whole
+from patchfold.operators.columns.gpu.tuning import Choices, Exchange
 from support import tuning
 from support.cases import random_values
 from support.memory import assert_same_bits

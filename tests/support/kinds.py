@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import patchfold as pf
-from patchfold import backends
+from patchfold import devices
 from support import memory
 
 # No runner has an NVIDIA GPU; everything else must be there in CI.
@@ -19,11 +19,11 @@ _OPTIONAL_IN_CI = ("cuda",)
 
 def _required():
     """The backends whose tests fail instead of being skipped. `cpu` needs nothing, so it is always one."""
-    return set(backends.BACKENDS) - set(_OPTIONAL_IN_CI) if os.environ.get("CI") else {"cpu"}
+    return set(devices.BACKENDS) - set(_OPTIONAL_IN_CI) if os.environ.get("CI") else {"cpu"}
 
 
 def require(backend):
-    status = backends.load(backend).status()
+    status = devices.load(backend).status()
     if not status.available:
         (pytest.fail if backend in _required() else pytest.skip)(f"{backend}: {status.detail}")
     return backend
@@ -116,7 +116,7 @@ class OpenCL(Kind):
     def wrap(self, buffer, offset, shape, strides, dtype):
         import pyopencl.array
 
-        queue = backends.load("opencl").host_queue()
+        queue = devices.load("opencl").host_queue()
         flat = pyopencl.array.to_device(queue, buffer)
         array = pyopencl.array.Array(queue, shape, dtype, data=flat.base_data, offset=offset, strides=strides)
         return Placed(array, flat.get)
@@ -184,7 +184,7 @@ class Target(NamedTuple):
 # Each backend with the kinds that live where it does, and with NumPy arrays that it copies.
 TARGETS = [
     Target(backend, name)
-    for backend, entry in backends.BACKENDS.items()
+    for backend, entry in devices.BACKENDS.items()
     for name, kind in KINDS.items()
     if backend != "reference" and (kind.home == entry.home or name == "numpy")
 ]

@@ -7,10 +7,11 @@ from unittest import mock
 
 import patchfold as pf
 from patchfold import recipes
-from patchfold.backends.cpu import backend, target
-from patchfold.backends.cpu.planning.tuning import Tuning
-from patchfold.backends.gpu import large, search, tuning
-from patchfold.backends.gpu.tiles import banks, choosing, growing, shapes
+from patchfold.codegen.cpu import target
+from patchfold.devices.cpu import backend
+from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.operators.columns.gpu import large, search, tuning
+from patchfold.operators.columns.gpu.tiles import banks, choosing, growing, shapes
 
 
 def random_thresholds(rng):

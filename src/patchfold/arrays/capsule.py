@@ -13,8 +13,8 @@ from patchfold.core.errors import BackendError, DTypeError
 from patchfold.core.view import (
     HOST,
     MAX_ALIGNMENT,
+    ArraySignature,
     Device,
-    Form,
     View,
     array_at,
     contiguous_strides,
@@ -98,8 +98,8 @@ def read(capsule: Any, name: str, stream: int | None) -> View:
         strides = contiguous_strides(shape, dtype.itemsize)
     address = tensor.data + tensor.byte_offset
     device = HOST if tensor.device_type in (CPU, CUDA_HOST) else Device("cuda", tensor.device_id)
-    form = Form(shape, strides, dtype, device, address % MAX_ALIGNMENT)
-    return View(form, address, capsule, not managed.flags & (_READ_ONLY | _IS_COPY), stream)
+    signature = ArraySignature(shape, strides, dtype, device, address % MAX_ALIGNMENT)
+    return View(signature, address, capsule, not managed.flags & (_READ_ONLY | _IS_COPY), stream)
 
 
 class Exported:
@@ -107,16 +107,16 @@ class Exported:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self.shape: tuple[int, ...] = view.form.shape
-        self.dtype: DType = view.form.dtype
+        self.shape: tuple[int, ...] = view.shape
+        self.dtype: DType = view.dtype
 
     def __dlpack_device__(self) -> tuple[int, Any]:
-        return _place(self._view.form.device)
+        return _place(self._view.device)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        own = self._view.form.device
+        own = self._view.device
         wanted = own if dl_device is None else {_place(HOST): HOST, _place(own): own}.get(tuple(dl_device))
         if wanted is None:
             raise BufferError(f"this result can be shared on {own} or on the host, not on {dl_device}")
@@ -132,27 +132,29 @@ def _place(device: Device) -> tuple[int, Any]:
 
 def _copy(view: View, target: Device) -> View:
     """Of a contiguous view, on its own device or on the host."""
-    form = view.form
-    if form.device == HOST:
+    signature = view.signature
+    if signature.device == HOST:
         return host_view(host_array(view).copy())
-    cuda.wait_for(form.device)  # An earlier consumer may be writing to it.
+    cuda.wait_for(signature.device)  # An earlier consumer may be writing to it.
     if target == HOST:
-        values = np.empty(form.shape, form.dtype)
-        cuda.download(form.device, view.address, values, cuda.DEFAULT_STREAM)
+        values = np.empty(signature.shape, signature.dtype)
+        cuda.download(signature.device, view.address, values, cuda.DEFAULT_STREAM)
         return host_view(values)
-    memory = cuda.duplicate(form.device, view.address, math.prod(form.shape) * form.dtype.itemsize)
+    memory = cuda.duplicate(
+        signature.device, view.address, math.prod(signature.shape) * signature.dtype.itemsize
+    )
     return view._replace(address=memory.address, owner=memory)
 
 
 def _capsule(view: View, max_version: Any, copied: bool) -> Any:
     """NumPy builds it, with its deleter, around the bare address; then it is relabelled."""
-    form, bits = view.form, 8 * view.form.dtype.itemsize
+    signature, bits = view.signature, 8 * view.dtype.itemsize
     words = np.dtype(np.complex128 if bits == 128 else f"u{bits // 8}")
-    stand_in = array_at(view.address, form.shape, form.strides, words, view)
+    stand_in = array_at(view.address, signature.shape, signature.strides, words, view)
     capsule = stand_in.__dlpack__(max_version=max_version)
     managed = _contents(capsule)
     tensor = managed.tensor
-    tensor.device_type, tensor.device_id = _place(form.device)
-    tensor.code = [pattern.format(bits) for pattern in _TYPE_CODES].index(form.dtype.name)
+    tensor.device_type, tensor.device_id = _place(signature.device)
+    tensor.code = [pattern.format(bits) for pattern in _TYPE_CODES].index(signature.dtype.name)
     managed.flags = _IS_COPY * copied
     return capsule

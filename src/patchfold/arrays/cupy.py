@@ -7,7 +7,7 @@ import cupy
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Adapter
-from patchfold.core.view import MAX_ALIGNMENT, Device, Form, View
+from patchfold.core.view import MAX_ALIGNMENT, ArraySignature, Device, View
 
 
 class CupyAdapter(Adapter):
@@ -17,16 +17,20 @@ class CupyAdapter(Adapter):
         if cupy.cuda.runtime.is_hip:  # Its pointers would be taken for CUDA's.
             raise BackendError(f"{name} is a CuPy array on ROCm, which no backend reaches; pass {name}.get()")
         address, ordinal = array.data.ptr, array.device.id
-        form = Form(array.shape, array.strides, array.dtype, Device("cuda", ordinal), address % MAX_ALIGNMENT)
-        return View(form, address, array, True, cupy.cuda.get_current_stream(ordinal).ptr)
+        signature = ArraySignature(
+            array.shape, array.strides, array.dtype, Device("cuda", ordinal), address % MAX_ALIGNMENT
+        )
+        return View(signature, address, array, True, cupy.cuda.get_current_stream(ordinal).ptr)
 
     def empty(self, like: View, shape: tuple[int, ...], dtype: DType) -> View:
         with like.owner.device:  # CuPy's OutOfMemoryError is a MemoryError.
             return self.view(cupy.empty(shape, dtype), "the result")
 
     def array_of(self, view: View) -> Any:
-        form, memory = view.form, view.owner.data
-        return cupy.ndarray(form.shape, form.dtype, memory + (view.address - memory.ptr), form.strides)
+        signature, memory = view.signature, view.owner.data
+        return cupy.ndarray(
+            signature.shape, signature.dtype, memory + (view.address - memory.ptr), signature.strides
+        )
 
     def to_host(self, view: View) -> Array:
         copy: Array = view.owner.get()

@@ -16,7 +16,7 @@ from patchfold.core.errors import BackendError, DTypeError
 from patchfold.core.protocols import Adapter
 from patchfold.core.view import (
     HOST,
-    Form,
+    ArraySignature,
     View,
     array_at,
     byte_span,
@@ -46,30 +46,30 @@ class DLPackAdapter(Adapter):
     def empty(self, like: View, shape: tuple[int, ...], dtype: DType) -> View:
         if not dtype.isnative:
             raise DTypeError(f"dtype={dtype} is byte-swapped, which DLPack cannot share; use {dtype.name}")
-        device = like.form.device
+        device = like.device
         if device == HOST:
             return host_view(np.empty(shape, dtype))
         memory = cuda.Memory(device, math.prod(shape) * dtype.itemsize)
-        form = Form(shape, contiguous_strides(shape, dtype.itemsize), dtype, device)
-        return View(form, memory.address, memory, True, like.stream)
+        signature = ArraySignature(shape, contiguous_strides(shape, dtype.itemsize), dtype, device)
+        return View(signature, memory.address, memory, True, like.stream)
 
     def result(self, filled: View, like: Any) -> Any:
         if hasattr(like, "__array_namespace__"):
             return like.__array_namespace__().from_dlpack(capsule.Exported(filled))
-        return filled.owner if filled.form.device == HOST else capsule.Exported(filled)
+        return filled.owner if filled.device == HOST else capsule.Exported(filled)
 
     def finished(self, view: View, written: bool) -> None:
-        if view.form.device != HOST:
-            cuda.wait_for(view.form.device)
+        if view.device != HOST:
+            cuda.wait_for(view.device)
 
     def to_host(self, view: View) -> Array:
-        form = view.form
-        if form.device == HOST:
+        signature = view.signature
+        if signature.device == HOST:
             return host_array(view)
-        low, end = byte_span(form.shape, form.strides, form.dtype.itemsize)
+        low, end = byte_span(signature.shape, signature.strides, signature.dtype.itemsize)
         copy = np.empty(end - low, np.uint8)
-        cuda.download(form.device, view.address + low, copy, view.stream)
-        return array_at(copy.ctypes.data - low, form.shape, form.strides, form.dtype, copy)
+        cuda.download(signature.device, view.address + low, copy, view.stream)
+        return array_at(copy.ctypes.data - low, signature.shape, signature.strides, signature.dtype, copy)
 
 
 ADAPTER = DLPackAdapter()

@@ -19,7 +19,7 @@ class JaxAdapter(DLPackAdapter):
         return super().view(array, name)
 
     def result(self, filled: View, like: Any) -> Any:
-        if like.committed or filled.form.device != HOST:
+        if like.committed or filled.device != HOST:
             return super().result(filled, like)
         # DLPack would commit it, and then it could meet no sharded array.
         with jax.default_device(like.device):

@@ -9,7 +9,7 @@ import pyopencl.array
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Adapter
-from patchfold.core.view import MAX_ALIGNMENT, Device, Form, View, array_at, byte_span
+from patchfold.core.view import MAX_ALIGNMENT, ArraySignature, Device, View, array_at, byte_span
 
 
 class OpenCLAdapter(Adapter):
@@ -32,14 +32,14 @@ class OpenCLAdapter(Adapter):
         return _view(array, "the result")
 
     def to_host(self, view: View) -> Array:
-        form = view.form
-        low, end = byte_span(form.shape, form.strides, form.dtype.itemsize)
+        signature = view.signature
+        low, end = byte_span(signature.shape, signature.strides, signature.dtype.itemsize)
         content = pyopencl.array.Array(
             view.stream, end - low, "u1", data=view.buffer, offset=view.address + low
         )
         view.owner.finish()
         copy = content.get()
-        return array_at(copy.ctypes.data - low, form.shape, form.strides, form.dtype, copy)
+        return array_at(copy.ctypes.data - low, signature.shape, signature.strides, signature.dtype, copy)
 
 
 def _view(array: Any, name: str) -> View:
@@ -48,9 +48,11 @@ def _view(array: Any, name: str) -> View:
     buffer, offset = array.base_data, int(array.offset)
     _check_buffer(buffer, name)
     shape, strides = tuple(map(int, array.shape)), tuple(map(int, array.strides))
-    form = Form(shape, strides, array.dtype, Device("opencl", array.queue.context), offset % MAX_ALIGNMENT)
+    signature = ArraySignature(
+        shape, strides, array.dtype, Device("opencl", array.queue.context), offset % MAX_ALIGNMENT
+    )
     writable = not _has_flag(buffer, pyopencl.mem_flags.READ_ONLY)
-    return View(form, offset, array, writable, array.queue, buffer, _within(buffer))
+    return View(signature, offset, array, writable, array.queue, buffer, _within(buffer))
 
 
 def _within(buffer: Any) -> tuple[Hashable, int]:

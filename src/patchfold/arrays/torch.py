@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 
 from patchfold.core.dtypes import Array, DType, named
 from patchfold.core.errors import BackendError, DTypeError, GeometryError
-from patchfold.core.geometry import RECIPES_KEPT
+from patchfold.core.geometry import SHAPES_KEPT
 from patchfold.core.protocols import Adapter
-from patchfold.core.view import HOST, MAX_ALIGNMENT, Device, Form, View, host_array
+from patchfold.core.view import HOST, MAX_ALIGNMENT, ArraySignature, Device, View, host_array
 
 # From this size NumPy asks Linux for huge pages, which fill several times faster than those of torch.empty.
 HUGE_PAGES_FROM = 4 * 2**20
@@ -47,7 +47,7 @@ class TorchAdapter(Adapter):
 
     def empty(self, like: View, shape: tuple[int, ...], dtype: DType) -> View:
         element = torch_type(dtype)
-        if like.form.device is HOST and math.prod(shape) * dtype.itemsize >= HUGE_PAGES_FROM:
+        if like.device is HOST and math.prod(shape) * dtype.itemsize >= HUGE_PAGES_FROM:
             return _view(self.from_host(np.empty(shape, dtype), like), None)
         try:
             return _view(torch.empty(shape, dtype=element, device=like.owner.device), like.stream)
@@ -60,15 +60,15 @@ class TorchAdapter(Adapter):
             torch.autograd.graph.increment_version(view.owner)
 
     def array_of(self, view: View) -> Any:
-        owner, itemsize = view.owner, view.form.dtype.itemsize
+        owner, itemsize = view.owner, view.dtype.itemsize
         first = owner.storage_offset() + (view.address - owner.data_ptr()) // itemsize
-        return owner.as_strided(view.form.shape, [stride // itemsize for stride in view.form.strides], first)
+        return owner.as_strided(view.shape, [stride // itemsize for stride in view.strides], first)
 
     def to_host(self, view: View) -> Array:
         return host_array(_view(view.owner.cpu(), None))
 
     def from_host(self, values: Array, like: View) -> Any:
-        if like.form.device != HOST:
+        if like.device != HOST:
             return torch.tensor(values, device=like.owner.device)
         if values.dtype.type.__module__ == "numpy":
             return torch.from_numpy(values)
@@ -114,21 +114,23 @@ _is_bare_zeros: Callable[[Any], bool] = getattr(torch.Tensor, "_is_zerotensor", 
 def _view(tensor: Any, stream: int | None) -> View:
     address = tensor.data_ptr()
     ordinal = None if tensor.is_cpu else tensor.get_device()
-    form = form_of(tensor.shape, tensor.stride(), tensor.dtype, ordinal, address % MAX_ALIGNMENT)
+    signature = signature_of(tensor.shape, tensor.stride(), tensor.dtype, ordinal, address % MAX_ALIGNMENT)
     if stream is None and ordinal is not None:
         stream = current_stream(ordinal)
-    if not address and 0 not in form.shape:
+    if not address and 0 not in signature.shape:
         raise RuntimeError("its data pointer is null")
-    return View(form, address, tensor, True, stream)
+    return View(signature, address, tensor, True, stream)
 
 
-@functools.lru_cache(RECIPES_KEPT)
-def form_of(
+@functools.lru_cache(SHAPES_KEPT)
+def signature_of(
     shape: Any, strides: tuple[int, ...], element: Any, ordinal: int | None, misalignment: int
-) -> Form:
+) -> ArraySignature:
     dtype = numpy_type(element)
     device = HOST if ordinal is None else Device("cuda", ordinal)
-    return Form(tuple(shape), tuple(step * dtype.itemsize for step in strides), dtype, device, misalignment)
+    return ArraySignature(
+        tuple(shape), tuple(step * dtype.itemsize for step in strides), dtype, device, misalignment
+    )
 
 
 @functools.cache

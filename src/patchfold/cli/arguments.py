@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import patchfold as pf
-from patchfold.backends import BACKENDS
+from patchfold.devices import BACKENDS
 
 PEERS = ("eager", "tensor-unfold", "numpy", "compile", "jax", "clblast")
 

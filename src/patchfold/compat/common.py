@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from patchfold.api.columns import im2col
 from patchfold.arrays.numpy import check_unmasked
-from patchfold.core import options
+from patchfold.core import parsing
 from patchfold.core.errors import DTypeError, GeometryError
-from patchfold.ops import im2col
 
 
 class ParameterError(GeometryError, DTypeError):
@@ -33,17 +33,17 @@ def as_array(value: Any, name: str) -> Any:
 
 def ints(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
     """The entries of a sequence of ints."""
-    if not options.is_sequence(value):
+    if not parsing.is_sequence(value):
         raise ParameterError(f"{name}={value!r} must be a sequence of ints; pass a tuple or a list")
     try:
-        return tuple(options.parse_int(entry, name, value, least) for entry in value)
+        return tuple(parsing.parse_int(entry, name, value, least) for entry in value)
     except GeometryError as error:
         raise ParameterError(str(error)) from None
 
 
 def exactly(count: int, value: Any, name: str, form: str, least: int = 1) -> tuple[int, ...]:
     """A sequence of ``count`` ints, which ``form`` describes for the error."""
-    if not options.is_sequence(value) or len(value) != count:
+    if not parsing.is_sequence(value) or len(value) != count:
         raise ParameterError(f"{name}={value!r} must be a sequence of {count} int(s); pass {form}")
     return ints(value, name, least)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from patchfold.api.columns import im2col
 from patchfold.compat.common import as_array, copy_of, empty_like, exactly, whole_floats_as_ints
 from patchfold.core.errors import DTypeError, GeometryError, one_of
-from patchfold.ops import im2col
 
 _BLOCK_TYPES = ("sliding", "distinct")
 # Indexed images of these types count their colours from 0, and all others from 1.

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from patchfold.api.columns import col2im
 from patchfold.compat.common import as_array, exactly, ints
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import Axis
-from patchfold.core.options import MAX_RANK, Ints, Pairs
-from patchfold.ops import col2im
+from patchfold.core.parsing import MAX_RANK, Ints, Pairs
 
 
 def onnx_col2im(

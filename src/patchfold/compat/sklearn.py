@@ -8,10 +8,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from patchfold import frameworks
+from patchfold.api.columns import col2im, im2col
 from patchfold.compat.common import ParameterError, as_array, exactly, ints
 from patchfold.core.errors import DTypeError, GeometryError
-from patchfold.core.options import Ints
-from patchfold.ops import col2im, im2col
+from patchfold.core.parsing import Ints
 
 
 def extract_patches_2d(

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from patchfold.api.columns import im2col
 from patchfold.compat.common import ParameterError, as_array, empty_like, exactly, whole_floats_as_ints
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import Axis
-from patchfold.core.options import Ints
-from patchfold.ops import im2col
+from patchfold.core.parsing import Ints
 
 
 def extract_patches(
@@ -18,8 +18,8 @@ def extract_patches(
     Args:
         images: ``(batch, rows, columns, depth)``.
         sizes: A patch's size, as ``[1, rows, columns, 1]``.
-        strides: The step between patches, in the same form.
-        rates: The step between the elements of a patch, in the same form.
+        strides: The step between patches, in the same signature.
+        rates: The step between the elements of a patch, in the same signature.
         padding: "VALID" for the patches that lie inside the image, or "SAME" to pad with zeros.
         name: Ignored; it names the operation in a TensorFlow graph.
 

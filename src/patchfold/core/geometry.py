@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from patchfold.core import options
+from patchfold.core import parsing
 from patchfold.core.errors import GeometryError
-from patchfold.core.options import PadMode
-from patchfold.core.spec import Spec, parse
+from patchfold.core.parsing import PadMode
+from patchfold.core.window import WindowOptions, parse
 
 # Entries of each per-shape cache. Enough for every layer of a large model, at about a kilobyte each.
-RECIPES_KEPT = 1024
+SHAPES_KEPT = 1024
 _MOST_AXES = 64  # in NumPy and PyTorch
 
 
@@ -95,11 +95,11 @@ class Geometry:
 
     @functools.cached_property
     def batch(self) -> tuple[int, ...]:
-        return self.spec.split(self.shape)[0]
+        return self.window.split(self.shape)[0]
 
     @functools.cached_property
     def channels(self) -> int:
-        return int(self.spec.split(self.shape)[1])
+        return int(self.window.split(self.shape)[1])
 
     @functools.cached_property
     def kernel(self) -> tuple[int, ...]:
@@ -110,8 +110,8 @@ class Geometry:
         return tuple(axis.windows for axis in self.axes)
 
     @functools.cached_property
-    def spec(self) -> Spec:
-        return Spec(
+    def window(self) -> WindowOptions:
+        return WindowOptions(
             self.kernel,
             tuple(axis.stride for axis in self.axes),
             self.padding_name or tuple((axis.before, axis.after) for axis in self.axes),
@@ -126,7 +126,7 @@ class Geometry:
 
     @functools.cached_property
     def cols_shape(self) -> tuple[int, ...]:
-        return self.spec.cols_shape(self.shape, self.windows)
+        return self.window.cols_shape(self.shape, self.windows)
 
 
 def with_axes(geometry: Geometry, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> Geometry:
@@ -135,7 +135,7 @@ def with_axes(geometry: Geometry, shape: tuple[int, ...], axes: tuple[Axis, ...]
 
 
 def resolve(shape: Any, kernel: Any, *spelled: Any) -> Geometry:
-    """Validate a call's geometry, once for each spelling. The arguments are those of `spec.parse`."""
+    """Validate a call's geometry, once for each spelling. The arguments are those of `window.parse`."""
     if is_plain((shape, kernel, *spelled[:3])):
         try:
             return _resolve_cached(shape, kernel, *spelled)
@@ -158,43 +158,45 @@ def _canonical(geometry: Geometry) -> Geometry:
     return _intern(*(getattr(geometry, field.name) for field in dataclasses.fields(geometry)))
 
 
-@functools.lru_cache(RECIPES_KEPT)
+@functools.lru_cache(SHAPES_KEPT)
 def _intern(*fields: Any) -> Geometry:
     return Geometry(*fields)
 
 
 def _resolve(shape: Any, *spelled: Any) -> Geometry:
-    shape = options.parse_shape(shape)
-    spec = parse(shape, *spelled)
+    shape = parsing.parse_shape(shape)
+    window = parse(shape, *spelled)
     geometry = Geometry(
         shape=shape,
-        axes=place(spec, shape),
-        layout=spec.layout,
-        channels_last=spec.channels_last,
-        has_channels=spec.channels,
-        pad_mode=spec.pad_mode,
-        flip=spec.flip,
-        append_ones=spec.append_ones,
-        padding_name=spec.padding if isinstance(spec.padding, str) else None,
+        axes=place(window, shape),
+        layout=window.layout,
+        channels_last=window.channels_last,
+        has_channels=window.channels,
+        pad_mode=window.pad_mode,
+        flip=window.flip,
+        append_ones=window.append_ones,
+        padding_name=window.padding if isinstance(window.padding, str) else None,
     )
     if len(geometry.cols_shape) > _MOST_AXES:
         raise GeometryError(
             f"an image of {len(shape)} axes gives columns of {len(geometry.cols_shape)}, and an array has "
             f"at most {_MOST_AXES}; merge some batch axes"
         )
-    for index, (axis, dim) in enumerate(zip(geometry.axes, spec.spatial_axes(len(shape)), strict=True)):
+    for index, (axis, dim) in enumerate(zip(geometry.axes, window.spatial_axes(len(shape)), strict=True)):
         _check_axis(geometry, axis, f"spatial axis {index} (axis {dim} of shape {shape})")
     return geometry
 
 
-_resolve_cached = functools.lru_cache(RECIPES_KEPT, typed=True)(_resolve)
+_resolve_cached = functools.lru_cache(SHAPES_KEPT, typed=True)(_resolve)
 
 
-def place(spec: Spec, shape: Sequence[int]) -> tuple[Axis, ...]:
+def place(window: WindowOptions, shape: Sequence[int]) -> tuple[Axis, ...]:
     """The spatial axes of an image, unchecked."""
-    pads = spec.padding
-    paddings: Sequence[str | tuple[int, int]] = [pads] * spec.rank if isinstance(pads, str) else pads
-    per_axis = zip(spec.split(shape)[2], spec.kernel, spec.stride, spec.dilation, paddings, strict=True)
+    pads = window.padding
+    paddings: Sequence[str | tuple[int, int]] = [pads] * window.rank if isinstance(pads, str) else pads
+    per_axis = zip(
+        window.split(shape)[2], window.kernel, window.stride, window.dilation, paddings, strict=True
+    )
     return tuple(_padded(Axis(size, k, s, d, 0, 0), pad) for size, k, s, d, pad in per_axis)
 
 
@@ -212,7 +214,7 @@ def _padded(axis: Axis, padding: str | tuple[int, int]) -> Axis:
 
 
 def _check_axis(geometry: Geometry, axis: Axis, where: str) -> None:
-    if max(axis.before, axis.after) >= options.OPTION_LIMIT:
+    if max(axis.before, axis.after) >= parsing.OPTION_LIMIT:
         raise GeometryError(
             f"padding={geometry.padding_name!r} comes to {(axis.before, axis.after)} on {where}, and padding "
             "must be below 2**31; use a smaller kernel or dilation"

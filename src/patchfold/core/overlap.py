@@ -6,46 +6,50 @@ from typing import Any
 import numpy as np
 
 from patchfold.core.dtypes import Array
-from patchfold.core.geometry import RECIPES_KEPT
-from patchfold.core.view import Form, View, array_at, byte_span
+from patchfold.core.geometry import SHAPES_KEPT
+from patchfold.core.view import ArraySignature, View, array_at, byte_span
 
 # The exact test is NP-hard. Slices of one buffer take a handful of steps; this many take about a second.
 _MAX_WORK: Any = 10**7
-# Keeps the stand-in addresses of OpenCL offsets and of lone forms clear of null.
+# Keeps the stand-in addresses of OpenCL offsets and of lone signatures clear of null.
 _ORIGIN = 2**20
 
 
 def overlap(first: View, second: View) -> bool:
     (first_memory, first_start), (second_memory, second_start) = first.within, second.within
-    if first.form.device != second.form.device or first_memory != second_memory:
+    if first.device != second.device or first_memory != second_memory:
         return False
-    (first_low, first_end), (second_low, second_end) = _span(first.form), _span(second.form)
+    (first_low, first_end), (second_low, second_end) = _span(first.signature), _span(second.signature)
     address = first_start + first.address
     distance = second_start + second.address - address
     if first_end <= distance + second_low or distance + second_end <= first_low:
         return False
-    return _share(_outline(first.form, address), _outline(second.form, address + distance))
+    return _share(_outline(first.signature, address), _outline(second.signature, address + distance))
 
 
-def overlaps_itself(form: Form) -> bool:
+def overlaps_itself(signature: ArraySignature) -> bool:
     """Two elements that collide first differ on some axis: compare its first slice with the others."""
-    if 0 in form.shape:
+    if 0 in signature.shape:
         return False
-    array = _outline(form, -_span(form)[0])
-    for _ in form.shape:
+    array = _outline(signature, -_span(signature)[0])
+    for _ in signature.shape:
         if _share(array[:1], array[1:]):
             return True
         array = array[0, ...]
     return False
 
 
-@functools.lru_cache(RECIPES_KEPT)
-def _span(form: Form) -> tuple[int, int]:
-    return (0, 0) if 0 in form.shape else byte_span(form.shape, form.strides, form.dtype.itemsize)
+@functools.lru_cache(SHAPES_KEPT)
+def _span(signature: ArraySignature) -> tuple[int, int]:
+    return (
+        (0, 0)
+        if 0 in signature.shape
+        else byte_span(signature.shape, signature.strides, signature.dtype.itemsize)
+    )
 
 
-def _outline(form: Form, address: int) -> Array:
-    return array_at(_ORIGIN + address, form.shape, form.strides, form.dtype, None)
+def _outline(signature: ArraySignature, address: int) -> Array:
+    return array_at(_ORIGIN + address, signature.shape, signature.strides, signature.dtype, None)
 
 
 def _share(first: Array, second: Array) -> bool:

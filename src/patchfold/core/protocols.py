@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from patchfold.core.dtypes import Array, DType
-from patchfold.core.problem import Problem, Views
 from patchfold.core.view import View, host_array
+from patchfold.operators.columns.problem import Problem, Views
 
 
 class Adapter(ABC):
@@ -76,7 +76,7 @@ class OffersShortcut(Protocol):
 
 
 class Backend(Protocol):
-    """A module of `patchfold.backends`."""
+    """A module of `patchfold.devices`."""
 
     def status(self) -> Status: ...
 

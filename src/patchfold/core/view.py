@@ -23,7 +23,7 @@ class Device(NamedTuple):
 HOST = Device("host")
 
 
-class Form(NamedTuple):
+class ArraySignature(NamedTuple):
     """All of an array that a kernel is chosen by. Strides are in bytes."""
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
 
 class View(NamedTuple):
-    form: Form
+    signature: ArraySignature
     address: int  # of element 0: a pointer, or a byte offset into `buffer`
     owner: Any  # keeps the memory alive
     writable: bool = True
@@ -44,6 +44,22 @@ class View(NamedTuple):
     buffer: Any = None  # the OpenCL memory object
     # The allocation that holds `buffer`, and at which byte. None stands for all that pointers reach.
     within: tuple[Hashable, int] = (None, 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.signature.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.signature.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.signature.dtype
+
+    @property
+    def device(self) -> Device:
+        return self.signature.device
 
 
 def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -75,32 +91,34 @@ def array_at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: 
 
 
 def host_array(view: View) -> Array:
-    return array_at(view.address, view.form.shape, view.form.strides, view.form.dtype, view.owner)
+    return array_at(view.address, view.shape, view.strides, view.dtype, view.owner)
 
 
 def host_view(array: Array) -> View:
     address = array.ctypes.data
-    form = Form(array.shape, array.strides, array.dtype, HOST, address % MAX_ALIGNMENT)
-    return View(form, address, array, array.flags.writeable)
+    signature = ArraySignature(array.shape, array.strides, array.dtype, HOST, address % MAX_ALIGNMENT)
+    return View(signature, address, array, array.flags.writeable)
 
 
 def restrided(view: View, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
     """Other elements of the same memory."""
-    form, address = view.form, view.address + offset
-    form = Form(tuple(shape), tuple(strides), form.dtype, form.device, address % MAX_ALIGNMENT)
-    return View(form, address, *view[2:])
+    signature, address = view.signature, view.address + offset
+    signature = ArraySignature(
+        tuple(shape), tuple(strides), signature.dtype, signature.device, address % MAX_ALIGNMENT
+    )
+    return View(signature, address, *view[2:])
 
 
 def sliced(view: View, first: int, *kept: range) -> View:
     """A part of each dimension from ``first`` on."""
-    shape, strides = view.form[:2]
+    shape, strides = view.signature[:2]
     offset = sum(part.start * stride for part, stride in zip(kept, strides[first:], strict=False))
     return restrided(view, (*shape[:first], *map(len, kept), *shape[first + len(kept) :]), strides, offset)
 
 
 def moved(view: View, source: int, target: int) -> View:
     """As `numpy.moveaxis`, for dimensions that are not negative."""
-    shape, strides = list(view.form.shape), list(view.form.strides)
+    shape, strides = list(view.shape), list(view.strides)
     for entries in (shape, strides):
         entries.insert(target, entries.pop(source))
     return restrided(view, shape, strides)
@@ -108,5 +126,5 @@ def moved(view: View, source: int, target: int) -> View:
 
 def repeated(view: View, dim: int, count: int, stride: int = 0) -> View:
     """With a new dimension."""
-    shape, strides = view.form[:2]
+    shape, strides = view.signature[:2]
     return restrided(view, (*shape[:dim], count, *shape[dim:]), (*strides[:dim], stride, *strides[dim:]))

@@ -44,16 +44,14 @@ def is_out_of_reach(array: Any) -> bool:
     """Whether it is a PyTorch or JAX array on a device that no backend runs, such as ROCm, MPS or a TPU."""
     framework = tracing(array)
     return (
-        framework is not None
-        and not arrays.is_proxy(array)
-        and bool(framework.devices.is_out_of_reach(array))
+        framework is not None and not arrays.is_proxy(array) and bool(framework.reach.is_out_of_reach(array))
     )
 
 
 def widest_float(array: Any) -> str:
     """The name of the most precise real type on the array's device."""
     is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
-    return "float32" if is_tensor and not tracing(array).devices.has_doubles(array.device) else "float64"
+    return "float32" if is_tensor and not tracing(array).reach.has_doubles(array.device) else "float64"
 
 
 def is_lazy(array: Any) -> bool:
@@ -62,7 +60,7 @@ def is_lazy(array: Any) -> bool:
 
 def shape_of(array: Any, name: str) -> tuple[int, ...]:
     has_shape = hasattr(array, "shape") and not arrays.is_proxy(array)
-    return tuple(array.shape) if has_shape else calls.argument(array, name).view.form.shape
+    return tuple(array.shape) if has_shape else calls.argument(array, name).view.shape
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

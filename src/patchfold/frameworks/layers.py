@@ -4,18 +4,18 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from patchfold import backends
-from patchfold.convolution import shapes
-from patchfold.core import dtypes, options
+from patchfold import devices
+from patchfold.composite.convolution import shapes
+from patchfold.core import dtypes, parsing
 from patchfold.core.geometry import Axis
-from patchfold.core.spec import Shape, Spec, parse
+from patchfold.core.window import Shape, WindowOptions, parse
 from patchfold.frameworks import requests
 from patchfold.frameworks.library import Library
 
 
 @dataclass(frozen=True)
 class Convolving:
-    spec: Spec
+    window: WindowOptions
     groups: int
     workspace: int | None
     backend: str | None
@@ -29,15 +29,15 @@ class Convolving:
 def convolving(image: Shape, weight: Shape, spelled: tuple[Any, ...], transposed: bool = False) -> Convolving:
     """``spelled`` holds the options of `patchfold.conv`, in order."""
     stride, padding, dilation, groups, pad_mode, channels_last, workspace, backend = spelled
-    groups = options.parse_int(groups, "groups", groups, 1)
-    channels_last = options.parse_flag(channels_last, "channels_last")
+    groups = parsing.parse_int(groups, "groups", groups, 1)
+    channels_last = parsing.parse_flag(channels_last, "channels_last")
     kernel = shapes.of_layer(image, weight, groups, channels_last, transposed).kernel
     windowing = shapes.spelling(channels_last, channels_last, stride, padding, dilation, pad_mode)
     return Convolving(
         parse(image, kernel, *windowing),
         groups,
-        None if workspace is None else options.parse_int(workspace, "workspace", workspace, 1, 2**63),
-        backends.parse(backend),
+        None if workspace is None else parsing.parse_int(workspace, "workspace", workspace, 1, 2**63),
+        devices.parse(backend),
     )
 
 
@@ -48,38 +48,40 @@ def transposing(image: Shape, weight: Shape, spelled: tuple[Any, ...]) -> Convol
         image, weight, (stride, padding, dilation, groups, "constant", *rest), transposed=True
     )
     return request.replace(
-        sizes=options.per_axis(output_padding, "output_padding", request.spec.rank, least=0)
+        sizes=parsing.per_axis(output_padding, "output_padding", request.window.rank, least=0)
     )
 
 
 def transposed_axes(request: Convolving, image: Shape) -> tuple[Axis, ...]:
-    spec = request.spec
+    window = request.window
     return shapes.transposed_axes(
-        spec.split(image)[2], spec.kernel, spec.stride, spec.padding, request.sizes, spec.dilation
+        window.split(image)[2], window.kernel, window.stride, window.padding, request.sizes, window.dilation
     )
 
 
-def adjoint_spec(request: Convolving, image: Shape) -> tuple[Spec, list[int]]:
+def adjoint_spec(request: Convolving, image: Shape) -> tuple[WindowOptions, list[int]]:
     """The windows of a transposed convolution's result, and how many more each axis has than ``image``.
 
     An output padding of a stride or more makes room for those.
     """
     axes = transposed_axes(request, image)
-    spec = request.spec._replace(padding=tuple((axis.before, max(axis.after, 0)) for axis in axes))
-    return spec, [max(-axis.after, 0) // axis.stride for axis in axes]
+    window = request.window._replace(padding=tuple((axis.before, max(axis.after, 0)) for axis in axes))
+    return window, [max(-axis.after, 0) // axis.stride for axis in axes]
 
 
 def result_shape(
     lib: Library, request: Convolving, x: Any, weight: Any, bias: Any, transposed: bool
 ) -> Shape:
     """Checks all that the arrays' shapes and types decide."""
-    spec, image = request.spec, tuple(x.shape)
+    window, image = request.window, tuple(x.shape)
     dtypes.check_arithmetic(lib.dtype(x), "x")
-    layer = shapes.of_layer(image, tuple(weight.shape), request.groups, spec.channels_last, transposed)
+    layer = shapes.of_layer(image, tuple(weight.shape), request.groups, window.channels_last, transposed)
     check_beside(lib, "x", x, layer.filters, weight=weight, bias=bias)
     if transposed:
-        return spec.join(layer.batch, layer.filters, [axis.size for axis in transposed_axes(request, image)])
-    return spec.join(layer.batch, layer.filters, requests.windows(spec, image))
+        return window.join(
+            layer.batch, layer.filters, [axis.size for axis in transposed_axes(request, image)]
+        )
+    return window.join(layer.batch, layer.filters, requests.windows(window, image))
 
 
 def check_beside(lib: Library, first_name: str, first: Any, filters: int, **others: Any) -> None:
@@ -95,5 +97,5 @@ def check_packing(lib: Library, weight: Any, bias: Any, channels_last: Any, back
     shapes.check_packable(tuple(weight.shape))
     dtypes.check_movable(lib.dtype(weight), "weight")
     check_beside(lib, "weight", weight, weight.shape[0], bias=bias)
-    backends.parse(backend)
-    return options.parse_flag(channels_last, "channels_last")
+    devices.parse(backend)
+    return parsing.parse_flag(channels_last, "channels_last")

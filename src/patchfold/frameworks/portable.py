@@ -9,33 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from patchfold.core import arithmetic, dtypes
+from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.core.geometry import Axis, place
 from patchfold.core.padding import source_of
-from patchfold.core.spec import Spec
+from patchfold.core.window import WindowOptions
 from patchfold.frameworks import requests
 from patchfold.frameworks.library import Library
 from patchfold.frameworks.requests import Folding, Unfolding
+from patchfold.operators.columns import arithmetic
 
 # From a grid, (*planes, *taps, *windows), to (*planes, *spatial), given the axes, pad mode and reduction.
 Combine = Callable[[Library, Any, Sequence[Axis], str, str], Any]
 
 
 def unfold(lib: Library, request: Unfolding, x: Any) -> Any:
-    spec, shape = request.spec, tuple(x.shape)
-    (batch, channels, _), axes = spec.split(shape), place(spec, shape)
-    planes, image = (*batch, channels), _planar(lib, spec, x)
+    window, shape = request.window, tuple(x.shape)
+    (batch, channels, _), axes = window.split(shape), place(window, shape)
+    planes, image = (*batch, channels), _planar(lib, window, x)
     for dim, axis in enumerate(axes, len(planes)):
-        if spec.pad_mode == "constant":
+        if window.pad_mode == "constant":
             image = lib.append(image, dim, request.pad_value)
-        image = lib.take(image, dim, _sources(lib, axis, spec.pad_mode, spec.flip, x))
+        image = lib.take(image, dim, _sources(lib, axis, window.pad_mode, window.flip, x))
     pairs = image.reshape((*planes, *(count for axis in axes for count in (axis.kernel, axis.windows))))
     first, end = len(planes), pairs.ndim
     grid = [*range(first), *range(first, end, 2), *range(first + 1, end, 2)]
-    cols = lib.permute(pairs, [grid[dim] for dim in _stored_order(spec, len(batch))])
-    cols = cols.reshape(spec._replace(append_ones=False).cols_shape(shape, [axis.windows for axis in axes]))
-    return lib.append(cols, spec.entry_axis(cols.ndim), 1) if spec.append_ones else cols
+    cols = lib.permute(pairs, [grid[dim] for dim in _stored_order(window, len(batch))])
+    cols = cols.reshape(window._replace(append_ones=False).cols_shape(shape, [axis.windows for axis in axes]))
+    return lib.append(cols, window.entry_axis(cols.ndim), 1) if window.append_ones else cols
 
 
 def scattered(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, reduce: str) -> Any:
@@ -60,35 +61,35 @@ def fold(
     onto: Any = None,
 ) -> Any:
     """``onto`` is an image to which the result is added before it is rounded."""
-    spec, reduce, axes = request.spec, request.reduce, place(request.spec, request.shape)
+    window, reduce, axes = request.window, request.reduce, place(request.window, request.shape)
     fractional = weights is not None or (bias is not None and not dtypes.is_integer(lib.dtype(bias)))
     accumulator = lib.computable(requests.accumulator(request, lib.dtype(cols), fractional), cols)
     number = np.result_type(accumulator, np.complex64) if request.dtype.kind == "c" else accumulator
     grid = lib.cast(_grid(lib, request, axes, cols), number)
     table = lib.table(weights, accumulator, cols)
     if request.taper is not None:
-        table = lib.constant(arithmetic.taper(request.taper, spec.kernel, accumulator), cols)
+        table = lib.constant(arithmetic.taper(request.taper, window.kernel, accumulator), cols)
     if table is None:
-        table = lib.xp.broadcast_to(lib.one(accumulator, cols), spec.kernel)
+        table = lib.xp.broadcast_to(lib.one(accumulator, cols), window.kernel)
     else:
-        per_tap = table.reshape((*spec.kernel, *[1] * spec.rank))
+        per_tap = table.reshape((*window.kernel, *[1] * window.rank))
         grid = (grid if request.taper else lib.xp.where(per_tap == 0, 0, grid)) * per_tap
-    if spec.flip:
-        grid = _flipped(lib, grid, grid.ndim - 2 * spec.rank, spec.kernel)
-        table = _flipped(lib, table, 0, spec.kernel)
-    pad_mode = spec.pad_mode if reduce == "sum" else "constant"
+    if window.flip:
+        grid = _flipped(lib, grid, grid.ndim - 2 * window.rank, window.kernel)
+        table = _flipped(lib, table, 0, window.kernel)
+    pad_mode = window.pad_mode if reduce == "sum" else "constant"
     total = combine(lib, grid, axes, pad_mode, reduce if reduce in ("max", "min") else "sum")
     if bias is not None:
-        bias = lib.table(bias, number, cols).reshape((-1, *[1] * spec.rank))
+        bias = lib.table(bias, number, cols).reshape((-1, *[1] * window.rank))
     if onto is not None:
-        onto = lib.cast(_planar(lib, spec, onto), number)
+        onto = lib.cast(_planar(lib, window, onto), number)
         bias = onto if bias is None else bias + onto
     if reduce != "sum" or request.fill:
         shares = lib.cast(table != 0, accumulator) if reduce == "sum" else table
         shares = (shares * shares if reduce == "wola" else shares).reshape(
-            (1, *spec.kernel, *[1] * spec.rank)
+            (1, *window.kernel, *[1] * window.rank)
         )
-        spread = lib.xp.broadcast_to(shares, (1, *spec.kernel, *(axis.windows for axis in axes)))
+        spread = lib.xp.broadcast_to(shares, (1, *window.kernel, *(axis.windows for axis in axes)))
         divisor = combine(lib, spread, axes, pad_mode, "sum")
         fill = lib.constant(np.array(requests.fill_value(request)).astype(request.dtype).astype(number), cols)
         total = lib.xp.where(divisor == 0, fill, total)
@@ -97,15 +98,15 @@ def fold(
     elif bias is not None:
         total = total + bias
     image = _stored(lib, total, request.dtype, request.saturate)
-    return (lib.xp.moveaxis(image, -spec.rank - 1, -1) if spec.channels_last else image).reshape(
+    return (lib.xp.moveaxis(image, -window.rank - 1, -1) if window.channels_last else image).reshape(
         request.shape
     )
 
 
-def _planar(lib: Library, spec: Spec, image: Any) -> Any:
+def _planar(lib: Library, window: WindowOptions, image: Any) -> Any:
     """As (*batch, channels, *spatial)."""
-    batch, channels, spatial = spec.split(tuple(image.shape))
-    image = lib.xp.moveaxis(image, -1, len(batch)) if spec.channels_last else image
+    batch, channels, spatial = window.split(tuple(image.shape))
+    image = lib.xp.moveaxis(image, -1, len(batch)) if window.channels_last else image
     return image.reshape((*batch, channels, *spatial))
 
 
@@ -117,21 +118,21 @@ def _sources(lib: Library, axis: Axis, pad_mode: str, flip: bool, like: Any) -> 
     return source_of(positions.reshape(-1), axis.size, pad_mode, outside=axis.size, xp=lib.xp)
 
 
-def _stored_order(spec: Spec, batch: int) -> list[int]:
+def _stored_order(window: WindowOptions, batch: int) -> list[int]:
     """The dimensions of the grid, in the order that they have in the columns."""
-    taps = list(range(batch + 1, batch + 1 + spec.rank))
-    windows = [dim + spec.rank for dim in taps]
-    entries = [*taps, batch] if spec.channels_last else [batch, *taps]
-    return [*range(batch), *(entries + windows if spec.layout == "columns" else windows + entries)]
+    taps = list(range(batch + 1, batch + 1 + window.rank))
+    windows = [dim + window.rank for dim in taps]
+    entries = [*taps, batch] if window.channels_last else [batch, *taps]
+    return [*range(batch), *(entries + windows if window.layout == "columns" else windows + entries)]
 
 
 def _grid(lib: Library, request: Folding, axes: Sequence[Axis], cols: Any) -> Any:
-    spec = request.spec
-    if spec.append_ones:
-        cols = cols[..., :-1, :] if spec.layout == "columns" else cols[..., :-1]
-    batch, channels, _ = spec.split(request.shape)
-    counts = (*batch, channels, *spec.kernel, *(axis.windows for axis in axes))
-    order = _stored_order(spec, len(batch))
+    window = request.window
+    if window.append_ones:
+        cols = cols[..., :-1, :] if window.layout == "columns" else cols[..., :-1]
+    batch, channels, _ = window.split(request.shape)
+    counts = (*batch, channels, *window.kernel, *(axis.windows for axis in axes))
+    order = _stored_order(window, len(batch))
     return lib.permute(cols.reshape([counts[dim] for dim in order]), np.argsort(order).tolist())
 
 

@@ -12,30 +12,30 @@ from patchfold.frameworks.requests import Folding, Unfolding
 
 def conv(lib: Library, request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
     shape = layers.result_shape(lib, request, x, weight, bias, transposed=False)
-    spec, groups, taps = request.spec, request.groups, math.prod(request.spec.kernel)
-    _check_workspace(request, requests.cols_shape(spec, x.shape), x)
-    cols = lib.unfold(Unfolding(spec, request.backend), x)
-    batch, _, windows = spec.split(shape)
+    window, groups, taps = request.window, request.groups, math.prod(request.window.kernel)
+    _check_workspace(request, requests.cols_shape(window, x.shape), x)
+    cols = lib.unfold(Unfolding(window, request.backend), x)
+    batch, _, windows = window.split(shape)
     channels, count = weight.shape[1], math.prod(windows)
-    if spec.channels_last:
+    if window.channels_last:
         own, product = (count, taps, groups, channels), "...lkgc,gfck->...lgf"
     else:
         own, product = (groups, channels, taps, count), "...gckl,gfck->...gfl"
     grid, filters = lib.reshape(cols, len(batch), (*batch, *own)), weight.reshape(groups, -1, channels, taps)
     y = lib.reshape(lib.xp.einsum(product, grid, filters), len(batch), shape)
-    return y if bias is None else y + bias.reshape(-1, *[1] * (0 if spec.channels_last else spec.rank))
+    return y if bias is None else y + bias.reshape(-1, *[1] * (0 if window.channels_last else window.rank))
 
 
 def conv_transpose(lib: Library, request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
     shape = layers.result_shape(lib, request, x, weight, bias, transposed=True)
-    (spec, surplus), groups = layers.adjoint_spec(request, tuple(x.shape)), request.groups
-    for dim, extra in zip(spec.spatial_axes(x.ndim), surplus, strict=True):
+    (window, surplus), groups = layers.adjoint_spec(request, tuple(x.shape)), request.groups
+    for dim, extra in zip(window.spatial_axes(x.ndim), surplus, strict=True):
         for _ in range(extra):
             x = lib.append(x, dim, 0)
-    batch, cols_shape = spec.split(shape)[0], requests.cols_shape(spec, shape)
+    batch, cols_shape = window.split(shape)[0], requests.cols_shape(window, shape)
     _check_workspace(request, cols_shape, x)
-    channels, count = weight.shape[0] // groups, math.prod(spec.split(x.shape)[2])
-    if spec.channels_last:
+    channels, count = weight.shape[0] // groups, math.prod(window.split(x.shape)[2])
+    if window.channels_last:
         own, product = (count, groups, channels), "...lgc,gcfk->...lkgf"
     else:
         own, product = (groups, channels, count), "...gcl,gcfk->...gfkl"
@@ -44,7 +44,7 @@ def conv_transpose(lib: Library, request: Convolving, x: Any, weight: Any, bias:
         weight.reshape(groups, channels, weight.shape[1], -1),
     )
     cols = lib.reshape(lib.xp.einsum(product, grid, filters), len(batch), cols_shape)
-    return lib.fold(Folding(spec, shape, lib.dtype(x), request.backend), cols, None, bias)
+    return lib.fold(Folding(window, shape, lib.dtype(x), request.backend), cols, None, bias)
 
 
 def _check_workspace(request: Convolving, cols_shape: tuple[int, ...], x: Any) -> None:

@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from patchfold import backends, calls, recipes
-from patchfold.core import coverage, dtypes, options, tables
-from patchfold.core.arithmetic import TAPERS, choose_arithmetic
+from patchfold import calls, devices, recipes
+from patchfold.core import dtypes, parsing
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import BackendError, GeometryError
 from patchfold.core.geometry import resolve
-from patchfold.core.mismatch import fold_geometry
-from patchfold.core.spec import Shape, Spec
+from patchfold.core.window import Shape, WindowOptions
+from patchfold.operators.columns import coverage, tables
+from patchfold.operators.columns.arithmetic import TAPERS, choose_arithmetic
+from patchfold.operators.columns.mismatch import fold_geometry
 
 
 @dataclass(frozen=True)
 class Unfolding:
-    spec: Spec
+    window: WindowOptions
     backend: str | None = None
     pad_value: complex = 0
     pad_bits: bytes = b""  # Tells -0.0 from 0.0 where a framework caches by equality.
@@ -27,7 +28,7 @@ class Unfolding:
 
 @dataclass(frozen=True)
 class Folding:
-    spec: Spec
+    window: WindowOptions
     shape: Shape
     dtype: DType
     backend: str | None = None
@@ -38,13 +39,15 @@ class Folding:
     fill: float | None = 0  # None: elements that nothing reaches are an error, unless this is a sum
 
 
-def unfolding(spec: Spec, image: DType, pad_value: Any, backend: Any) -> Unfolding:
+def unfolding(window: WindowOptions, image: DType, pad_value: Any, backend: Any) -> Unfolding:
     recipes.unfold_type(image, None)
-    value = dtypes.parse_number(pad_value, "pad_value") if spec.pad_mode == "constant" else 0
-    return Unfolding(spec, backends.parse(backend), value, calls.pad_bytes(spec.pad_mode, value, image))
+    value = dtypes.parse_number(pad_value, "pad_value") if window.pad_mode == "constant" else 0
+    return Unfolding(window, devices.parse(backend), value, calls.pad_bytes(window.pad_mode, value, image))
 
 
-def folding(spec: Spec, shape: Shape, cols: DType, out: DType | None, how: Sequence[Any]) -> Folding:
+def folding(
+    window: WindowOptions, shape: Shape, cols: DType, out: DType | None, how: Sequence[Any]
+) -> Folding:
     """``how`` is as for `calls.col2im`."""
     reduce, weights, _, saturate, dtype, _, accumulate, algorithm, backend, fill = how
     result, arithmetic = recipes.fold_types(
@@ -59,10 +62,10 @@ def folding(spec: Spec, shape: Shape, cols: DType, out: DType | None, how: Seque
     )
     fill = coverage.parse_fill(fill)
     arithmetic = recipes.with_fill(arithmetic, fill, result)
-    recipes.check_algorithm(algorithm, spec.pad_mode, cols, arithmetic, weights is not None)
-    taper = options.parse_choice(weights, "weights", TAPERS) if isinstance(weights, str) else None
+    recipes.check_algorithm(algorithm, window.pad_mode, cols, arithmetic, weights is not None)
+    taper = parsing.parse_choice(weights, "weights", TAPERS) if isinstance(weights, str) else None
     how = arithmetic.reduce, taper, arithmetic.saturate, algorithm, fill
-    request = Folding(spec, shape, result, backends.parse(backend), *how)
+    request = Folding(window, shape, result, devices.parse(backend), *how)
     check_reached(request, weights if type(weights) is np.ndarray else None)
     return request
 
@@ -73,12 +76,12 @@ def must_reach_all(request: Folding) -> bool:
 
 def check_reached(request: Folding, weights: Array | None) -> None:
     """As far as the sizes are known. ``weights`` are the caller's, if their values are known."""
-    spec = request.spec
-    batch, channels, spatial = spec.split(request.shape)
+    window = request.window
+    batch, channels, spatial = window.split(request.shape)
     if must_reach_all(request) and is_concrete(spatial):
         planes = [size if type(size) is int else 1 for size in (*batch, channels)]
-        geometry = resolve(spec.join(planes[:-1], planes[-1], spatial), *spec)
-        fits = weights is not None and weights.shape == spec.kernel
+        geometry = resolve(window.join(planes[:-1], planes[-1], spatial), *window)
+        fits = weights is not None and weights.shape == window.kernel
         coverage.check_reached(geometry, request.reduce, weights if fits else None)
 
 
@@ -97,19 +100,19 @@ def is_concrete(shape: Sequence[Any]) -> bool:
     return all(type(size) is int for size in shape)
 
 
-def windows(spec: Spec, shape: Shape) -> Shape:
+def windows(window: WindowOptions, shape: Shape) -> Shape:
     """Symbolic sizes get closed forms, which a compiler can simplify and need not guard."""
     if is_concrete(shape):
-        return resolve(shape, *spec).windows
+        return resolve(shape, *window).windows
     counts = []
-    for dim, size in enumerate(spec.split(shape)[2]):
-        stride, extent = spec.stride[dim], spec.dilation[dim] * (spec.kernel[dim] - 1) + 1
-        if spec.padding == "same" or (spec.padding == "cover" and extent <= stride):
+    for dim, size in enumerate(window.split(shape)[2]):
+        stride, extent = window.stride[dim], window.dilation[dim] * (window.kernel[dim] - 1) + 1
+        if window.padding == "same" or (window.padding == "cover" and extent <= stride):
             count = (size + stride - 1) // stride
-        elif spec.padding == "cover":
+        elif window.padding == "cover":
             count = (size - extent + stride - 1) // stride + 1 if size >= extent else 1
         else:
-            padding = 0 if isinstance(spec.padding, str) else sum(spec.padding[dim])
+            padding = 0 if isinstance(window.padding, str) else sum(window.padding[dim])
             count = (size + padding - extent) // stride + 1
         if count < 1:
             raise GeometryError(
@@ -120,18 +123,19 @@ def windows(spec: Spec, shape: Shape) -> Shape:
     return tuple(counts)
 
 
-def cols_shape(spec: Spec, shape: Sequence[int]) -> Shape:
-    return spec.cols_shape(shape, windows(spec, tuple(shape)))
+def cols_shape(window: WindowOptions, shape: Sequence[int]) -> Shape:
+    return window.cols_shape(shape, windows(window, tuple(shape)))
 
 
 def check_cols(request: Folding, given: Sequence[int]) -> None:
-    spec, shape = request.spec, request.shape
+    window, shape = request.window, request.shape
     if is_concrete((*shape, *given)):
-        fold_geometry(tuple(given), shape, spec.kernel, spec[1:])
-    elif tuple(given) != cols_shape(spec, shape):
+        fold_geometry(tuple(given), shape, window.kernel, window[1:])
+    elif tuple(given) != cols_shape(window, shape):
         raise GeometryError(
-            f"cols has shape {tuple(given)}, but an image of shape {shape} needs {cols_shape(spec, shape)}: "
-            f"{math.prod(windows(spec, shape))} windows were expected; check shape, stride and padding"
+            f"cols has shape {tuple(given)}, but an image of shape {shape} needs "
+            f"{cols_shape(window, shape)}: "
+            f"{math.prod(windows(window, shape))} windows were expected; check shape, stride and padding"
         )
 
 
@@ -140,10 +144,10 @@ def check_tables(
 ) -> None:
     if weights is not None:
         dtypes.check_arithmetic(weights[1], "weights")
-        tables.check_weights(*weights, request.spec.kernel)
+        tables.check_weights(*weights, request.window.kernel)
     if bias is not None:
         dtypes.check_arithmetic(bias[1], "bias")
-        tables.check_bias_shape(bias[0], request.spec.split(request.shape)[1])
+        tables.check_bias_shape(bias[0], request.window.split(request.shape)[1])
         tables.check_bias_type(bias[1], request.dtype)
 
 
@@ -167,18 +171,18 @@ def check_differentiable(request: Folding, cols: bool, weights: bool, bias: bool
 
 def _by_hand(request: Folding) -> str:
     """A weighted result from plain sums, as expressions that suit both PyTorch and JAX."""
-    spec = request.spec
-    channels, taps = spec.split(request.shape)[1], math.prod(spec.kernel)
-    if spec.layout == "patches":
-        spread = "weights[..., None]" if spec.channels_last else "weights"
+    window = request.window
+    channels, taps = window.split(request.shape)[1], math.prod(window.kernel)
+    if window.layout == "patches":
+        spread = "weights[..., None]" if window.channels_last else "weights"
     else:
-        tap = f"np.arange({channels * taps}) " + (f"// {channels}" if spec.channels_last else f"% {taps}")
-        tap = f"np.append({tap}, 0)" if spec.append_ones else tap
-        spread = f"weights.reshape(-1)[{tap}{', None' if spec.layout == 'columns' else ''}]"
+        tap = f"np.arange({channels * taps}) " + (f"// {channels}" if window.channels_last else f"% {taps}")
+        tap = f"np.append({tap}, 0)" if window.append_ones else tap
+        spread = f"weights.reshape(-1)[{tap}{', None' if window.layout == 'columns' else ''}]"
     if request.reduce == "sum":
         return f"set `w = {spread}` and take `col2im(cols * w, ...)` without weights"
     share = "w * w" if request.reduce == "wola" else "w"
-    padding = "" if spec.pad_mode == "constant" else ", pad_mode"
+    padding = "" if window.pad_mode == "constant" else ", pad_mode"
     gaps = "" if request.fill is None else ", putting fill where the divisor is 0"
     return (
         f"set `w = {spread}` and take `col2im(cols * w, ...) / col2im(ones_like(cols) * {share}, ...)` "

@@ -10,10 +10,10 @@ import numpy as np
 import pyopencl
 import pyopencl.array
 
-from patchfold.backends.gpu import opencl
 from patchfold.cli.bench.rig import Unsuited
 from patchfold.cli.bench.workloads import Workload
 from patchfold.core.dtypes import Array
+from patchfold.devices.gpu import opencl
 
 _CROSS_CORRELATION = 151
 _PRECISIONS = {"float32": "S", "float64": "D", "float16": "H"}

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import patchfold as pf
-from patchfold import backends
+from patchfold import devices
 from patchfold.cli import files
 from patchfold.cli.bench import classic, peers, report, sweep, workloads
 from patchfold.cli.bench.host import HostRig
@@ -23,7 +23,7 @@ from patchfold.cli.bench.staged import StagedRig
 from patchfold.cli.bench.workloads import DIRECTIONS, Workload
 from patchfold.core import dtypes
 from patchfold.core.errors import one_of
-from patchfold.core.options import per_axis
+from patchfold.core.parsing import per_axis
 from patchfold.core.view import HOST
 
 _SHAPE_FLAGS = ("kernel", "stride", "padding", "dilation", "layout", "channels_last", "dtype")
@@ -45,7 +45,7 @@ def _run_classic(options: argparse.Namespace) -> None:
     vars(options).update({name: getattr(options, name) or value for name, value in defaults.items()})
     workload, statuses = _own_workload(options), pf.backend_status()
     names = (
-        [backends.choose(options.backend, HOST)]
+        [devices.choose(options.backend, HOST)]
         if options.backend
         else [name for name, status in statuses.items() if status.available]
     )
@@ -66,7 +66,7 @@ def _run_classic(options: argparse.Namespace) -> None:
 
 def _run_workloads(options: argparse.Namespace) -> None:
     chosen = _workloads(options)
-    options.backend = backends.choose(options.backend, HOST)
+    options.backend = devices.choose(options.backend, HOST)
     peer_names = _peers(options)
     setup = _setup(options, peer_names)
     rig = _rig(options.backend, options.rounds)
@@ -163,7 +163,7 @@ def _setup(options: argparse.Namespace, peer_names: list[str]) -> dict[str, Any]
         libraries["torch"].set_num_threads(pf.get_num_threads())
     return {
         "backend": options.backend,
-        "device": backends.load(options.backend).status().detail,
+        "device": devices.load(options.backend).status().detail,
         "threads": pf.get_num_threads(),
         "rounds": options.rounds,
         "torch_huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
@@ -175,7 +175,7 @@ def _setup(options: argparse.Namespace, peer_names: list[str]) -> dict[str, Any]
 
 
 def _rig(backend: str, rounds: int) -> Rig:
-    if backends.BACKENDS[backend].home == "host":
+    if devices.BACKENDS[backend].home == "host":
         return HostRig(backend, rounds)
     if (
         backend == "cuda"

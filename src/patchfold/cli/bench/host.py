@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from patchfold.backends.cpu import backend, target
-from patchfold.backends.cpu.frame import Job
-from patchfold.backends.cpu.kernels.stream import BLOCK_BYTES, Stream
-from patchfold.backends.cpu.target import LINE
 from patchfold.cli.bench.rig import PROBE_BYTES, Probe, Rig
+from patchfold.cli.bench.stream import BLOCK_BYTES, Stream
+from patchfold.codegen.cpu import target
+from patchfold.codegen.cpu.frame import CpuJob
+from patchfold.codegen.cpu.target import LINE
 from patchfold.core.dtypes import Array
-from patchfold.core.problem import Views
 from patchfold.core.view import host_view
+from patchfold.devices.cpu import backend
+from patchfold.operators.columns.problem import Views
 
 _BYTES = PROBE_BYTES // BLOCK_BYTES * BLOCK_BYTES
 # Processors differ in which of these is fastest, so all are timed and the best of each kind counts.
@@ -41,7 +42,7 @@ class HostRig(Rig):
     def probes(self) -> list[Probe]:
         views = Views(*(host_view(_aligned_bytes()) for _ in range(2)))
         parts = [
-            backend.Part(Job(stream, _BYTES // BLOCK_BYTES, LINE), target.current(), 2 * _BYTES)
+            backend.Part(CpuJob(stream, _BYTES // BLOCK_BYTES, LINE), target.current(), 2 * _BYTES)
             for stream in _STREAMS
         ]
         return [

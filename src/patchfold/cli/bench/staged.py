@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import patchfold as pf
-from patchfold.backends.gpu.launch import Stopwatch
 from patchfold.cli.bench.rig import PROBE_BYTES, Probe, Rig
 from patchfold.core.dtypes import Array
+from patchfold.devices.gpu.launch import Stopwatch
 
 # A graphics driver's clocks wander, and a slow copy would flatter every case, so the best of several counts.
 _COPIES = 8

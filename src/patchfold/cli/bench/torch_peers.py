@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from patchfold.cli.bench.workloads import Workload
-from patchfold.core.arithmetic import taper
+from patchfold.operators.columns.arithmetic import taper
 
 Operation: TypeAlias = Callable[[Any], Any]
 

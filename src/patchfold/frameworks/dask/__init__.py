@@ -4,28 +4,28 @@ import math
 from typing import Any
 
 from patchfold import calls
-from patchfold.core.coverage import check_reached
+from patchfold.composite.tiling.images import Image
+from patchfold.composite.tiling.job import Job
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import resolve
-from patchfold.core.mismatch import fold_geometry
 from patchfold.frameworks import requests
 from patchfold.frameworks.dask import folding, tiles, unfolding
-from patchfold.tiling.images import Image
-from patchfold.tiling.job import Job
+from patchfold.operators.columns.coverage import check_reached
+from patchfold.operators.columns.mismatch import fold_geometry
 
 
 def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: Any, backend: Any) -> Any:
     check(x, "x", out)
     geometry = resolve(x.shape, kernel, *spelled)
-    return unfolding.unfold(geometry, requests.unfolding(geometry.spec, x.dtype, pad_value, backend), x)
+    return unfolding.unfold(geometry, requests.unfolding(geometry.window, x.dtype, pad_value, backend), x)
 
 
 def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: Any) -> Any:
     _, weights, bias, _, _, out, *_ = how
     check(cols, "cols", out)
     geometry = fold_geometry(cols.shape, shape, kernel, spelled)
-    request = requests.folding(geometry.spec, geometry.shape, cols.dtype, None, how)
+    request = requests.folding(geometry.window, geometry.shape, cols.dtype, None, how)
     tables = None if request.taper else _on_host(weights, "weights"), _on_host(bias, "bias")
     requests.check_tables(request, *(None if each is None else (each.shape, each.dtype) for each in tables))
     if request.fill is None:

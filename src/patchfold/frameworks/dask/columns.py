@@ -9,7 +9,7 @@ import dask
 from dask.utils import parse_bytes
 
 from patchfold.core.geometry import Geometry
-from patchfold.core.spec import Shape
+from patchfold.core.window import Shape
 from patchfold.frameworks.dask.graph import between, lengths
 
 Groups = list[range]
@@ -74,18 +74,20 @@ def flat_ranges(windows: Shape, needs: Sequence[Sequence[range]]) -> list[range]
 
 
 def chunks_of(geometry: Geometry, division: Division) -> list[Shape]:
-    spec, batch = geometry.spec, [lengths(groups) for groups in division.batch]
+    window, batch = geometry.window, [lengths(groups) for groups in division.batch]
     windows = [lengths(groups) for groups in division.spatial]
-    if spec.layout == "patches":
-        return list(spec.join([*batch, *windows], lengths(division.channels), [(k,) for k in spec.kernel]))
-    *entries, last = (len(group) * math.prod(spec.kernel) for group in division.channels)
-    pair = [(*entries, last + spec.append_ones), tuple(map(math.prod, itertools.product(*windows)))]
-    return [*batch, *(pair if spec.layout == "columns" else pair[::-1])]
+    if window.layout == "patches":
+        return list(
+            window.join([*batch, *windows], lengths(division.channels), [(k,) for k in window.kernel])
+        )
+    *entries, last = (len(group) * math.prod(window.kernel) for group in division.channels)
+    pair = [(*entries, last + window.append_ones), tuple(map(math.prod, itertools.product(*windows)))]
+    return [*batch, *(pair if window.layout == "columns" else pair[::-1])]
 
 
 def index_of(geometry: Geometry, division: Division, batch: Shape, channel: int, spatial: Shape) -> Shape:
     if geometry.layout == "patches":
-        return geometry.spec.join((*batch, *spatial), channel, [0] * len(spatial))
+        return geometry.window.join((*batch, *spatial), channel, [0] * len(spatial))
     flat = 0
     for groups, number in zip(division.spatial, spatial, strict=True):
         flat = flat * len(groups) + number

@@ -23,7 +23,7 @@ def fold(geometry: Geometry, request: Folding, cols: Any, weights: Array | None,
     together = bias is not None and dtypes.is_integer(cols.dtype) and not dtypes.is_integer(bias.dtype)
     division = _division(geometry, cols, together)
     batch, spatial = (list(map(lengths, axes)) for axes in (division.batch, division.spatial))
-    chunks = geometry.spec.join(batch, lengths(division.channels), spatial)
+    chunks = geometry.window.join(batch, lengths(division.channels), spatial)
     template = dataclasses.replace(geometry, append_ones=False)
     function = functools.partial(_fold_block, template, request, weights, bias)
     blocks = _blocks(geometry, division, geometry.pad_mode != "constant" and request.reduce == "sum")
@@ -32,17 +32,17 @@ def fold(geometry: Geometry, request: Folding, cols: Any, weights: Array | None,
 
 def _division(geometry: Geometry, cols: Any, together: bool) -> Division:
     """Of the image, after that of the columns."""
-    spec, taps, first = geometry.spec, math.prod(geometry.kernel), len(geometry.batch)
+    window, taps, first = geometry.window, math.prod(geometry.kernel), len(geometry.batch)
     edges = [borders(chunks) for chunks in cols.chunks]
     batch = columns.divided(edges, geometry.batch)
-    if spec.layout == "patches":
-        marks = edges[-1 if spec.channels_last else first + spec.rank] if spec.channels else []
+    if window.layout == "patches":
+        marks = edges[-1 if window.channels_last else first + window.rank] if window.channels else []
         channels = between(() if together else marks, geometry.channels)
         windows = columns.divided(edges[first:], geometry.windows)
     else:
-        entries, flat = edges[-2:] if spec.layout == "columns" else edges[:-3:-1]
+        entries, flat = edges[-2:] if window.layout == "columns" else edges[:-3:-1]
         channels = between(
-            () if together or spec.channels_last else (edge // taps for edge in entries), geometry.channels
+            () if together or window.channels_last else (edge // taps for edge in entries), geometry.channels
         )
         counts = geometry.windows
         # Along a later axis, the cuts of the first row stand for all.
@@ -60,7 +60,7 @@ def _division(geometry: Geometry, cols: Any, together: bool) -> Division:
 
 
 def _blocks(geometry: Geometry, division: Division, mirrored: bool) -> Iterator[graph.Block]:
-    spec, taps = geometry.spec, math.prod(geometry.kernel)
+    window, taps = geometry.window, math.prod(geometry.kernel)
     per_axis = [
         [halos.summing(axis, elements, mirrored) for elements in groups]
         for axis, groups in zip(geometry.axes, division.spatial, strict=True)
@@ -69,26 +69,26 @@ def _blocks(geometry: Geometry, division: Division, mirrored: bool) -> Iterator[
         sums = [each[number] for each, number in zip(per_axis, spatial, strict=True)]
         images, channels = picked(division.batch, batch), division.channels[channel]
         front, windows = [[kept] for kept in images], [each.windows for each in sums]
-        if spec.layout == "patches":
-            needs = spec.join([*front, *windows], [channels], [[range(count)] for count in spec.kernel])
+        if window.layout == "patches":
+            needs = window.join([*front, *windows], [channels], [[range(count)] for count in window.kernel])
         else:
             pair = (
                 [range(channels.start * taps, channels.stop * taps)],
                 columns.flat_ranges(geometry.windows, windows),
             )
-            needs = (*front, *(pair if spec.layout == "columns" else pair[::-1]))
-        yield graph.Block(spec.join(batch, channel, spatial), [needs], (lengths(images), channels, sums))
+            needs = (*front, *(pair if window.layout == "columns" else pair[::-1]))
+        yield graph.Block(window.join(batch, channel, spatial), [needs], (lengths(images), channels, sums))
 
 
 def _fold_block(
     template: Geometry, request: Folding, weights: Any, bias: Any, detail: Any, block: Any
 ) -> Any:
-    (batch, channels, sums), spec = detail, request.spec
+    (batch, channels, sums), window = detail, request.window
     axes = tuple(each.axis for each in sums)
-    geometry = with_axes(template, spec.join(batch, len(channels), [axis.size for axis in axes]), axes)
+    geometry = with_axes(template, window.join(batch, len(channels), [axis.size for axis in axes]), axes)
     if bias is not None and bias.ndim:
         bias = bias[channels.start : channels.stop]
     how = request.reduce, request.taper or weights, bias, request.saturate, request.dtype, None, False
     rest = request.algorithm, request.backend, request.fill or 0
     image = calls.fold(geometry, calls.argument(block, "cols"), *how, *rest).run()
-    return image[spec.join([slice(None)] * len(batch), slice(None), [each.kept for each in sums])]
+    return image[window.join([slice(None)] * len(batch), slice(None), [each.kept for each in sums])]

@@ -16,7 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from patchfold.arrays.numpy import check_unmasked
 from patchfold.core.dtypes import DType
-from patchfold.core.spec import Shape
+from patchfold.core.window import Shape
 
 # The ranges along each axis of a source; they arrive joined, in this order.
 Needs: TypeAlias = Sequence[Sequence[range]]

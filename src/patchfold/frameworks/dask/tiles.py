@@ -13,28 +13,28 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from patchfold import calls, frameworks
+from patchfold.composite.tiling import blending, images, results
+from patchfold.composite.tiling.grid import Grid
+from patchfold.composite.tiling.job import Job
+from patchfold.composite.tiling.pieces import Place
+from patchfold.composite.tiling.results import Result, Results
+from patchfold.composite.tiling.streaming import Applier
+from patchfold.composite.tiling.structure import AmbiguityError
+from patchfold.composite.tiling.weighting import Weights
 from patchfold.core import dtypes
 from patchfold.core.view import sliced
 from patchfold.frameworks.dask import graph, halos
 from patchfold.frameworks.dask.columns import Division, divided, picked
 from patchfold.frameworks.dask.graph import between, borders, lengths
-from patchfold.tiling import blending, images, results
-from patchfold.tiling.grid import Grid
-from patchfold.tiling.job import Job
-from patchfold.tiling.pieces import Place
-from patchfold.tiling.results import Result, Results
-from patchfold.tiling.streaming import Applier
-from patchfold.tiling.structure import AmbiguityError
-from patchfold.tiling.weighting import Weights
 
 
 def map_patches(job: Job, opened: list[images.Image]) -> Any:
     """The first Dask array among the images sets the chunks."""
     lead = next(at for at, image in enumerate(opened) if frameworks.is_lazy(image.given))
     x, cores = opened[lead].given, job.cores
-    batch, _, spatial = job.grids[lead].spec.split(x.chunks)
+    batch, _, spatial = job.grids[lead].window.split(x.chunks)
     sources = [
-        _lazy(image, grid.spec.join(batch, (grid.channels,), spatial))
+        _lazy(image, grid.window.join(batch, (grid.channels,), spatial))
         for image, grid in zip(opened, job.grids, strict=True)
     ]
     try:
@@ -95,12 +95,12 @@ def _applying(job: Job, division: Division) -> Iterator[graph.Block]:
     for batch, _, spatial in division.blocks():
         kept = picked(division.batch, batch)
         pairs = list(zip(cut.lines, picked(division.spatial, spatial), strict=True))
-        readings = [halos.reading(line.cells(tiles), line.size, cut.spec.pad_mode) for line, tiles in pairs]
+        readings = [halos.reading(line.cells(tiles), line.size, cut.window.pad_mode) for line, tiles in pairs]
         lines = tuple(
             line.part(each.elements, tiles) for (line, tiles), each in zip(pairs, readings, strict=True)
         )
         needs = [
-            grid.spec.join(
+            grid.window.join(
                 [[each] for each in kept], [range(grid.channels)], [each.needs for each in readings]
             )
             for grid in job.grids
@@ -113,7 +113,7 @@ def _apply(job: Job, described: Results, detail: Any, *blocks: Any) -> tuple[Any
     batch, lines, readings = detail
     grids = tuple(grid._replace(batch=batch, lines=lines) for grid in job.grids)
     ordered = (
-        halos.in_order(block, grid.spec.spatial_axes(block.ndim), readings)
+        halos.in_order(block, grid.window.spatial_axes(block.ndim), readings)
         for block, grid in zip(blocks, grids, strict=True)
     )
     apply, cut, done = Applier(job._replace(grids=grids), images.open_all(tuple(ordered))[1]), grids[0], 0
@@ -134,9 +134,9 @@ def _tiles(applied: graph.Tasks, position: int, result: Result, division: Divisi
     """One result's cores, as an array ``[*batch, *tiles, C, *kernel]``."""
     grid, groups = result.grid, list(map(lengths, (*division.batch, *division.spatial)))
     indices = (
-        (grid.spec.join(index, 0, [0] * grid.spec.rank), index) for index in np.ndindex(*map(len, groups))
+        (grid.window.join(index, 0, [0] * grid.window.rank), index) for index in np.ndindex(*map(len, groups))
     )
-    chunks = grid.spec.join(groups, (grid.channels,), [(size,) for size in grid.kernel])
+    chunks = grid.window.join(groups, (grid.channels,), [(size,) for size in grid.kernel])
     return graph.array(graph.entry(applied, position, indices), like, chunks, result.dtype)
 
 
@@ -151,7 +151,7 @@ def _blended(job: Job, result: Result, tiles: Any, batch: list[list[range]], edg
         tiles,
         functools.partial(_blend, result, job.weights),
         _blending(grid, Division(batch, [range(grid.channels)], elements)),
-        grid.spec.join(list(map(lengths, batch)), (grid.channels,), list(map(lengths, elements))),
+        grid.window.join(list(map(lengths, batch)), (grid.channels,), list(map(lengths, elements))),
         result.dtype,
     )
 
@@ -165,9 +165,9 @@ def _blending(grid: Grid, division: Division) -> Iterator[graph.Block]:
         lines = tuple(
             line.part(elements, tiles) for (line, elements), tiles in zip(pairs, touching, strict=True)
         )
-        needs = grid.spec.join([[each] for each in (*kept, *touching)], division.channels, whole)
+        needs = grid.window.join([[each] for each in (*kept, *touching)], division.channels, whole)
         yield graph.Block(
-            grid.spec.join(batch, 0, spatial), [needs], grid._replace(batch=lengths(kept), lines=lines)
+            grid.window.join(batch, 0, spatial), [needs], grid._replace(batch=lengths(kept), lines=lines)
         )
 
 

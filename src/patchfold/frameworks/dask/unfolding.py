@@ -24,10 +24,10 @@ def unfold(geometry: Geometry, request: Unfolding, x: Any) -> Any:
 
 
 def _division(geometry: Geometry, x: Any) -> Division:
-    spec, flat = geometry.spec, geometry.layout != "patches"
-    batch, channels, spatial = spec.split([borders(chunks) for chunks in x.chunks])
+    window, flat = geometry.window, geometry.layout != "patches"
+    batch, channels, spatial = window.split([borders(chunks) for chunks in x.chunks])
     # Channels that follow the taps interleave in a flat column.
-    whole = not spec.channels or (flat and spec.channels_last)
+    whole = not window.channels or (flat and window.channels_last)
     groups = between(() if whole else channels, geometry.channels)
     windows = [
         between((-(-(edge + axis.before) // axis.stride) for edge in marks[1:-1]), axis.windows)
@@ -37,7 +37,7 @@ def _division(geometry: Geometry, x: Any) -> Division:
     if flat:
         planes, usual = columns.largest([*batches, groups]), columns.largest(windows)
         windows = columns.flattenable(
-            geometry, windows, usual, planes * math.prod(spec.kernel) * x.dtype.itemsize
+            geometry, windows, usual, planes * math.prod(window.kernel) * x.dtype.itemsize
         )
     return Division(batches, groups, windows)
 
@@ -60,7 +60,7 @@ def _blocks(geometry: Geometry, division: Division) -> Iterator[graph.Block]:
             (each.elements.start - cells.start, cells.stop - each.elements.stop)
             for cells, each in zip(spans, readings, strict=True)
         )
-        needs = geometry.spec.join(
+        needs = geometry.window.join(
             [[kept] for kept in picked(division.batch, batch)],
             [division.channels[channel]],
             [each.needs for each in readings],
@@ -73,6 +73,6 @@ def _blocks(geometry: Geometry, division: Division) -> Iterator[graph.Block]:
 
 def _unfold_block(request: Unfolding, detail: Any, block: Any) -> Any:
     readings, padding, ones = detail
-    spec = request.spec._replace(padding=padding, pad_mode="constant", append_ones=ones)
-    image = halos.in_order(block, spec.spatial_axes(block.ndim), readings)
-    return calls.im2col(image, spec.kernel, spec[1:], request.pad_value, None, request.backend)
+    window = request.window._replace(padding=padding, pad_mode="constant", append_ones=ones)
+    image = halos.in_order(block, window.spatial_axes(block.ndim), readings)
+    return calls.im2col(image, window.kernel, window[1:], request.pad_value, None, request.backend)

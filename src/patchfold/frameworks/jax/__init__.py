@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from patchfold import calls
-from patchfold.convolution import forward, packing, program, transposed
+from patchfold.composite.convolution import forward, packing, program, transposed
 from patchfold.core.errors import DTypeError, GeometryError
-from patchfold.core.mismatch import fold_geometry
-from patchfold.core.spec import parse
+from patchfold.core.window import parse
 from patchfold.frameworks import layers, portable, products, requests
-from patchfold.frameworks.jax import devices as devices
+from patchfold.frameworks.jax import reach as reach
 from patchfold.frameworks.jax.primitives import JAX
+from patchfold.operators.columns.mismatch import fold_geometry
 
 
 def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: Any, backend: Any) -> Any:
@@ -22,8 +22,8 @@ def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: A
         raise DTypeError("pad_value is being traced, and must be a constant; pass a Python number")
     if _are_direct(x):
         return calls.im2col(x, kernel, spelled, pad_value, None, backend)
-    spec = parse(x.shape, kernel, *spelled)
-    return JAX.unfold(requests.unfolding(spec, JAX.dtype(x), pad_value, backend), x)
+    window = parse(x.shape, kernel, *spelled)
+    return JAX.unfold(requests.unfolding(window, JAX.dtype(x), pad_value, backend), x)
 
 
 def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: Any) -> Any:
@@ -31,10 +31,10 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: A
     _refuse(out)
     if requests.is_concrete(cols.shape):
         geometry = fold_geometry(cols.shape, shape, kernel, spelled)
-        shape, spec = geometry.shape, geometry.spec
+        shape, window = geometry.shape, geometry.window
     else:
-        shape, spec = tuple(shape), parse(tuple(shape), kernel, *spelled)
-    request = requests.folding(spec, shape, JAX.dtype(cols), None, how)
+        shape, window = tuple(shape), parse(tuple(shape), kernel, *spelled)
+    request = requests.folding(window, shape, JAX.dtype(cols), None, how)
     request = dataclasses.replace(request, dtype=jax.dtypes.canonicalize_dtype(request.dtype))
     if _are_direct(cols, weights, bias):
         return calls.col2im(

@@ -29,15 +29,15 @@ _ADAPTER = _BufferAdapter()
 
 
 def unfold(request: Unfolding, out: Any, x: Any) -> None:
-    spec = request.spec
-    calls.im2col(x, spec.kernel, spec[1:], request.pad_value, out, request.backend)
+    window = request.window
+    calls.im2col(x, window.kernel, window[1:], request.pad_value, out, request.backend)
 
 
 def fold(request: Folding, out: Any, cols: Any, weights: Any, bias: Any) -> None:
     how = request.reduce, request.taper or weights, bias, request.saturate, None, out, False
     # Tracing has checked what it could; an error from here would reach the caller as one of XLA's.
     rest = request.algorithm, request.backend, requests.fill_value(request)
-    calls.col2im(cols, request.shape, request.spec.kernel, request.spec[1:], *how, *rest)
+    calls.col2im(cols, request.shape, request.window.kernel, request.window[1:], *how, *rest)
 
 
 def staged(kernel: Callable[..., None], request: Any, result: Any, platform: str, *arrays: Any) -> Any:

@@ -9,10 +9,10 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
-from patchfold import backends
+from patchfold import devices
 from patchfold.core.errors import BackendError
 from patchfold.core.view import HOST, Device
-from patchfold.frameworks.jax import devices, kernels
+from patchfold.frameworks.jax import kernels, reach
 from patchfold.frameworks.requests import Folding
 
 
@@ -76,10 +76,10 @@ def _calls_kernel(module: Any, backend: str | None) -> bool:
         return False
     (platform,) = module.platforms
     if backend is None:
-        return devices.platform_has_backend(platform) and not _is_partitioned(module.axis_context)
+        return reach.platform_has_backend(platform) and not _is_partitioned(module.axis_context)
     if platform not in ("cpu", "cuda"):
         raise BackendError(f"backend={backend!r} cannot reach an array on {platform}; drop backend")
-    backends.choose(backend, HOST if platform == "cpu" else Device("cuda", 0))
+    devices.choose(backend, HOST if platform == "cpu" else Device("cuda", 0))
     return True
 
 

@@ -93,7 +93,9 @@ def _like(array: Any, batch: int, shape: Sequence[int], dtype: DType) -> Any:
 
 
 def _unfold_result(x: Any, *, request: Unfolding, given: Sequence[bool]) -> Any:
-    return _like(x, len(request.spec.split(x.shape)[0]), requests.cols_shape(request.spec, x.shape), x.dtype)
+    return _like(
+        x, len(request.window.split(x.shape)[0]), requests.cols_shape(request.window, x.shape), x.dtype
+    )
 
 
 def _fold_result(*arrays: Any, request: Folding, given: Sequence[bool]) -> Any:
@@ -101,7 +103,7 @@ def _fold_result(*arrays: Any, request: Folding, given: Sequence[bool]) -> Any:
     requests.check_cols(request, cols.shape)
     weights, bias = (None if each is None else (each.shape, each.dtype) for each in tables)
     requests.check_tables(request, weights, bias)
-    return _like(cols, len(request.spec.split(request.shape)[0]), request.shape, request.dtype)
+    return _like(cols, len(request.window.split(request.shape)[0]), request.shape, request.dtype)
 
 
 def _unfold_jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, request: Unfolding, given: Any) -> Any:
@@ -119,8 +121,8 @@ def _fold_jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, request: Foldin
     if not jnp.issubdtype(request.dtype, jnp.inexact) or (of_cols is None and of_bias is None):
         return image, _zero_like(image)
     if of_cols is None and of_bias is not None:
-        per_channel = of_bias.reshape(-1, *[1] * (0 if request.spec.channels_last else request.spec.rank))
-        per_channel = per_channel if request.spec.channels else of_bias.reshape(())
+        per_channel = of_bias.reshape(-1, *[1] * (0 if request.window.channels_last else request.window.rank))
+        per_channel = per_channel if request.window.channels else of_bias.reshape(())
         return image, jnp.broadcast_to(per_channel.astype(request.dtype), request.shape)
     return image, JAX.fold(derivatives.linear_part(request), of_cols, weights, of_bias)
 

@@ -7,17 +7,17 @@ from torch.compiler import is_dynamo_compiling
 
 from patchfold import calls
 from patchfold.arrays.torch import ADAPTER, check_no_gradient, needs_gradient
-from patchfold.convolution import forward, packing, program, transposed
-from patchfold.core import options
+from patchfold.composite.convolution import forward, packing, program, transposed
+from patchfold.core import parsing
 from patchfold.core.errors import BackendError, DTypeError
 from patchfold.core.geometry import resolve
-from patchfold.core.mismatch import fold_geometry
-from patchfold.core.spec import Shape, Spec, parse
 from patchfold.core.view import host_view
+from patchfold.core.window import Shape, WindowOptions, parse
 from patchfold.frameworks import layers, portable, requests
 from patchfold.frameworks.torch import convolution, eager, standard, windows
-from patchfold.frameworks.torch import devices as devices
+from patchfold.frameworks.torch import reach as reach
 from patchfold.frameworks.torch.windows import TORCH
+from patchfold.operators.columns.mismatch import fold_geometry
 
 windows.UNFOLD.standard, windows.FOLD.standard = standard.unfold, standard.fold
 convolution.CONV.standard, convolution.CONV_TRANSPOSE.standard = standard.conv, standard.conv_transpose
@@ -32,7 +32,7 @@ def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: A
     pad_value = _constant(pad_value)
     if _is_direct(backend, out, x):
         return calls.im2col(x, kernel, spelled, pad_value, out, backend)
-    request = requests.unfolding(_spec(tuple(x.shape), kernel, spelled), TORCH.dtype(x), pad_value, backend)
+    request = requests.unfolding(_window(tuple(x.shape), kernel, spelled), TORCH.dtype(x), pad_value, backend)
     if out is not None:
         _check_writable(out, x=x)
         windows.UNFOLD_INTO(out, x, *windows.UNFOLD.arguments(request))
@@ -51,8 +51,10 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: A
         return calls.col2im(cols, shape, kernel, spelled, *how)
     if out is not None:
         _check_writable(out, cols=cols, weights=weights, bias=bias)
-    shape, spec = _fold_spec(tuple(cols.shape), shape, kernel, spelled)
-    request = requests.folding(spec, shape, TORCH.dtype(cols), None if out is None else TORCH.dtype(out), how)
+    shape, window = _fold_spec(tuple(cols.shape), shape, kernel, spelled)
+    request = requests.folding(
+        window, shape, TORCH.dtype(cols), None if out is None else TORCH.dtype(out), how
+    )
     tensors = cols, None if request.taper else _tensor(weights, "weights"), _tensor(bias, "bias")
     if out is not None:
         windows.FOLD_INTO(out, bool(accumulate), *tensors, *windows.FOLD.arguments(request))
@@ -111,7 +113,7 @@ def _constant(pad_value: Any) -> Any:
 
 def _is_direct(backend: Any, out: Any, first: Any, *others: Any) -> bool:
     """Whether a call goes straight to a backend, past the operators."""
-    if backend is None and devices.is_out_of_reach(first):
+    if backend is None and reach.is_out_of_reach(first):
         return False
     # An operator cannot write to another library's array, and being profiled must not make a call fail.
     if eager.is_profiled() and (out is None or isinstance(out, torch.Tensor)):
@@ -121,28 +123,30 @@ def _is_direct(backend: Any, out: Any, first: Any, *others: Any) -> bool:
 
 def _are_plain(*arguments: Any) -> bool:
     for each in arguments:
-        if isinstance(each, torch.Tensor) and (needs_gradient(each) or not eager.is_unwatched(each)):
+        if isinstance(each, torch.Tensor) and (needs_gradient(each) or not eager.can_bypass_dispatcher(each)):
             return False
     return True
 
 
-def _spec(shape: Shape, kernel: Any, spelled: tuple[Any, ...]) -> Spec:
+def _window(shape: Shape, kernel: Any, spelled: tuple[Any, ...]) -> WindowOptions:
     """By way of the cached geometry, if the sizes are known."""
     return (
-        resolve(shape, kernel, *spelled).spec
+        resolve(shape, kernel, *spelled).window
         if requests.is_concrete(shape)
         else parse(shape, kernel, *spelled)
     )
 
 
-def _fold_spec(given: Shape, shape: Any, kernel: Any, spelled: tuple[Any, ...]) -> tuple[Shape, Spec]:
+def _fold_spec(
+    given: Shape, shape: Any, kernel: Any, spelled: tuple[Any, ...]
+) -> tuple[Shape, WindowOptions]:
     """A size is a `SymInt` under the compilers, and a tensor under `torch.jit.trace`."""
     symbols = (torch.SymInt, torch.Tensor) if torch.jit.is_tracing() else torch.SymInt
-    entries = shape if options.is_sequence(shape) else (shape,)
+    entries = shape if parsing.is_sequence(shape) else (shape,)
     if not any(isinstance(size, symbols) for size in (*given, *entries)):
         geometry = fold_geometry(given, shape, kernel, spelled)
-        return geometry.shape, geometry.spec
-    sizes = tuple(size if isinstance(size, symbols) else options.parse_shape(size)[0] for size in entries)
+        return geometry.shape, geometry.window
+    sizes = tuple(size if isinstance(size, symbols) else parsing.parse_shape(size)[0] for size in entries)
     return sizes, parse(sizes, kernel, *spelled)
 
 

@@ -14,8 +14,8 @@ import torch
 from torch.utils import _python_dispatch
 
 from patchfold import calls
-from patchfold.convolution import forward, program, transposed
-from patchfold.convolution.layer import default_workspace
+from patchfold.composite.convolution import forward, program, transposed
+from patchfold.composite.convolution.layer import default_workspace
 from patchfold.core.geometry import place, resolve, with_axes
 from patchfold.core.tiles import boxes, shrink
 from patchfold.frameworks import layers
@@ -77,7 +77,7 @@ class _Bilinear(Operator[Convolving]):
 
     def arguments(self, request: Convolving) -> tuple[Any, ...]:
         return (
-            *spec_arguments(request.spec),
+            *spec_arguments(request.window),
             request.groups,
             request.workspace,
             request.backend,
@@ -109,8 +109,15 @@ class _Conv(_Bilinear):
     name, tensors, roles = "conv", "Tensor x, Tensor weight, Tensor? bias", (2, 1)
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
-        spec = request.spec
-        spelled = spec.stride, spec.padding, spec.dilation, request.groups, spec.pad_mode, spec.channels_last
+        window = request.window
+        spelled = (
+            window.stride,
+            window.padding,
+            window.dilation,
+            request.groups,
+            window.pad_mode,
+            window.channels_last,
+        )
         return program.run(forward.convolve, *tensors, *spelled, request.workspace, request.backend)
 
     def fake(self, request: Convolving, tensors: Tensors) -> Any:
@@ -133,8 +140,15 @@ class _ConvTranspose(_Bilinear):
     name, tensors, roles = "conv_transpose", "Tensor x, Tensor weight, Tensor? bias", (0, 1)
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
-        spec = request.spec
-        spelled = spec.stride, spec.padding, request.sizes, spec.dilation, request.groups, spec.channels_last
+        window = request.window
+        spelled = (
+            window.stride,
+            window.padding,
+            request.sizes,
+            window.dilation,
+            request.groups,
+            window.channels_last,
+        )
         return program.run(transposed.deconvolve, *tensors, *spelled, request.workspace, request.backend)
 
     def fake(self, request: Convolving, tensors: Tensors) -> Any:
@@ -145,9 +159,9 @@ class _ConvTranspose(_Bilinear):
         self, request: Convolving, tensors: Tensors, needed: Sequence[bool], gradient: Any
     ) -> Tensors:
         x, weight, _ = tensors
-        spec, counts = layers.adjoint_spec(request, tuple(x.shape))
-        adjoint = _roomy(request, weight).replace(spec=spec, sizes=())
-        surplus = [0, 0] * spec.channels_last + [side for count in reversed(counts) for side in (0, count)]
+        window, counts = layers.adjoint_spec(request, tuple(x.shape))
+        adjoint = _roomy(request, weight).replace(window=window, sizes=())
+        surplus = [0, 0] * window.channels_last + [side for count in reversed(counts) for side in (0, count)]
         of_x = of_weight = None
         if needed[0]:
             of_x = _padded(CONV(adjoint, gradient, weight.conj(), None), [-side for side in surplus])
@@ -160,21 +174,21 @@ class _ConvImage(_Bilinear):
     name, tensors, roles = "conv_image", "Tensor y, Tensor weight", (0, 1)
 
     def compute(self, request: Convolving, tensors: Tensors) -> Any:
-        (y, weight), spec = tensors, request.spec
+        (y, weight), window = tensors, request.window
         shape = self._shape(request, y, weight)
         if 0 in shape:
             return y.new_empty(shape)
-        axes = place(spec, shape)
+        axes = place(window, shape)
         pairs = tuple((axis.before, axis.after) for axis in axes)
-        direct = spec.pad_mode == "constant"
+        direct = window.pad_mode == "constant"
         untouched = tuple(axis.after - axis.overhang for axis in axes)
-        inner = request.replace(spec=spec._replace(padding=pairs if direct else "valid"), sizes=untouched)
+        inner = request.replace(window=window._replace(padding=pairs if direct else "valid"), sizes=untouched)
         image = CONV_TRANSPOSE.compute(inner, (y, weight, None))
         if direct:
             return image
         # A padded image is an im2col with a kernel of 1, so a col2im returns its border to the source.
-        ones = (1,) * spec.rank
-        unpad = spec._replace(kernel=ones, stride=ones, padding=pairs, dilation=ones)
+        ones = (1,) * window.rank
+        unpad = window._replace(kernel=ones, stride=ones, padding=pairs, dilation=ones)
         cols = image.reshape(resolve(shape, *unpad).cols_shape)
         return FOLD.compute(Folding(unpad, shape, TORCH.dtype(y), request.backend), (cols, None, None))
 
@@ -191,8 +205,8 @@ class _ConvImage(_Bilinear):
         )
 
     def _shape(self, request: Convolving, y: Any, weight: Any) -> tuple[int, ...]:
-        return request.spec.join(
-            request.spec.split(y.shape)[0], weight.shape[1] * request.groups, request.sizes
+        return request.window.join(
+            request.window.split(y.shape)[0], weight.shape[1] * request.groups, request.sizes
         )
 
 
@@ -223,19 +237,19 @@ class _ConvWeight(_Bilinear):
         )
 
     def _shape(self, request: Convolving, x: Any, y: Any) -> tuple[int, ...]:
-        spec = request.spec
-        return spec.split(y.shape)[1], spec.split(x.shape)[1] // request.groups, *spec.kernel
+        window = request.window
+        return window.split(y.shape)[1], window.split(x.shape)[1] // request.groups, *window.kernel
 
 
 CONV, CONV_TRANSPOSE, CONV_IMAGE, CONV_WEIGHT = _Conv(), _ConvTranspose(), _ConvImage(), _ConvWeight()
 
 
 def _image(request: Convolving, y: Any, weight: Any, like: Any) -> Any:
-    return CONV_IMAGE(request.replace(sizes=request.spec.split(like.shape)[2]), y, weight)
+    return CONV_IMAGE(request.replace(sizes=request.window.split(like.shape)[2]), y, weight)
 
 
 def _per_filter(request: Convolving, gradient: Any) -> Any:
-    kept = gradient.ndim - 1 - (0 if request.spec.channels_last else request.spec.rank)
+    kept = gradient.ndim - 1 - (0 if request.window.channels_last else request.window.rank)
     return gradient.sum([dim for dim in range(gradient.ndim) if dim != kept])
 
 
@@ -247,19 +261,21 @@ def _roomy(request: Convolving, weight: Any) -> Convolving:
     """A workspace that held the least piece of the forward pass may not hold that of another direction."""
     if request.workspace is None:
         return request
-    spec = request.spec
-    reaching = math.prod(gap * (taps - 1) + 2 for taps, gap in zip(spec.kernel, spec.dilation, strict=True))
-    least = weight.itemsize * math.prod(spec.kernel) * max(int(weight.shape[1]), reaching)
+    window = request.window
+    reaching = math.prod(
+        gap * (taps - 1) + 2 for taps, gap in zip(window.kernel, window.dilation, strict=True)
+    )
+    least = weight.itemsize * math.prod(window.kernel) * max(int(weight.shape[1]), reaching)
     return request.replace(workspace=max(request.workspace, least))
 
 
 def _correlate(request: Convolving, x: Any, y: Any, total: Any) -> None:
     """Adds each image's y · columnsᵀ to ``total``, (groups, filters/groups, entries), a piece at a time."""
-    spec, groups = request.spec, request.groups
-    images = math.prod(spec.split(x.shape)[0])
-    x, y = (each.reshape(images, *each.shape[-spec.rank - 1 :]) for each in (x, y))
-    x, y = (each.movedim(-1, 1) if spec.channels_last else each for each in (x, y))
-    whole = resolve(tuple(x.shape), *spec._replace(layout="columns", channels_last=False))
+    window, groups = request.window, request.groups
+    images = math.prod(window.split(x.shape)[0])
+    x, y = (each.reshape(images, *each.shape[-window.rank - 1 :]) for each in (x, y))
+    x, y = (each.movedim(-1, 1) if window.channels_last else each for each in (x, y))
+    whole = resolve(tuple(x.shape), *window._replace(layout="columns", channels_last=False))
     x, y = x.unflatten(1, (groups, -1)), y.unflatten(1, (groups, -1))
     entries = total.shape[2]
     counts: dict[str | int, int] = {"batch": images, "group": groups, **dict(enumerate(whole.windows))}

@@ -15,14 +15,15 @@ from torch.overrides import has_torch_function_unary
 from patchfold import calls, frameworks, recipes
 from patchfold.arrays import torch as adapter
 from patchfold.arrays.torch import has_tangent
-from patchfold.core import coverage, dtypes
+from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
-from patchfold.core.geometry import RECIPES_KEPT, resolve
-from patchfold.core.mismatch import fold_geometry
+from patchfold.core.geometry import SHAPES_KEPT, resolve
 from patchfold.core.protocols import OffersShortcut, Shortcut
-from patchfold.core.spec import Shape
-from patchfold.core.view import HOST, MAX_ALIGNMENT, Device, Form, contiguous_strides
-from patchfold.frameworks.torch import devices
+from patchfold.core.view import HOST, MAX_ALIGNMENT, ArraySignature, Device, contiguous_strides
+from patchfold.core.window import Shape
+from patchfold.frameworks.torch import reach
+from patchfold.operators.columns import coverage
+from patchfold.operators.columns.mismatch import fold_geometry
 
 # These only save time: if a release of PyTorch lacks one, calls go through the registered operators.
 is_transformed: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
@@ -70,7 +71,7 @@ def address_if_unwatched(tensor: Any) -> int | None:
     return address
 
 
-def is_unwatched(tensor: Any) -> bool:
+def can_bypass_dispatcher(tensor: Any) -> bool:
     return address_if_unwatched(tensor) is not None and not tensor.is_meta
 
 
@@ -81,7 +82,7 @@ def by_shortcut(
     dtype: Any = None,
     marshalled: bytes = b"",
 ) -> Any:
-    """Runs what ``prepare(form, dtype, *options)`` gives. None if the long way is needed, as for errors."""
+    """Runs what ``prepare(signature, dtype, *options)`` gives. None if the long way is needed."""
     address = address_if_unwatched(source)
     if not address or has_tangent(source) or is_profiled():
         return None
@@ -166,10 +167,12 @@ def _prepare(key: tuple[Any, ...], options: tuple[Any, ...]) -> Prepared | None:
     if repr(loads(dumps(options))) != repr(options):
         return None
     prepared: Prepared | None = None
-    if devices.has_backend(device):
+    if reach.has_backend(device):
         ordinal = device.index if device.type == "cuda" else None
-        prepared = prepare(adapter.form_of(shape, strides, element, ordinal, misalignment), dtype, *options)
-    if len(_prepared) >= RECIPES_KEPT:
+        prepared = prepare(
+            adapter.signature_of(shape, strides, element, ordinal, misalignment), dtype, *options
+        )
+    if len(_prepared) >= SHAPES_KEPT:
         _prepared.clear()
     _prepared[key] = prepared
     return prepared
@@ -190,14 +193,19 @@ def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], how: tu
 
 
 def unfolding(
-    image: Form, _: None, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, turned: bool = False
+    image: ArraySignature,
+    _: None,
+    kernel: Any,
+    spelled: tuple[Any, ...],
+    pad_value: Any,
+    turned: bool = False,
 ) -> Prepared | None:
     geometry = resolve(image.shape, kernel, *spelled)
     cols = _fresh(image, geometry.cols_shape, recipes.unfold_type(image.dtype, None), turned)
     padding = calls.pad_bytes(geometry.pad_mode, pad_value, image.dtype)
-    spec = geometry.spec
+    window = geometry.window
     transpose = _transpose(
-        folding, geometry.shape, spec.kernel, spec[1:], "sum", False, "auto", None, _is_turned(image)
+        folding, geometry.shape, window.kernel, window[1:], "sum", False, "auto", None, _is_turned(image)
     )
     return cols and _shortened(
         recipes.unfold(geometry, image, cols, padding, None), True, image, cols, transpose
@@ -205,7 +213,7 @@ def unfolding(
 
 
 def folding(
-    cols: Form,
+    cols: ArraySignature,
     dtype: Any,
     shape: Any,
     kernel: Any,
@@ -227,7 +235,7 @@ def folding(
     arithmetic = recipes.with_fill(arithmetic, coverage.parse_fill(fill), result)
     recipe = recipes.fold(geometry, image, cols, arithmetic, None, None, algorithm, None)
     plain = reduce == "sum" and result == cols.dtype and not (arithmetic.saturate or geometry.append_ones)
-    transpose = _transpose(unfolding, geometry.spec.kernel, geometry.spec[1:], 0, _is_turned(cols))
+    transpose = _transpose(unfolding, geometry.window.kernel, geometry.window[1:], 0, _is_turned(cols))
     return _shortened(recipe, False, cols, image, transpose if plain else None)
 
 
@@ -237,22 +245,24 @@ def _turned_strides(shape: Shape, itemsize: int) -> Shape:
     return first, second, *middle
 
 
-def _is_turned(form: Form) -> bool:
+def _is_turned(signature: ArraySignature) -> bool:
     """Such a tensor's gradient is written in the same order, which spares the layer before it a copy."""
-    return len(form.shape) > 2 and form.strides == _turned_strides(form.shape, form.dtype.itemsize)
+    return len(signature.shape) > 2 and signature.strides == _turned_strides(
+        signature.shape, signature.dtype.itemsize
+    )
 
 
-def _fresh(source: Form, shape: Shape, dtype: DType, turned: bool) -> Form | None:
-    """The form of a result from PyTorch's own allocator, if that is the one to use."""
+def _fresh(source: ArraySignature, shape: Shape, dtype: DType, turned: bool) -> ArraySignature | None:
+    """The signature of a result from PyTorch's own allocator, if that is the one to use."""
     most = adapter.HUGE_PAGES_FROM if source.device == HOST else _MOST_DEVICE_BYTES
     if not 0 < math.prod(shape) * dtype.itemsize < most:
         return None
     strides = _turned_strides if turned else contiguous_strides
-    return Form(shape, strides(shape, dtype.itemsize), dtype, source.device)
+    return ArraySignature(shape, strides(shape, dtype.itemsize), dtype, source.device)
 
 
 def _shortened(
-    recipe: recipes.Recipe, unfolds: bool, source: Form, result: Form, transpose: Any
+    recipe: recipes.Recipe, unfolds: bool, source: ArraySignature, result: ArraySignature, transpose: Any
 ) -> Prepared | None:
     launch, *more = recipe.launches
     # Unlike `isinstance` with a protocol, `issubclass` remembers its answer.

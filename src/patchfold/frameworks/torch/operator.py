@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import torch
 
 from patchfold.arrays.torch import needs_gradient
-from patchfold.core.spec import Spec
+from patchfold.core.window import WindowOptions
 from patchfold.frameworks import versions
-from patchfold.frameworks.torch import devices, eager
+from patchfold.frameworks.torch import eager, reach
 
 
 class _Request(Protocol):
@@ -31,15 +31,17 @@ SPEC_SCHEMA = (
 SPEC_ARGUMENTS = SPEC_SCHEMA.count(",") + 1
 
 
-def spec_arguments(spec: Spec) -> tuple[Any, ...]:
-    name = spec.padding if isinstance(spec.padding, str) else None
-    sides = [] if name else [side for pair in spec.padding for side in pair]
-    return spec.kernel, spec.stride, sides, name, *spec[3:]
+def spec_arguments(window: WindowOptions) -> tuple[Any, ...]:
+    name = window.padding if isinstance(window.padding, str) else None
+    sides = [] if name else [side for pair in window.padding for side in pair]
+    return window.kernel, window.stride, sides, name, *window[3:]
 
 
-def spec_of(kernel: Any, stride: Any, sides: Any, name: str | None, dilation: Any, *rest: Any) -> Spec:
+def spec_of(
+    kernel: Any, stride: Any, sides: Any, name: str | None, dilation: Any, *rest: Any
+) -> WindowOptions:
     padding = name or tuple(zip(sides[::2], sides[1::2], strict=True))
-    return Spec(tuple(kernel), tuple(stride), padding, tuple(dilation), *rest)
+    return WindowOptions(tuple(kernel), tuple(stride), padding, tuple(dilation), *rest)
 
 
 class Operator(ABC, Generic[Request]):
@@ -100,7 +102,7 @@ class Operator(ABC, Generic[Request]):
 
     def lacks_backend(self, request: Request, tensors: Tensors) -> bool:
         """Whether the call is for `by_pytorch`. A backend that was named is never replaced."""
-        return request.backend is None and devices.is_out_of_reach(tensors[0]) and self.standard is not None
+        return request.backend is None and reach.is_out_of_reach(tensors[0]) and self.standard is not None
 
     def by_pytorch(self, request: Request, tensors: Tensors, **more: Any) -> Any:
         """`standard`, which PyTorch differentiates itself, after the checks that a backend's call gets."""
@@ -113,7 +115,7 @@ class Operator(ABC, Generic[Request]):
         if self.lacks_backend(request, tensors):
             return self.by_pytorch(request, tensors)
         given = [tensor for tensor in tensors if tensor is not None]
-        if all(map(eager.is_unwatched, given)):
+        if all(map(eager.can_bypass_dispatcher, given)):
             return (self._differentiable if any(map(needs_gradient, given)) else self.run)(request, tensors)
         # The tracer is how the older ONNX exporter works, and cannot record an operator with symbolic sizes.
         if self.standard is not None and (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()):
@@ -126,7 +128,7 @@ class Operator(ABC, Generic[Request]):
     def run(self, request: Request, tensors: Tensors) -> Any:
         """With gradients off."""
         if (
-            all(tensor is None or eager.is_unwatched(tensor) for tensor in tensors)
+            all(tensor is None or eager.can_bypass_dispatcher(tensor) for tensor in tensors)
             and not eager.is_profiled()
         ):
             return self.compute(request, tensors)
@@ -147,7 +149,7 @@ class Operator(ABC, Generic[Request]):
 
     def _autograd(self, keys: Any, *given: Any) -> Any:
         """`torch.library.register_autograd` has no forward mode, and would drop tangents in silence."""
-        if devices.is_out_of_reach(given[0]) and self.lacks_backend(*self.split(given)):
+        if reach.is_out_of_reach(given[0]) and self.lacks_backend(*self.split(given)):
             return self.by_pytorch(*self.split(given))
         self.announce()
         # The ONNX exporter traces a program that was exported earlier, with tensors of its own classes.

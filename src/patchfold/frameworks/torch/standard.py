@@ -52,44 +52,44 @@ def _combine(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, reduc
 
 
 def conv(request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
-    if request.spec.rank > _MOST_AXES:
+    if request.window.rank > _MOST_AXES:
         return products.conv(TORCH, request, x, weight, bias)
-    spec, ones = request.spec, (1,) * request.spec.rank
-    pairs = tuple((axis.before, axis.after) for axis in place(spec, x.shape))
-    batch, channels, _ = spec.split(x.shape)
+    window, ones = request.window, (1,) * request.window.rank
+    pairs = tuple((axis.before, axis.after) for axis in place(window, x.shape))
+    batch, channels, _ = window.split(x.shape)
     padding: Any = [before for before, _ in pairs]
-    if spec.pad_mode != "constant" or any(
+    if window.pad_mode != "constant" or any(
         type(after) is not int or before != after for before, after in pairs
     ):
         # An im2col with a kernel of 1 is the padded image.
-        pad = spec._replace(kernel=ones, stride=ones, padding=pairs, dilation=ones)
-        padded = spec.join(batch, channels, [axis.windows for axis in place(pad, x.shape)])
+        pad = window._replace(kernel=ones, stride=ones, padding=pairs, dilation=ones)
+        padded = window.join(batch, channels, [axis.windows for axis in place(pad, x.shape)])
         x, padding = unfold(Unfolding(pad), x).reshape(padded), 0
     image = _channels_first(request, x)
-    result = getattr(F, f"conv{spec.rank}d")(
-        image, weight, bias, spec.stride, padding, spec.dilation, request.groups
+    result = getattr(F, f"conv{window.rank}d")(
+        image, weight, bias, window.stride, padding, window.dilation, request.groups
     )
     return _like_x(request, result, batch)
 
 
 def conv_transpose(request: Convolving, x: Any, weight: Any, bias: Any) -> Any:
-    if request.spec.rank > _MOST_AXES:
+    if request.window.rank > _MOST_AXES:
         return products.conv_transpose(TORCH, request, x, weight, bias)
-    spec, axes = request.spec, layers.transposed_axes(request, tuple(x.shape))
-    function = getattr(F, f"conv_transpose{spec.rank}d")
+    window, axes = request.window, layers.transposed_axes(request, tuple(x.shape))
+    function = getattr(F, f"conv_transpose{window.rank}d")
     whole = function(
-        _channels_first(request, x), weight, None, spec.stride, 0, 0, request.groups, spec.dilation
+        _channels_first(request, x), weight, None, window.stride, 0, 0, request.groups, window.dilation
     )
     result = F.pad(whole, [side for axis in reversed(axes) for side in (-axis.before, -axis.after)])
-    result = result if bias is None else result + bias.reshape(-1, *[1] * spec.rank)
-    return _like_x(request, result, spec.split(x.shape)[0])
+    result = result if bias is None else result + bias.reshape(-1, *[1] * window.rank)
+    return _like_x(request, result, window.split(x.shape)[0])
 
 
 def _channels_first(request: Convolving, x: Any) -> Any:
-    image = x.reshape(-1, *x.shape[-request.spec.rank - 1 :])
-    return image.movedim(-1, 1) if request.spec.channels_last else image
+    image = x.reshape(-1, *x.shape[-request.window.rank - 1 :])
+    return image.movedim(-1, 1) if request.window.channels_last else image
 
 
 def _like_x(request: Convolving, result: Any, batch: Sequence[int]) -> Any:
-    result = result.movedim(1, -1) if request.spec.channels_last else result
+    result = result.movedim(1, -1) if request.window.channels_last else result
     return result.reshape((*batch, *result.shape[1:]))

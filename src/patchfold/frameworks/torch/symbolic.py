@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import patchfold
-from patchfold.core.spec import Spec
+from patchfold.core.window import WindowOptions
 
-_WINDOWS = Spec._fields[1:]
+_WINDOWS = WindowOptions._fields[1:]
 _FOLDING = (
     "reduce",
     "weights",

@@ -14,7 +14,7 @@ from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.frameworks import derivatives, requests
 from patchfold.frameworks.library import Library
 from patchfold.frameworks.requests import Folding, Unfolding
-from patchfold.frameworks.torch import devices, eager, linear
+from patchfold.frameworks.torch import eager, linear, reach
 from patchfold.frameworks.torch.operator import (
     LIBRARY,
     SPEC_ARGUMENTS,
@@ -33,18 +33,18 @@ class _Unfold(Operator[Unfolding]):
         value = request.pad_value
         if isinstance(value, int) and not -(2**63) <= value < 2**64:  # beyond a Scalar's ints
             value = float(value)
-        return *spec_arguments(request.spec), request.backend, value
+        return *spec_arguments(request.window), request.backend, value
 
     def request(self, arguments: Sequence[Any]) -> Unfolding:
         return Unfolding(spec_of(*arguments[:SPEC_ARGUMENTS]), *arguments[SPEC_ARGUMENTS:])
 
     def compute(self, request: Unfolding, tensors: Tensors, out: Any = None) -> Any:
-        call = tensors[0], request.spec.kernel, request.spec[1:], request.pad_value, out, request.backend
+        call = tensors[0], request.window.kernel, request.window[1:], request.pad_value, out, request.backend
         cols = eager.im2col(*call)
         return calls.im2col(*call) if cols is None else cols
 
     def fake(self, request: Unfolding, tensors: Tensors) -> Any:
-        return tensors[0].new_empty(requests.cols_shape(request.spec, tensors[0].shape))
+        return tensors[0].new_empty(requests.cols_shape(request.window, tensors[0].shape))
 
     def tangent(self, request: Unfolding, tensors: Tensors, tangents: Tensors) -> Any:
         return derivatives.unfold_tangent(TORCH, request, tangents[0], linear.append_zero)
@@ -64,16 +64,16 @@ class _Fold(Operator[Folding]):
 
     def arguments(self, request: Folding) -> tuple[Any, ...]:
         how = request.backend, request.reduce, request.taper, request.saturate, request.algorithm
-        return *spec_arguments(request.spec), request.shape, torch_type(request.dtype), *how, request.fill
+        return *spec_arguments(request.window), request.shape, torch_type(request.dtype), *how, request.fill
 
     def request(self, arguments: Sequence[Any]) -> Folding:
         shape, element, *how = arguments[SPEC_ARGUMENTS:]
         return Folding(spec_of(*arguments[:SPEC_ARGUMENTS]), tuple(shape), numpy_type(element), *how)
 
     def compute(self, request: Folding, tensors: Tensors, out: Any = None, accumulate: bool = False) -> Any:
-        (cols, weights, bias), spec = tensors, request.spec
+        (cols, weights, bias), window = tensors, request.window
         how = request.reduce, request.taper or weights, bias, request.saturate, request.dtype, out, accumulate
-        call = cols, request.shape, spec.kernel, spec[1:]
+        call = cols, request.shape, window.kernel, window[1:]
         whole = *how, request.algorithm, request.backend, request.fill
         image = eager.col2im(*call, whole)
         return calls.col2im(*call, *whole) if image is None else image
@@ -90,15 +90,16 @@ class _Fold(Operator[Folding]):
     def lacks_backend(self, request: Folding, tensors: Tensors) -> bool:
         """Whether windows reach every element depends on the sizes, so symbolic ones wait for the run."""
         return super().lacks_backend(request, tensors) and (
-            not requests.must_reach_all(request) or requests.is_concrete(request.spec.split(request.shape)[2])
+            not requests.must_reach_all(request)
+            or requests.is_concrete(request.window.split(request.shape)[2])
         )
 
     def by_pytorch(self, request: Folding, tensors: Tensors, **more: Any) -> Any:
         cols, weights, _ = tensors
-        if request.dtype.name in ("float64", "complex128") and not devices.has_doubles(cols.device):
+        if request.dtype.name in ("float64", "complex128") and not reach.has_doubles(cols.device):
             raise DTypeError(f"dtype={request.dtype} does not exist on {cols.device}; use 32-bit floats")
         if requests.must_reach_all(request):
-            known = weights is not None and weights.is_cpu and eager.is_unwatched(weights)
+            known = weights is not None and weights.is_cpu and eager.can_bypass_dispatcher(weights)
             requests.check_reached(request, calls.host_copy(weights.detach(), "weights") if known else None)
         return super().by_pytorch(request, tensors, **more)
 
@@ -181,7 +182,7 @@ class _Torch(Library):
             raise DTypeError(
                 "cols has type uint64, which PyTorch's own operators cannot add; pass cols.long()"
             )
-        narrow = accumulator == np.float64 and not devices.has_doubles(like.device)
+        narrow = accumulator == np.float64 and not reach.has_doubles(like.device)
         return np.dtype(np.float32) if narrow else accumulator
 
     def beside(self, table: Any, like: Any) -> Any:

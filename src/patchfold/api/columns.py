@@ -1,0 +1,106 @@
+"""The two operations."""
+
+from typing import Any
+
+from patchfold import frameworks
+from patchfold.core.parsing import Ints, Padding
+
+
+def im2col(
+    x: Any,
+    kernel: Ints,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    layout: str = "columns",
+    channels_last: bool = False,
+    channels: bool = True,
+    pad_mode: str = "constant",
+    pad_value: complex = 0,
+    flip: bool = False,
+    append_ones: bool = False,
+    out: Any = None,
+    backend: str | None = None,
+) -> Any:
+    """Copy every window of an image into a column, a row or a patch.
+
+    Along each axis, tap ``k`` of window ``o`` is element ``o*stride + k*dilation - before``.
+
+    Args:
+        x: The image, ``(*batch, C, *spatial)``: an array of any supported library, with any strides.
+        kernel: Taps per axis. An int suits images of 1, 2, 4 or 5 axes; a sequence gives the rank itself.
+        stride: The step between windows; an int, or one per axis.
+        padding: An int, one int or ``(before, after)`` pair per axis, "valid", "same" or "cover".
+        dilation: The step between taps; an int, or one per axis.
+        layout: "columns" is ``(*batch, C·K, L)``, "rows" is ``(*batch, L, C·K)`` and "patches" is
+            ``(*batch, *windows, C, *kernel)``, for K taps and L windows.
+        channels_last: The image is ``(*batch, *spatial, C)``, and C follows the taps in the result.
+        channels: False if there is no channel axis, so that every leading axis is batch.
+        pad_mode: "constant", "edge", "reflect", "symmetric" or "wrap", as in `numpy.pad`.
+        pad_value: What "constant" pads with.
+        flip: Reverse the taps on every axis.
+        append_ones: End each column or row with a 1, so that a matrix product adds a bias.
+        out: Write here instead of to a new array.
+        backend: A name from `backend_status`. By default, where ``x`` lives.
+
+    Returns:
+        ``out``, or a new contiguous array of the same kind and type as ``x``, on the same device.
+    """
+    spelled = stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
+    return frameworks.route(x).im2col(x, kernel, spelled, pad_value, out, backend)
+
+
+def col2im(
+    cols: Any,
+    shape: Ints,
+    kernel: Ints,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    layout: str = "columns",
+    channels_last: bool = False,
+    channels: bool = True,
+    pad_mode: str = "constant",
+    pad_value: complex = 0,
+    flip: bool = False,
+    append_ones: bool = False,
+    reduce: str = "sum",
+    weights: Any = None,
+    bias: Any = None,
+    fill: float | None = None,
+    saturate: bool = False,
+    dtype: Any = None,
+    out: Any = None,
+    accumulate: bool = False,
+    algorithm: str = "auto",
+    backend: str | None = None,
+) -> Any:
+    """Put windows back where they came from, combining those that overlap.
+
+    With ``reduce="sum"`` this is the exact adjoint of `im2col` under the same options, which `im2col`
+    describes. ``pad_value`` is ignored, so that one set of options serves both calls.
+
+    Args:
+        cols: The windows, shaped as `im2col` returns them.
+        shape: The whole shape of the result, batch and channels included.
+        reduce: "sum"; "mean", Σw·x / Σw; "wola", Σw·x / Σw²; "max" or "min".
+        weights: A real array of the kernel's shape, "hann" or "gaussian".
+        bias: One value per channel, added to every element.
+        fill: The value, before the bias, of elements that no window touches. Without it their sum is 0, and
+            any other reduction of them is an error.
+        saturate: Clamp to the result type's finite range instead of overflowing.
+        dtype: The result's type. By default that of ``out`` or ``cols``; integer sums are 64 bits wide.
+        out: Write here instead of to a new array.
+        accumulate: Add to what ``out`` holds.
+        algorithm: "auto" is the tuned path. "scatter", "gather" and "gcd" are the classic kernels, for
+            comparison: they do plain sums, with the same bits, and "scatter" needs the CPU.
+        backend: A name from `backend_status`. By default, where ``cols`` lives.
+
+    Returns:
+        ``out``, or a new contiguous array of the same kind as ``cols``, on the same device.
+    """
+    spelled = stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
+    how = reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend, fill
+    return frameworks.route(cols).col2im(cols, shape, kernel, spelled, *how)

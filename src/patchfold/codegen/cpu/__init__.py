@@ -1,0 +1,1 @@
+"""Building vector code for LLVM."""

@@ -1,0 +1,1 @@
+"""Building GPU kernels, and printing them in each C-like dialect."""

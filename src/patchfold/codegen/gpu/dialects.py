@@ -1,0 +1,187 @@
+"""How each language spells what the kernels need. Everything else is common to them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from patchfold.codegen.values import BOOL, F32, F64, I32, I64, U32, U64, Kind
+
+ENTRY = "patchfold_kernel"
+
+TYPE_NAMES = {BOOL: "bool", I32: "int", U32: "uint", I64: "int64", U64: "uint64", F32: "float", F64: "double"}
+# What is loaded or stored at once, by its size in bytes.
+UNIT_NAMES = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
+
+
+class Dialect(NamedTuple):
+    """Format strings; the kernel's name is `ENTRY`."""
+
+    name: str
+    prelude: str
+    kernel: str  # {entry}, {attributes}, {block}, {least_blocks}, {buffers}, {index}, {count} late, {body}
+    buffer: str  # {name}, {const}, {binding}
+    declaration: str  # inside the kernel, for each buffer
+    thread: str  # {index}
+    cast: str
+    bitcasts: Mapping[tuple[Kind, Kind], str]
+    vector: str
+    streaming_store: str  # {place}, {value}
+    functions: Mapping[str, str]
+    unroll: str
+    address_space: str = ""  # of a pointer into a buffer
+    shared_space: str = ""  # of a pointer into a block's shared memory
+    shared: str = ""  # declares {name}, of {count} of {unit} for a block
+    fetch: str = ""  # starts to copy 16 bytes from {memory} to {tile}, if that needs no registers
+    fetched: str = ""  # waits for this thread's copies
+    block_number: str = ""
+    lane: str = ""  # a thread's number within its block
+    barrier: str = ""
+    whole_block: str = ""  # before a kernel that needs exactly {block} threads together
+
+
+CUDA = Dialect(
+    name="CUDA",
+    prelude="""\
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long long int64;
+typedef unsigned long long uint64;
+static __device__ float half_to_float(uint bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((ushort)bits));
+  return value;
+}
+static __device__ uint float_to_half(float value) {
+  ushort bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#if __CUDA_ARCH__ >= 800
+static __device__ void fetch(uint4* tile, const uint4* memory) {
+  uint place = (uint)__cvta_generic_to_shared(tile);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(place), "l"(memory) : "memory");
+}
+static __device__ void fetched() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+#else
+static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
+static __device__ void fetched() {}
+#endif
+""",
+    kernel="""\
+struct Late {{ {index} at[{count}]; }};
+extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({buffers}const Late late) {{
+{body}
+}}
+""",
+    buffer="{const}char* __restrict__ {name}, ",
+    declaration="",
+    thread="({index})blockIdx.x * {block} + threadIdx.x",
+    cast="({type}){value}",
+    bitcasts={
+        (U32, F32): "__uint_as_float({})",
+        (F32, U32): "__float_as_uint({})",
+        (U64, F64): "__longlong_as_double((int64){})",
+        (F64, U64): "(uint64)__double_as_longlong({})",
+    },
+    vector="make_{unit}({words})",
+    streaming_store="__stcs(&{place}, {value});",
+    functions={"rint": "rint({})", "mul_hi": "__umulhi({}, {})"},
+    unroll="#pragma unroll {rounds}",
+    shared="__shared__ {unit} {name}[{count}];",
+    fetch="fetch(&{tile}, &{memory});",
+    fetched="fetched();",
+    block_number="blockIdx.x",
+    lane="threadIdx.x",
+    barrier="__syncthreads();",
+)
+
+OPENCL = Dialect(
+    name="OpenCL C",
+    prelude="""\
+#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+typedef long int64;
+typedef ulong uint64;
+float half_to_float(uint bits) {
+  ushort stored = (ushort)bits;
+  return vload_half(0, (const half*)&stored);
+}
+uint float_to_half(float value) {
+  ushort stored;
+  vstore_half_rte(value, 0, (half*)&stored);
+  return stored;
+}
+""",
+    kernel="""\
+typedef struct {{ {index} at[{count}]; }} Late;
+__kernel {attributes}void {entry}({buffers}const Late late) {{
+{body}
+}}
+""",
+    buffer="__global {const}char* restrict {name}, long {name}_origin, ",
+    declaration="{name} += {name}_origin;",
+    thread="({index})get_global_id(0)",
+    cast="({type}){value}",
+    bitcasts={
+        (U32, F32): "as_float({})",
+        (F32, U32): "as_uint({})",
+        (U64, F64): "as_double({})",
+        (F64, U64): "as_ulong({})",
+    },
+    vector="({unit})({words})",
+    streaming_store="{place} = {value};",
+    functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})"},
+    unroll="#pragma unroll {rounds}",
+    address_space="__global ",
+    shared_space="__local ",
+    shared="__local {unit} {name}[{count}];",
+    block_number="get_group_id(0)",
+    lane="get_local_id(0)",
+    barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",  # `accumulate` reads the result.
+    whole_block="__attribute__((reqd_work_group_size({block}, 1, 1))) ",
+)
+
+GLSL = Dialect(
+    name="GLSL ES",
+    prelude="""\
+#version 310 es
+#extension GL_EXT_gpu_shader5 : enable
+#ifndef GL_EXT_gpu_shader5
+#define precise
+#endif
+#define uint2 uvec2
+#define uint4 uvec4
+precision highp float;
+precision highp int;
+float half_to_float(uint bits) { return unpackHalf2x16(bits).x; }
+uint mul_hi(uint left, uint right) {
+  uint high, low;
+  umulExtended(left, right, high, low);
+  return high;
+}
+""",
+    kernel="""\
+layout(local_size_x = {block}) in;
+struct Late {{ {index} at[{count}]; }};
+uniform Late late;
+uniform int first_thread;
+{buffers}void main() {{
+{body}
+}}
+""",
+    buffer="""\
+layout(std430, binding = {binding}) restrict {readonly}buffer {name}_block {{ {unit} {name}[]; }};
+uniform int {name}_origin;
+#define {name}_word(at) {word}
+""",
+    declaration="",
+    thread="first_thread + int(gl_GlobalInvocationID.x)",
+    cast="{type}({value})",
+    bitcasts={(U32, F32): "uintBitsToFloat({})", (F32, U32): "floatBitsToUint({})"},
+    vector="{unit}({words})",
+    streaming_store="{place} = {value};",
+    functions={"rint": "roundEven({})", "mul_hi": "mul_hi({}, {})"},
+    unroll="",
+)

@@ -1,0 +1,67 @@
+"""Which numbers of a schedule are compiled in, and which arrive with each launch.
+
+A schedule is a tree of named tuples. Its planner wraps in `RuntimeArg` the numbers that should not cause a
+recompile, such as the image's size. `split` takes those out, leaving a template that keys the kernel, and
+`bind` gives the generator the same tree with kernel arguments in their place.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from patchfold.codegen.loops import Loop
+
+Tree = TypeVar("Tree")
+
+
+class RuntimeArg(int):
+    """A number that the kernel reads at run time."""
+
+    __slots__ = ()
+
+
+class _Slot(NamedTuple):
+    position: int
+    name: str
+
+
+def _mapped(tree: Any, leaf: type, replace: Callable[[Any, str], Any], name: str = "") -> Any:
+    """It runs for every new image size, so only tuples cost a call, and not the commonest."""
+    fields, children = getattr(tree, "_fields", None), list(tree)
+    for position, child in enumerate(children):
+        if isinstance(child, leaf):
+            children[position] = replace(child, fields[position] if fields else name)
+        elif isinstance(child, tuple) and type(child) is not Loop:
+            children[position] = _mapped(child, leaf, replace, fields[position] if fields else name)
+    return tuple.__new__(type(tree) if fields else tuple, children)
+
+
+def split(schedule: Tree) -> tuple[Tree, list[int]]:
+    """The template and its arguments."""
+    arguments: list[int] = []
+
+    def take(number: RuntimeArg, name: str) -> _Slot:
+        arguments.append(int(number))
+        return _Slot(len(arguments) - 1, name)
+
+    return _mapped(schedule, RuntimeArg, take), arguments
+
+
+def bind(template: Tree, argument: Callable[[int, str], Any]) -> Tree:
+    """The template with ``argument(position, field name)`` for each late number."""
+    bound: Tree = _mapped(template, _Slot, lambda slot, _: argument(*slot))
+    return bound
+
+
+def fixed(schedule: Tree) -> Tree:
+    """With every number compiled in."""
+    known: Tree = _mapped(schedule, RuntimeArg, lambda number, _: int(number))
+    return known
+
+
+def describe(schedule: Any) -> str:
+    """A schedule for people, one field a line."""
+    lines = [f"schedule: {type(schedule).__name__}"]
+    for name, value in schedule._asdict().items():
+        entries = value if type(value) is tuple and value else (value,)
+        lines += [f"  {name}: {entry}" for entry in entries]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What is built from operators: convolution, and tiled inference."""

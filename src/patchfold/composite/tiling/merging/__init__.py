@@ -1,0 +1,78 @@
+"""The kernel that merges tiles into an image, element by element, under one of the `rules`."""
+
+import functools
+from collections.abc import Callable
+
+from patchfold import devices
+from patchfold.composite.tiling.merging.rules import Element, Operand, Rule
+from patchfold.core import forking
+from patchfold.core.geometry import SHAPES_KEPT
+from patchfold.core.view import HOST, ArraySignature, Device, View
+from patchfold.core.window import Shape
+from patchfold.operators.columns.problem import Views
+
+# Fewer elements do not fill a CPU's vector.
+_LEAST_ROW = 8
+
+
+def merge(rule: Rule, target: View, source: View, *weights: View, overlapping: bool = False) -> None:
+    """All are real, and the weights broadcast to the target.
+
+    They are the tile's weight and `before`. For a separable rule they are instead two pairs of those, each
+    stacked along a first axis: the last axis's, and that of the row of tiles.
+
+    On the host, an ``overlapping`` target may repeat elements along its last two dimensions.
+    """
+    views = Views(target, source, *weights)
+    _prepared(rule, overlapping, *(view.signature for view in views if view))(views)
+
+
+@functools.lru_cache(SHAPES_KEPT)
+def _prepared(rule: Rule, overlapping: bool, *signatures: ArraySignature) -> Callable[[Views], None]:
+    shape, device = signatures[0].shape, signatures[0].device
+    if 0 in shape:
+        return lambda _: None
+    order = _order(signatures[0], overlapping, device == HOST)
+    operands = tuple(
+        each._replace(strides=tuple(each.strides[dim] for dim in order))
+        for each in _operands(rule, signatures)
+    )
+    with forking.LOCK:
+        return _on(device, Element(rule, operands), tuple(shape[dim] for dim in order), 1 + overlapping)
+
+
+def _on(device: Device, element: Element[int], shape: Shape, serial: int) -> Callable[[Views], None]:
+    devices.choose(None, device)  # which raises if it is unavailable
+    if device == HOST:
+        from patchfold.composite.tiling.merging import cpu
+
+        return cpu.prepare(element, shape, serial)
+    from patchfold.composite.tiling.merging import gpu
+    from patchfold.devices.gpu import cuda
+
+    return gpu.prepare(cuda.runtime_of(device), element, shape)
+
+
+def _operands(rule: Rule, signatures: tuple[ArraySignature, ...]) -> list[Operand[int]]:
+    pairs = [("weight", "before"), ("row_weight", "row_before")]
+    names = [("target",), ("source",), *(pairs if rule.separable else [("weight",), ("before",)])]
+    operands = []
+    for pointer, (stacked, (shape, strides, dtype, *_)) in enumerate(zip(names, signatures, strict=False)):
+        own = [0 if count == 1 else stride for count, stride in zip(shape, strides, strict=True)]
+        own = own[len(stacked) - 1 :]
+        broadcast = (*[0] * (len(signatures[0].shape) - len(own)), *own)
+        operands += [
+            Operand(name, pointer, at * strides[0], dtype, broadcast) for at, name in enumerate(stacked)
+        ]
+    return operands
+
+
+def _order(target: ArraySignature, overlapping: bool, on_host: bool) -> list[int]:
+    """The dimensions, outermost first, as the target lies in memory."""
+    shape, strides = target.shape, target.strides
+    dims = list(range(len(shape)))
+    free = dims[:-2] if overlapping else dims
+    order = sorted(free, key=lambda dim: (shape[dim] > 1, -abs(strides[dim])))
+    if on_host and not overlapping and shape[order[-1]] < _LEAST_ROW <= shape[order[-2]]:
+        order[-2:] = order[-1], order[-2]
+    return order + dims[len(free) :]

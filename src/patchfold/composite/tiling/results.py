@@ -1,0 +1,202 @@
+"""What the function returns: one result or several, their grids, and the cores of their tiles."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from patchfold import calls
+from patchfold.composite.tiling import detour, pieces, placing, scaling
+from patchfold.composite.tiling.grid import Grid
+from patchfold.composite.tiling.job import Job
+from patchfold.composite.tiling.pieces import Place
+from patchfold.composite.tiling.structure import Structure, only_fit
+from patchfold.core import dtypes
+from patchfold.core.dtypes import DType
+from patchfold.core.errors import BackendError, DTypeError, GeometryError
+from patchfold.core.view import HOST, View, sliced
+from patchfold.core.window import Shape
+
+_NAME = "the result of fn"
+
+
+class Returned(NamedTuple):
+    """From one call."""
+
+    structure: Structure
+    arrays: list[calls.Argument]
+    given: Shape  # the shape of the stack of tiles, for messages
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [array.view.shape for array in self.arrays]
+
+
+class Result(NamedTuple):
+    grid: Grid  # of the cores, scaled
+    dtype: DType
+    tile: Shape  # the shape of one as it is returned
+    kept: tuple[range, ...]  # its core
+    reduce: str
+    fill: float | None
+
+
+class Results(NamedTuple):
+    """What the first batch has told. A list is either the structure itself, or the tiles of one result."""
+
+    structure: Structure
+    each: tuple[Result, ...]
+
+    def cores(self, returned: Returned, place: Place) -> list[calls.Argument]:
+        """For each result, its stack without the halo."""
+        if self.structure.kind is None and returned.structure.kind is list:
+            arrays = [_stacked(returned, place)]
+        elif self.structure.matches(returned.structure):
+            arrays = self.structure.leaves(returned.structure.build(returned.arrays))
+        else:
+            raise GeometryError(
+                f"fn returned {returned.structure} after {self.structure}; it must keep to one"
+            )
+        return [_core(result, array, returned.given) for result, array in zip(self.each, arrays, strict=True)]
+
+
+def read(value: Any, given: Shape, place: Place) -> Returned:
+    """Tiles from a GPU are fetched for an image on the host."""
+    structure = Structure.of(value)
+    if not structure.keys:
+        raise DTypeError(f"fn returned an empty {type(value).__name__}; it must return tiles")
+    named = zip(structure.leaves(value), structure.names(_NAME), strict=True)
+    return Returned(structure, [_fetched(leaf, name, place) for leaf, name in named], given)
+
+
+def _fetched(leaf: Any, name: str, place: Place) -> calls.Argument:
+    if leaf is None or isinstance(leaf, tuple | dict):
+        what = "None" if leaf is None else f"a {type(leaf).__name__}"
+        raise DTypeError(f"{name} is {what}; return one array of tiles, or a flat tuple or dict of them")
+    if detour.needs_gradient(leaf):
+        raise BackendError(
+            f"{name} needs a gradient, and map_patches gives none; run the model under torch.no_grad(), "
+            "inside fn if Dask's threads call it"
+        )
+    array = calls.argument(detour.reachable(leaf), name)
+    signature = array.view.signature
+    dtypes.check_arithmetic(signature.dtype, name)
+    if signature.device == place.device:
+        return array
+    if place.device != HOST:
+        raise GeometryError(
+            f"fn returned tiles on {signature.device} for an image on {place.device}; keep them there"
+        )
+    return calls.argument(array.adapter.to_host(array.view), name)
+
+
+def describe(job: Job, returned: Returned) -> Results:
+    types = [dtypes.native(array.view.dtype) for array in returned.arrays]
+
+    def as_results() -> Results:
+        return _described(job, returned.structure, returned.shapes, types, returned.given)
+
+    def as_tiles() -> Results:
+        return _described(
+            job, Structure(), [_stack_shape(returned)], [np.result_type(*types)], returned.given
+        )
+
+    if returned.structure.kind is not list:
+        return as_results()
+    return only_fit(
+        [as_tiles, as_results] if len(types) == returned.given[0] else [as_results],
+        f"fn was given {len(types)} tile(s) and returned a list of as many arrays, which could be those "
+        "tiles or several results; stack tiles into one array, or return results as a tuple",
+    )
+
+
+def _described(
+    job: Job, structure: Structure, shapes: list[Shape], types: list[DType], given: Shape
+) -> Results:
+    reductions = structure.spread(job.reduce, "reduce", "auto", _NAME)
+    fills = structure.spread(job.fill, "fill", None, _NAME)
+
+    def scaled_by(scales: list[scaling.Scale]) -> Results:
+        rows = zip(structure.names(""), shapes, types, scales, reductions, fills, strict=True)
+        return Results(structure, tuple(_result(job, given, *row) for row in rows))
+
+    return only_fit(
+        [
+            functools.partial(scaled_by, each)
+            for each in scaling.readings(job.scale, structure, len(job.halo))
+        ],
+        "scale could be one entry per axis or one per result; give each result a tuple of its own",
+    )
+
+
+def _result(
+    job: Job,
+    given: Shape,
+    key: str,
+    shape: Shape,
+    dtype: DType,
+    scale: scaling.Scale,
+    reduce: str,
+    fill: float | None,
+) -> Result:
+    rank = len(job.halo)
+    channels = len(shape) == 2 + rank
+    window = job.cores.window._replace(channels=channels, channels_last=channels and job.channels_last)
+    try:
+        if len(shape) not in (1 + rank, 2 + rank) or shape[0] != given[0]:
+            raise GeometryError(f"it must return {given[0]} tile(s) of {rank} spatial axes")
+        _, count, size = window.split(shape)
+        lines, kept = scaling.crop(job.cores.lines, job.halo, size, scale)
+    except GeometryError as error:
+        raise _wrong_shape(given, shape, _misplaced_channels(job, shape) or str(error), key) from None
+    if fill is None:
+        placing.check_reached(lines, job.weights)
+    if reduce == "auto":
+        reduce = "nearest" if dtypes.is_integer(dtype) else "mean"
+    if reduce in ("max", "min") and dtype.kind == "c":
+        raise DTypeError(f"reduce={reduce!r} needs an order, and {dtype} has none; return real tiles")
+    return Result(Grid(window, job.cores.batch, count, lines), dtype, shape[1:], kept, reduce, fill)
+
+
+def _misplaced_channels(job: Job, shape: Shape) -> str | None:
+    """The cause, if the result would be whole tiles or cores with its channels on the other side."""
+    own, other = (shape[1:-1], shape[2:]) if job.channels_last else (shape[2:], shape[1:-1])
+    fitting = job.cores.kernel, job.grids[0].kernel
+    if other not in fitting or own in fitting:
+        return None
+    if job.channels_last:
+        return "its channels come first, but the image's are last; move them last in fn"
+    return "its channels come last; move them to axis 1 in fn, or for a grey image pass channels_last=True"
+
+
+def _stack_shape(returned: Returned) -> Shape:
+    if len(set(returned.shapes)) > 1:
+        raise GeometryError(
+            f"fn returned a list of tiles of shapes {sorted(set(returned.shapes))}; they must be equal"
+        )
+    return (len(returned.arrays), *returned.shapes[0])
+
+
+def _stacked(returned: Returned, place: Place) -> calls.Argument:
+    stack = place.empty(
+        _stack_shape(returned), np.result_type(*(each.view.dtype for each in returned.arrays))
+    )
+    for slot, tile in enumerate(returned.arrays):
+        place.copy(tile.view, pieces.one_image(stack, (slot,)))
+    return calls.argument(stack.owner, _NAME)
+
+
+def _core(result: Result, array: calls.Argument, given: Shape) -> calls.Argument:
+    signature, expected = array.view.signature, (given[0], *result.tile)
+    if signature.shape != expected:
+        raise _wrong_shape(given, signature.shape, f"going by its first batch, it must return {expected}")
+    if dtypes.native(signature.dtype) != result.dtype:
+        raise DTypeError(f"fn returned {signature.dtype} after {result.dtype}; it must keep to one type")
+    view: View = sliced(array.view, result.grid.window.spatial_axes(len(expected)).start, *result.kept)
+    return array._replace(view=view)
+
+
+def _wrong_shape(given: Shape, returned: Shape, rule: str, key: str = "") -> GeometryError:
+    return GeometryError(
+        f"fn was given tiles of shape {given} and returned shape {returned}{key and f' as {key}'}; {rule}"
+    )

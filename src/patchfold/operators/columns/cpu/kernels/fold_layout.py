@@ -1,0 +1,152 @@
+"""The schedule of a tiled col2im, and where one tile lies in the image and in scratch."""
+
+from typing import NamedTuple
+
+from patchfold.codegen.axes import Window
+from patchfold.codegen.cpu.frame import Piece, Tiling
+from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.values import Builder, Index, Value
+from patchfold.operators.columns.folding import FoldTypes
+
+
+class TiledPlane(NamedTuple):
+    tiling: Tiling
+    image: Index
+    cols: Index
+    bias: Index
+    pitch: Index  # in scratch
+
+
+class TiledAxis(NamedTuple):
+    shape: Window
+    tiling: Tiling
+    image: Index
+    tap: Index
+    window: Index
+    weight: Index
+    pitch: Index
+    # Scratch cells before the tile's first. With a halo, windows are added whole; without, they are clipped.
+    halo: "Index | None"
+
+
+class Scratch(NamedTuple):
+    """Offsets and sizes in a thread's scratch."""
+
+    totals: Index
+    tile_bytes: Index
+    divisors: Index  # for one plane, laid out as its totals
+    plane_bytes: Index
+    phase_pitch: Index
+    rows: Index  # a row of totals and one of divisors, in the image's order
+    row_bytes: Index
+    masks: Index
+    staged: Index
+
+
+class Fusion(NamedTuple):
+    """The byte range around the columns' element 0 that may be read."""
+
+    lowest: Index
+    end: Index
+
+
+class Carry(NamedTuple):
+    """Tiles follow each other along an axis, and each hands the next the rows that its last windows reach."""
+
+    dim: int
+    rows: int  # as many as a window reaches past its first
+
+
+class Pace(NamedTuple):
+    """Reading ahead: round ``i`` of ``loop`` counts as having come ``lead + i*step`` bytes."""
+
+    loop: Loop
+    step: Index
+    lead: Index = 0
+
+
+class Reading(NamedTuple):
+    """How the columns are fetched ahead: in one of three ways, or not at all."""
+
+    pace: Pace | None = None
+    distance: "Index | None" = None  # from each load
+    next_tile: bool = False  # the same place in it
+    cached: bool = False  # they may well be in a cache already
+
+
+class Staging(NamedTuple):
+    """A row of windows is transposed in scratch before it is added."""
+
+    outside: int  # how many of the loops go around that
+    steps: tuple[tuple[Loop, Index], ...]  # the loops within a patch, and their strides in entries
+    group: "Index | None"  # if the first of those is a plane, how many of it are staged at once
+    entries: Index  # of a whole patch
+    block: Block
+    pitch: Index  # in scratch, between two entries of a patch
+
+
+class Relay(NamedTuple):
+    """A row of totals is transposed into the image's order."""
+
+    across: Loop | None  # the plane that changes places with the row; None if only phases are merged
+    block: Block
+    pitch: Index  # in the row buffer: of the plane if it comes out outermost, and else of the row
+    finished: bool  # the totals are finished first, so that only the image's own bits are transposed
+    joined: int | None  # if the phases and a short plane are transposed as one, the plane's size
+
+
+class FoldLayout(NamedTuple):
+    types: FoldTypes
+    planes: tuple[TiledPlane, ...]
+    axes: tuple[TiledAxis, ...]
+    tile_order: tuple[Loop, ...]
+    loops: tuple[Loop, ...]
+    run: int  # how many of the last loops make one run, or are fused
+    run_lanes: int  # how many elements of it to add at once
+    row_axis: int
+    depth: Loop | None
+    phases: int
+    skew: int  # if taps are fused, the cell that a tile starts on, modulo the phases
+    carry: Carry | None
+    fused: Fusion | None  # taps along a row are summed in registers
+    transposes: bool  # patches are added across the depth
+    staging: Staging | None
+    alone: bool  # no element has more than one entry
+    relay: Relay | None
+    finishes_along: Loop | None  # a plane along which the image is denser than along a row
+    dense_rows: bool  # a row's elements and that plane are one run in the image
+    streaming: bool
+    next_row: "Index | None"  # if not, and rows are scattered: how far on to prefetch the image
+    reading: Reading
+    scratch: Scratch
+
+    def tiling(self, loop: Loop) -> Tiling:
+        return (self.planes if loop.role == "plane" else self.axes)[loop.dim].tiling
+
+
+class Cells(NamedTuple):
+    """Along one axis, the padded cells that a tile owns, and the one at the start of scratch."""
+
+    first: Index
+    stop: Index
+    origin: Index
+
+
+class Tile(NamedTuple):
+    planes: list[Piece]
+    elements: list[Piece]
+    cells: list[Cells]
+    # Whether the totals already hold all the windows that start before the tile. Unless it is None, the
+    # tile's last windows are added whole, for the next tile's sake.
+    continues: Value | None = None
+
+    @staticmethod
+    def of(b: Builder, layout: FoldLayout, pieces: dict[Loop, Piece]) -> "Tile":
+        elements = [pieces[Loop("element", dim)] for dim in range(len(layout.axes))]
+        cells = []
+        for axis, piece in zip(layout.axes, elements, strict=True):
+            first = piece.start + axis.shape.before
+            origin = first if axis.halo is None else first - axis.halo
+            cells.append(Cells(first, first + piece.size, origin))
+        return Tile([pieces[Loop("plane", dim)] for dim in range(len(layout.planes))], elements, cells)

@@ -1,0 +1,235 @@
+"""Adding the columns onto a tile, one contiguous run at a time.
+
+    columns   | window 0  | window 1  | window 2  |
+    totals    +-----------+
+                    +-----------+
+                          +-----------+
+
+Of an axis's two loops the outer one fixes the order: windows run upward, or taps downward.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from patchfold.codegen.cpu import memory
+from patchfold.codegen.cpu.builder import VectorBuilder
+from patchfold.codegen.cpu.frame import Piece
+from patchfold.codegen.cpu.readahead import PIECE_BYTES, NextTile, ReadAhead
+from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.values import Condition, Index, Value, ceil_power_of_two
+from patchfold.operators.columns.cpu.frame import ColumnsFrame
+from patchfold.operators.columns.cpu.kernels.fold_layout import FoldLayout, Tile
+from patchfold.operators.columns.folding import Folder
+
+# Rounds of a short inner loop that are written out together.
+_GROUP = 4
+
+
+class Cursor(NamedTuple):
+    """The addresses that the enclosing loops have reached."""
+
+    cols: Index
+    totals: Index
+    weight: Index
+    cells: dict[int, Index]  # for the axes with only one of their loops open
+
+
+class RunAdder:
+    def __init__(self, b: VectorBuilder, frame: ColumnsFrame, layout: FoldLayout, folder: Folder) -> None:
+        self.b, self.frame, self.layout, self.folder = b, frame, layout, folder
+        self.itemsize = folder.kind.bits // 8
+        self.lanes = b.lanes_of(self.itemsize)
+        pace, distance, _, cached = layout.reading
+        self.ahead, self.following = None if pace is None else ReadAhead(b), NextTile(b, distance, cached)
+        self._paced_outside = pace is not None and pace.loop in layout.loops[: -layout.run]
+
+    def begin(self, tile: Tile) -> None:
+        """Prepare for a tile."""
+
+    def add(self, tile: Tile, totals: Index, shares: bool) -> None:
+        """Add every entry that lands on the tile; with ``shares``, its share of one plane's divisors."""
+        layout = self.layout
+        if shares:  # They outlast this tile, which may be short of planes.
+            tile = tile._replace(planes=[Piece(0, plane.tiling.most) for plane in layout.planes])
+        self.add_inside(0, tile, Cursor(self.frame.cols, totals, self.frame.weights, {}), shares)
+
+    def add_inside(self, outside: int, tile: Tile, cursor: Cursor, shares: bool = False) -> None:
+        """The same within so many loops, which the caller has opened."""
+        loops = self.layout.loops[outside : -self.layout.run]
+        for inner in self._loops([x for x in loops if not (shares and x.role == "plane")], tile, cursor):
+            self._add_innermost(tile, inner, shares)
+
+    def _loops(self, loops: list[Loop], tile: Tile, cursor: Cursor) -> Iterator[Cursor]:
+        if not loops:
+            yield cursor
+            return
+        loop, *rest = loops
+        start, stop = self._range(loop, tile, cursor)
+        descends = loop.role == "tap" and loop.dim not in cursor.cells
+        around_run = not rest and loop.role == "plane"
+        for rounds in (
+            self._in_groups(stop) if around_run and isinstance(stop, int) else self.b.loop(start, stop)
+        ):
+            index = start + stop - 1 - rounds if descends else rounds
+            inside = self._advanced(cursor, loop, index, tile)
+            pace = self.layout.reading.pace
+            if self.ahead is not None and pace is not None and loop == pace.loop:
+                rounds = tile.planes[loop.dim].start + index if loop.role == "plane" else index
+                self.ahead.reach(cursor.cols + pace.lead + rounds * pace.step)
+            with self.b.when(self._reaches(loop, tile, inside) if descends else True):
+                yield from self._loops(rest, tile, inside)
+
+    def _reaches(self, tap: Loop, tile: Tile, cursor: Cursor) -> Condition:
+        """Whether any window of a tap lands on the tile; few do if it is shorter than the stride."""
+        if self.layout.axes[tap.dim].shape.stride == 1:
+            return True
+        start, stop = self._range(Loop("window", tap.dim), tile, cursor)
+        return start < stop
+
+    def _in_groups(self, count: int) -> Iterator[Index]:
+        """Loop over a known count, written out a few rounds at a time."""
+        whole = count - count % _GROUP
+        for first in self.b.loop(0, whole, _GROUP):
+            yield from (first + at for at in range(_GROUP))
+        yield from range(whole, count)
+
+    def _range(self, loop: Loop, tile: Tile, cursor: Cursor) -> tuple[Index, Index]:
+        """The rounds of a loop that can land on the tile."""
+        b = self.b
+        if loop.role == "plane":
+            return 0, tile.planes[loop.dim].size
+        axis, cells = self.layout.axes[loop.dim], tile.cells[loop.dim]
+        shape = axis.shape
+        count, step = (shape.kernel, shape.dilation) if loop.role == "tap" else (shape.windows, shape.stride)
+        if axis.halo is not None and (loop.role == "tap" or axis.tiling.tile is None):
+            return 0, count
+        if loop.dim in cursor.cells and axis.halo is None:
+            nearest = farthest = cursor.cells[loop.dim]
+        else:
+            nearest, farthest = 0, shape.reach - 1 - (count - 1) * step
+        stop = b.minimum(b.ceil_div(cells.stop - nearest, step), count)
+        carry = self.layout.carry
+        if tile.continues is not None and carry is not None and carry.dim == loop.dim:
+            if loop.role == "tap":
+                stop = count
+            else:
+                farthest = b.select(tile.continues, 0, farthest)
+        return b.ceil_div(cells.first - farthest, step), stop
+
+    def _advanced(self, cursor: Cursor, loop: Loop, index: Index, tile: Tile) -> Cursor:
+        layout = self.layout
+        cols, totals, weight, cells = cursor
+        if loop.role == "plane":
+            plane = layout.planes[loop.dim]
+            cols = cols + (tile.planes[loop.dim].start + index) * plane.cols
+            return Cursor(cols, totals + index * plane.pitch, weight, cells)
+        axis = layout.axes[loop.dim]
+        if loop.role == "tap":
+            cols, weight, cell = (
+                cols + index * axis.tap,
+                weight + index * axis.weight,
+                index * axis.shape.dilation,
+            )
+        else:
+            cols, cell = cols + index * axis.window, index * axis.shape.stride
+        if loop.dim not in cells:
+            return Cursor(cols, totals, weight, {**cells, loop.dim: cell})
+        cell = cell + cells[loop.dim] - tile.cells[loop.dim].origin
+        if loop.dim == layout.row_axis and layout.phases > 1:
+            totals, cell = totals + cell % layout.phases * layout.scratch.phase_pitch, cell // layout.phases
+        return Cursor(cols, totals + cell * axis.pitch, weight, cells)
+
+    def _add_innermost(self, tile: Tile, cursor: Cursor, shares: bool) -> None:
+        layout = self.layout
+        count: Index = 1
+        for loop in layout.loops[-layout.run :]:
+            start, stop = self._range(loop, tile, cursor)
+            cursor, count = self._advanced(cursor, loop, start, tile), count * (stop - start)
+        cols_step, totals_step, weight_step = self._steps()
+        if self.ahead is None or shares or not isinstance(cols_step, int) or self._paced_outside:
+            self._add_run(count, cursor, shares)
+            return
+        for start, length in memory.pieces(self.b, count, PIECE_BYTES // layout.types.cols.itemsize):
+            piece = Cursor(
+                cursor.cols + start * cols_step,
+                cursor.totals + start * totals_step,
+                cursor.weight + start * weight_step,
+                {},
+            )
+            self.ahead.reach(piece.cols)
+            self._add_run(length, piece, shares)
+
+    def _steps(self) -> tuple[Index, Index, Index]:
+        """Along a run: the step in the columns, in the totals and in the weights."""
+        layout, loop = self.layout, self.layout.loops[-1]
+        if loop.role == "plane":
+            return layout.planes[loop.dim].cols, self.itemsize, 0
+        axis = layout.axes[loop.dim]
+        if loop.role == "tap":
+            return axis.tap, axis.shape.dilation // layout.phases * self.itemsize, axis.weight
+        return axis.window, axis.shape.stride // layout.phases * self.itemsize, 0
+
+    def _add_run(self, count: Index, cursor: Cursor, shares: bool) -> None:
+        b, kind = self.b, self.folder.kind
+        cols_step, totals_step, weight_step = self._steps()
+        words = self.layout.types.arithmetic.accumulator
+
+        def peek(start: Index, width: int) -> Value:
+            if self.layout.alone:
+                return b.constant(self._identity(shares), kind, width)
+            return memory.load(b, cursor.totals + start * totals_step, words, width, totals_step).bits_as(
+                kind
+            )
+
+        def values(start: Index, width: int) -> Value:
+            entries, weights = cursor.cols + start * cols_step, cursor.weight + start * weight_step
+            if not shares and (width >= self.lanes or self.layout.reading.next_tile):
+                self._prefetch(entries, width)
+            return self._values(entries, cols_step, weights, weight_step, width, shares)
+
+        def put(start: Index, combined: Value) -> None:
+            bits = combined.bits_as(memory.bits_kind(words))
+            memory.store(b, cursor.totals + start * totals_step, words, bits, totals_step)
+
+        def add(start: Index, width: int, old: Value | None) -> None:
+            assert old is not None
+            put(start, self._combine(old, values(start, width), shares))
+
+        known = isinstance(count, int) and count > 0
+        if not (known or shares):
+            self.following.touch(cursor.cols + (count - 1) * cols_step)
+        if self.layout.alone or not (known and memory.is_dense(totals_step, self.itemsize)):
+            memory.cover(b, count, self.layout.run_lanes, add, peek)
+            return
+        # A known remainder is padded with the identity: overlapping stores would stall the next run's loads.
+        assert isinstance(count, int)
+        whole, left = count - count % self.lanes, count % self.lanes
+        for vector in self._in_groups(whole // self.lanes):
+            add(vector * self.lanes, self.lanes, peek(vector * self.lanes, self.lanes))
+        if left:
+            width = ceil_power_of_two(left)
+            filler = b.constant(self._identity(shares), kind, left)
+            padded = b.shuffle([values(whole, left), filler], [min(lane, left) for lane in range(width)])
+            put(whole, self._combine(peek(whole, width), padded, shares))
+
+    def _values(
+        self, entries: Index, step: Index, weights: Index, weight_step: Index, width: int, shares: bool
+    ) -> Value:
+        b, folder, types = self.b, self.folder, self.layout.types
+        weight = None
+        if types.weights is not None:
+            weight = folder.weight(memory.load(b, weights, types.weights, width, weight_step))
+        if shares:
+            return b.spread(folder.share(weight), width)
+        return folder.contribution(memory.load(b, entries, types.cols, width, step), weight)
+
+    def _prefetch(self, entries: Index, width: int) -> None:
+        for at in range(0, width * self.layout.types.cols.itemsize, LINE):
+            self.following.touch(entries + at)
+
+    def _identity(self, shares: bool) -> float:
+        return 0 if shares else self.folder.identity
+
+    def _combine(self, total: Value, value: Value, shares: bool) -> Value:
+        return total + value if shares else self.folder.combine(total, value)

@@ -1,0 +1,44 @@
+"""Which schedules a problem runs on.
+
+Planners are imported as they are needed: all of them together would be a third of a first call's time.
+"""
+
+from patchfold.codegen.cpu.frame import CpuJob
+from patchfold.codegen.cpu.target import Target
+from patchfold.operators.columns import loops
+from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.operators.columns.narrowing import without_idle_taper
+from patchfold.operators.columns.problem import Problem
+from patchfold.operators.columns.simplify import simplify
+
+
+def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
+    """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
+    problem = simplify(without_idle_taper(problem))
+    if tuning.is_large(problem):
+        from patchfold.operators.columns.cpu.planning import orienting
+
+        problem = orienting.oriented(problem)
+    if problem.arithmetic is None:
+        return [(problem, _unfold(problem, target, tuning))]
+    from patchfold.operators.columns.cpu.planning import fold_choice
+
+    return fold_choice.plan(problem, target, tuning)
+
+
+def _unfold(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
+    # With no dense dimension in the result, every store is a single element anyway.
+    innermost = loops.column_order(problem)[-1:]
+    dense = any(abs(loops.cols_stride(problem, loop)) == problem.cols.dtype.itemsize for loop in innermost)
+    if tuning.elementwise or not dense:
+        from patchfold.operators.columns.cpu.planning import general
+
+        return general.unfold(problem)
+    from patchfold.operators.columns.cpu.planning import unfold
+
+    if tuning.is_large(problem):
+        from patchfold.operators.columns.cpu.planning import unfold_flat
+
+        if flat := unfold_flat.plan(problem, target, tuning):
+            return flat
+    return unfold.plan(problem, target, tuning)

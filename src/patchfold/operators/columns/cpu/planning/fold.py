@@ -1,0 +1,202 @@
+"""Planning a tiled col2im: its strategy and tiles, and how it reads and writes memory."""
+
+import itertools
+import math
+
+from patchfold.codegen.cpu.frame import CpuJob
+from patchfold.codegen.cpu.readahead import PIECE_BYTES
+from patchfold.codegen.cpu.target import LINE, Target
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.core.tiles import cut_up, tile_count
+from patchfold.core.view import byte_span
+from patchfold.operators.columns import loops
+from patchfold.operators.columns.cpu.kernels.fold_layout import Fusion, Pace, Reading, TiledAxis, TiledPlane
+from patchfold.operators.columns.cpu.kernels.fold_tiles import FoldTiles
+from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
+from patchfold.operators.columns.cpu.planning.fold_tiling import Tiles
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, contiguous_bytes
+from patchfold.operators.columns.problem import Problem
+
+# Several streams at once are prefetched this far ahead; short ones less, since it runs past their ends.
+_STREAM_PREFETCH_BYTES, _PREFETCH_BYTES = 2048, 512
+# Short pieces are prefetched so many bytes of work ahead, which covers the wait for memory.
+_PREFETCHED_PIECES = 4096
+# The columns of a tile are prefetched whole if they take no more of the L2 cache than so many tiles.
+_PREFETCHED_TILES = 2
+
+
+def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
+    tiles = tiles_of(problem, target, tuning)
+    schedule, scratch_bytes = schedule_of(tiles, tiles.counts, tiles.sizes)
+    return CpuJob(schedule, tile_count(tiles.counts, tiles.sizes), scratch_bytes, schedule.carry is not None)
+
+
+def tiles_of(problem: Problem, target: Target, tuning: Tuning, carries: bool = True) -> Tiles:
+    tiles = Tiles(Strategy(problem, target, tuning), tuning, carries)
+    if tiles.strategy.transposes and not tiles.is_whole(tiles.strategy.depth):
+        # Patches would be read in slivers, and the halos of their tile would crowd out its own rows.
+        return Tiles(Strategy(problem, target, tuning, may_transpose=False), tuning, carries)
+    return tiles
+
+
+def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> tuple[FoldTiles, int]:
+    """With the size of its scratch. The image that it writes has ``counts``, and is cut into ``sizes``."""
+    problem, strategy = tiles.problem, tiles.strategy
+    order, run = strategy.order(tiles.is_whole(strategy.depth))
+    (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
+    lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
+    streaming = _streams(tiles, counts, sizes)
+    schedule = FoldTiles(
+        types=strategy.types,
+        planes=tuple(_plane(tiles, loop, pitches[loop]) for loop in loops.loops_of(problem, "plane")),
+        axes=tuple(_axis(tiles, loop, pitches[loop]) for loop in loops.loops_of(problem, "element")),
+        tile_order=tiles.order,
+        loops=order,
+        run=run,
+        run_lanes=strategy.run_lanes(order[-run:]),
+        row_axis=strategy.row.dim,
+        depth=strategy.depth,
+        phases=strategy.phases,
+        skew=strategy.row_span.axis.before % strategy.phases if strategy.fused else 0,
+        carry=tiles.carry(),
+        fused=Fusion(RuntimeArg(lowest), RuntimeArg(end)) if strategy.fused else None,
+        transposes=strategy.transposes,
+        staging=tiles.stage.staging(order),
+        alone=strategy.alone,
+        relay=tiles.relay(),
+        finishes_along=strategy.finishes_along,
+        dense_rows=tiles.dense_rows(),
+        streaming=streaming,
+        next_row=None if streaming else _next_row(tiles),
+        reading=_reading(tiles, order),
+        scratch=scratch,
+    )
+    return schedule, scratch_bytes
+
+
+def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
+    strategy, tuning, entries = tiles.strategy, tiles.tuning, tiles.entries()
+    if not tuning.is_large(tiles.problem):
+        return Reading(distance=_PREFETCH_BYTES, cached=True)
+    if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
+        return Reading(pace)
+    piece, _ = cut_up(
+        ((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize, LINE - 1
+    )
+    if piece >= tuning.stream:
+        return Reading(distance=_STREAM_PREFETCH_BYTES)
+    if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
+        return Reading(next_tile=True)
+    if strategy.stages:  # Some windows on.
+        return Reading(distance=RuntimeArg(math.ceil(_PREFETCHED_PIECES / piece) * strategy.row_span.window))
+    return Reading(distance=_some_rounds_on(strategy, order, entries, piece))
+
+
+def _some_rounds_on(
+    strategy: Strategy, order: tuple[Loop, ...], entries: dict[Loop, float], piece: float
+) -> int:
+    """In the innermost loop that steps from one piece to another. Fused taps are all read at once."""
+    together = list(itertools.takewhile(lambda x: x.role == "tap", order[-2::-1])) if strategy.fused else []
+    stepping = [x for x in order if entries[x] >= 2 and abs(strategy.cols(x)) > piece and x not in together]
+    if not stepping or (piece >= _PREFETCHED_PIECES and stepping[-1].role != "window"):
+        return _PREFETCH_BYTES
+    loop = stepping[-1]
+    downward = loop.role == "tap" and order.index(loop) < order.index(Loop("window", loop.dim))
+    rounds = math.ceil(_PREFETCHED_PIECES / (piece * math.prod(entries[x] for x in together)))
+    return RuntimeArg(rounds * strategy.cols(loop) * (-1 if downward else 1))
+
+
+def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
+    """If a tile's columns are one long range: the outermost loop that goes up it in short steps."""
+    strategy, natural = tiles.strategy, tiles.strategy.natural
+    rounds = tiles.entries()
+    # Only the few windows at a tile's ends are clipped.
+    rounds |= {x: strategy.count(x) for x in natural if x.role == "tap" and 2 * rounds[x] > strategy.count(x)}
+    inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in natural[::-1]]
+    if max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0) < tiles.tuning.read_ahead:
+        return None
+
+    if strategy.stages:
+        return Pace(strategy.nest.major, strategy.baking.step(strategy.row_span.window))
+
+    def ascends(loop: Loop) -> bool:
+        return loop.role != "tap" or natural.index(Loop("window", loop.dim)) < natural.index(loop)
+
+    unmoved = (x for x, y in zip(order, natural, strict=True) if x == y and strategy.count(x) > 1)
+    for loop in itertools.takewhile(ascends, unmoved):
+        if 0 < strategy.cols(loop) <= 3 * PIECE_BYTES:
+            return Pace(loop, strategy.baking.step(strategy.cols(loop)))
+    return None
+
+
+def _pace_by_planes(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
+    """If each tap of a plane is too short a stream, the next plane is read ahead as this one's rows go by."""
+    first, per_plane = Loop("window", 0), tiles.short_plane_bytes
+    if not per_plane or next(loop for loop in order if loop.role != "plane") != first:
+        return None
+    return Pace(first, RuntimeArg(per_plane // tiles.strategy.count(first)), RuntimeArg(per_plane))
+
+
+def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> bool:
+    strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.finishes_along
+    itemsize = problem.image.dtype.itemsize
+    # A line overshoots its run, which a table of biases does not allow.
+    if depth is not None and problem.planes[depth.dim].bias:
+        return False
+    outer = [
+        loop for loop in loops.loops_of(problem, "plane", "element") if loop not in (depth, strategy.row)
+    ]
+    inward = [*([] if depth is None else [depth]), strategy.row, *reversed(outer)]
+    pieces = contiguous_bytes([(counts[x], sizes[x], strategy.image(x)) for x in inward], itemsize)
+    return (
+        not strategy.types.arithmetic.accumulate
+        and strategy.image(inward[0]) == itemsize
+        and problem.alignment("image") >= itemsize
+        and pieces[tiles.dense_rows()]
+        >= (LINE if strategy.depth in (None, depth) else tiles.tuning.scattered_piece)
+        and tiles.tuning.streams(problem, pieces[-1])
+    )
+
+
+def _next_row(tiles: Tiles) -> RuntimeArg | None:
+    """A row goes to every channel in turn, which makes more streams than the hardware follows."""
+    strategy, problem = tiles.strategy, tiles.problem
+    scattered = strategy.depth is not None and strategy.finishes_along is None
+    if not (
+        scattered
+        and tiles.tuning.is_large(problem)
+        and strategy.row_span.image == problem.image.dtype.itemsize
+    ):
+        return None
+    row = strategy.row.dim
+    return RuntimeArg(
+        problem.spans[row - 1].image if row else tiles.sizes[strategy.row] * strategy.row_span.image
+    )
+
+
+def _plane(tiles: Tiles, loop: Loop, pitch: int) -> TiledPlane:
+    plane, baking, is_depth = (
+        tiles.problem.planes[loop.dim],
+        tiles.strategy.baking,
+        loop == tiles.strategy.depth,
+    )
+    tiling = baking.tiling(loop, plane.size, tiles.sizes[loop], is_depth or loop == tiles.order[-1])
+    image, cols, bias = map(baking.step, plane[1:])
+    return TiledPlane(tiling, image, cols, bias, pitch if is_depth else RuntimeArg(pitch))
+
+
+def _axis(tiles: Tiles, loop: Loop, pitch: int) -> TiledAxis:
+    strategy, span, baking = tiles.strategy, tiles.problem.spans[loop.dim], tiles.strategy.baking
+    tiling, halo = baking.tiling(loop, span.axis.size, tiles.sizes[loop], loop == strategy.row), None
+    if loop.dim in strategy.with_halo and tiles.holds_padding(loop):
+        halo, tiling = baking.size(span.axis.before), tiling._replace(tile=None)
+    elif loop.dim in strategy.with_halo:
+        halo, tiling = span.axis.extent - 1, tiling._replace(tile=RuntimeArg(tiles.sizes[loop]))
+    image, tap, window, weight = (stride if baking.tiny else baking.step(stride) for stride in span[1:])
+    if loop != strategy.row or not tiles.is_whole(strategy.depth):
+        pitch = baking.size(pitch)
+    if loop == strategy.row and strategy.stages:  # Each record of a block would hold a register otherwise.
+        window = span.window
+    shape = strategy.row_shape if loop == strategy.row else baking.window(span)
+    return TiledAxis(shape, tiling, image, tap, window, weight, pitch, halo)

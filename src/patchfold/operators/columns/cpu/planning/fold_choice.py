@@ -1,0 +1,94 @@
+"""Which schedules a col2im runs on."""
+
+import math
+
+from patchfold.codegen.cpu.frame import CpuJob
+from patchfold.codegen.cpu.target import Target
+from patchfold.core.geometry import Axis
+from patchfold.operators.columns.cpu.planning import blocks, fold, general
+from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.operators.columns.folding import FoldTypes
+from patchfold.operators.columns.narrowing import as_bits, by_halving, in_half_words, narrowed
+from patchfold.operators.columns.problem import Problem
+
+
+def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
+    if problem.algorithm == "scatter":
+        return [(problem, general.scatter(problem))]
+    if problem.algorithm != "auto" or tuning.elementwise:
+        return [(problem, general.fold(problem))]
+    problem = narrowed(problem, divides_exactly=True)
+    return (_fold if problem.pad_mode == "constant" else _fold_mirrored)(problem, target, tuning)
+
+
+def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
+    """With constant padding."""
+    problem = by_halving(in_half_words(as_bits(problem)))
+    if not tuning.is_large(problem):
+        return _fold_all(problem, target, tuning)
+    from patchfold.operators.columns.cpu.planning import gaps
+
+    clearing, reached = gaps.split(problem, tuning)
+    return [*clearing, *_fold_all(reached, target, tuning)]
+
+
+def _fold_all(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
+    if FoldTypes.of(problem).two_words:
+        return [(problem, general.fold(problem))]
+    if direct := blocks.plan(problem, tuning):
+        return [(problem, direct)]
+    if tuning.is_large(problem):
+        from patchfold.operators.columns.cpu.planning import phases, planes
+
+        if most := planes.plan(problem, target, tuning):
+            last = problem.some_planes(0, range(problem.planes[0].size)[-1:])
+            return [(problem, most), (last, general.fold(last))]
+        if wide := phases.plan(problem, target, tuning):
+            return [(problem, wide)]
+    return [(problem, fold.plan(problem, target, tuning))]
+
+
+def _fold_mirrored(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
+    """Thin borders go an element at a time, and leave the interior to the faster constant padding."""
+    from patchfold.operators.columns.cpu.planning import mirrors
+
+    interior = [_unmirrored(span.axis, problem.pad_mode) for span in problem.spans]
+    inside = math.prod(len(kept) / span.axis.size for kept, span in zip(interior, problem.spans, strict=True))
+    entries = (1 - inside) * max(1, problem.cols_elements / problem.image_elements)
+    if entries > tuning.thin_border and (whole := mirrors.plan(problem, target, tuning)):
+        return [(problem, whole)]
+    if not all(interior):
+        return [(problem, general.fold(problem))]
+    borders = [(problem, general.fold(problem, box)) for box in _around(problem, interior)]
+    return [*_fold(_cropped(problem, interior), target, tuning), *borders]
+
+
+def _unmirrored(axis: Axis, pad_mode: str) -> range:
+    """The elements that no cell of the padding repeats."""
+    sides = axis.before, max(axis.overhang, 0)
+    if pad_mode == "wrap":
+        first, last = sides[::-1]
+    elif pad_mode == "edge":
+        first, last = (min(side, 1) for side in sides)
+    else:
+        first, last = (side + (side > 0 and pad_mode == "reflect") for side in sides)
+    return range(first, axis.size - last)
+
+
+def _cropped(problem: Problem, box: list[range]) -> Problem:
+    """The problem of a box of the image, to which all the rest is constant padding."""
+    for dim, kept in enumerate(box):
+        axis = problem.spans[dim].axis
+        problem = problem.part(dim, kept, range(axis.windows), range(axis.kernel))
+    return problem._replace(pad_mode="constant")
+
+
+def _around(problem: Problem, interior: list[range]) -> list[list[range]]:
+    """Disjoint boxes that cover the image but for its interior."""
+    whole = [range(span.axis.size) for span in problem.spans]
+    return [
+        [*interior[:dim], side, *whole[dim + 1 :]]
+        for dim, kept in enumerate(interior)
+        for side in (whole[dim][: kept.start], whole[dim][kept.stop :])
+        if side
+    ]

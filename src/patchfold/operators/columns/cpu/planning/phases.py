@@ -1,0 +1,168 @@
+"""Planning a large col2im of "columns" with a wide stride."""
+
+import math
+
+from patchfold.codegen.cpu.frame import CpuJob, Tiling
+from patchfold.codegen.cpu.target import LINE, Target
+from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.core.tiles import tile_count
+from patchfold.core.view import contiguous_strides
+from patchfold.operators.columns.cpu.kernels.fold_phases import (
+    FoldPhases,
+    PhasedAxis,
+    PhasedPlane,
+    PhasedScratch,
+)
+from patchfold.operators.columns.cpu.planning import costs
+from patchfold.operators.columns.cpu.planning.flat import Flat
+from patchfold.operators.columns.cpu.planning.fold_strategy import MOST_FUSED_PHASES
+from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, round_up
+from patchfold.operators.columns.folding import FoldTypes
+from patchfold.operators.columns.problem import Problem
+
+# The table of weights repeats for about so many elements, which hides the start of the loop over it.
+_TABLE = 256
+# The columns of a tile and of the next, which is prefetched, share the L2 cache with the totals.
+_TRAFFIC_TILES = 2
+
+
+def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
+    """A job, if the problem suits."""
+    arithmetic, axes = FoldTypes.of(problem).arithmetic, [span.axis for span in problem.spans]
+    if arithmetic.selects or arithmetic.accumulate or problem.bias:
+        return None
+    if any(axis.dilation > 1 or axis.before < 0 for axis in axes) or not (flat := Flat.of(problem)):
+        return None
+    row = flat.problem.spans[-1].axis
+    if flat.channels == 1 and row.stride < row.kernel and row.stride <= MOST_FUSED_PHASES:
+        return None  # The tiled schedule sums those taps in registers.
+    planner = _Planner(flat, target, tuning)
+    return planner.job() if planner.cut() else None
+
+
+class _Planner:
+    """In ``sizes``, an axis's "window" stands for its cells and its "tap" for its phases."""
+
+    def __init__(self, flat: Flat, target: Target, tuning: Tuning) -> None:
+        (problem, self.channels, self.windows), self.target, self.tuning = flat, target, tuning
+        self.problem = problem
+        self.types, self.axes = FoldTypes.of(problem), [span.axis for span in problem.spans]
+        self.itemsize = self.types.arithmetic.accumulator.itemsize
+        self.cells = [-(-(axis.before % axis.stride + axis.size) // axis.stride) for axis in self.axes]
+        self.counts = {Loop("window", 0): self.cells[0]}
+        self.counts |= {Loop("tap", dim): axis.stride for dim, axis in enumerate(self.axes)}
+        self.sizes = dict(self.counts)
+
+    def cut(self) -> bool:
+        """Whether there is a tile that fits, and is worth using."""
+        budgets = self.tuning.tile, 2 * self.tuning.tile
+        return costs.fit(self.sizes, budgets, self._excess, self._cost) <= self.tuning.poor_tile
+
+    def _box(self) -> list[tuple[int, int]]:
+        """A tile's cells and phases along each axis."""
+        cells = [self.sizes[Loop("window", 0)], *self.cells[1:]]
+        return [(count, self.sizes[Loop("tap", dim)]) for dim, count in enumerate(cells)]
+
+    def _elements(self) -> int:
+        return math.prod(cells * phases for cells, phases in self._box())
+
+    def _staged_bytes(self) -> int:
+        (cells, _), (_, fields) = self._box()[0], self._box()[-1]
+        return min(cells, self.axes[0].windows) * self.windows[0] * fields
+
+    def _excess(self, budget: int) -> float:
+        scratch = self._elements() * self.itemsize * (1 + self.types.needs_divisor) + self._staged_bytes()
+        traffic = self.problem.cols_bytes * self._elements() / self.problem.image_elements
+        return max(scratch, traffic / _TRAFFIC_TILES) / budget
+
+    def _cost(self) -> float:
+        """The time that the present tiles take, over that of moving both arrays once."""
+        problem, box, read, written = self.problem, self._box(), [], []
+        for span, step, (cells, phases) in zip(problem.spans, self.windows, box, strict=True):
+            axis = span.axis
+            read += [(min(cells, axis.windows), step), (min(phases, axis.kernel), span.tap)]
+            written += [(min(cells, axis.size / axis.stride), span.image * axis.stride), (phases, span.image)]
+        shifts = math.prod(max(1, axis.kernel / axis.stride) for axis in self.axes)
+        each_tile = costs.TILE + shifts * costs.access(read, self.types.cols.itemsize, costs.READ_PIECE)
+        each_tile += costs.access(written, self.types.image.itemsize, costs.WRITTEN_PIECE)
+        rows, (cells, fields) = math.prod(cells * phases for cells, phases in box[:-1]), box[-1]
+        each_tile += costs.RUN * rows * (shifts + (1 if fields == self.axes[-1].stride else cells))
+        tiles = math.prod(plane.size for plane in problem.planes) * tile_count(self.counts, self.sizes)
+        return each_tile * tiles / (problem.image_bytes + problem.cols_bytes)
+
+    def job(self) -> CpuJob:
+        problem, box = self.problem, self._box()
+        pitches = contiguous_strides([count for pair in box for count in pair], self.itemsize)
+        fields = box[-1][1]
+        period = fields * -(-_TABLE // fields)
+        scratch, scratch_bytes = self._scratch(period)
+        schedule = FoldPhases(
+            types=self.types,
+            planes=tuple(PhasedPlane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
+            axes=tuple(self._axis(dim, pitches[2 * dim : 2 * dim + 2]) for dim in range(len(box))),
+            channels=self.channels,
+            block=self._block(),
+            period=period,
+            streaming=self._streams(),
+            scratch=scratch,
+        )
+        planes = math.prod(plane.size for plane in problem.planes)
+        return CpuJob(schedule, planes * tile_count(self.counts, self.sizes), scratch_bytes)
+
+    def _axis(self, dim: int, pitches: tuple[int, ...]) -> PhasedAxis:
+        span, axis, (cells, phases) = self.problem.spans[dim], self.axes[dim], self._box()[dim]
+        last = dim == len(self.axes) - 1
+        known = int if last else RuntimeArg
+        return PhasedAxis(
+            kernel=axis.kernel,
+            size=RuntimeArg(axis.size),
+            windows=RuntimeArg(axis.windows),
+            skipped=RuntimeArg(axis.before // axis.stride),
+            skew=RuntimeArg(axis.before % axis.stride),
+            cells=Tiling(RuntimeArg(self.cells[dim]), None if dim else RuntimeArg(cells)),
+            phases=Tiling(axis.stride, None if phases == axis.stride else known(phases)),
+            image=known(span.image),
+            tap=Baking(tiny=False).step(span.tap),
+            window=known(self.windows[dim]),
+            weight=RuntimeArg(span.weight),
+            cell_pitch=known(pitches[0]),
+            phase_pitch=known(pitches[1]),
+        )
+
+    def _block(self) -> Block:
+        itemsize, fields = self.types.cols.itemsize, self._box()[-1][1]
+        records, uncut = self._staged_bytes() // (fields * itemsize), fields == self.axes[-1].stride
+        return Block.of(records, fields, itemsize, self.target.vector_bytes, packed=uncut) or Block(1, 1)
+
+    def _streams(self) -> bool:
+        problem, itemsize, box = self.problem, self.types.image.itemsize, self._box()
+        inward = []
+        for span, (cells, phases) in zip(problem.spans[::-1], box[::-1], strict=True):
+            whole = phases == span.axis.stride
+            inward.append(
+                (span.axis.size, min(span.axis.size, cells * phases if whole else phases), span.image)
+            )
+        piece = contiguous_bytes(inward, itemsize)[-1]
+        aligned = problem.alignment("image") >= itemsize
+        return aligned and piece >= self.tuning.scattered_piece and self.tuning.streams(problem, piece)
+
+    def _scratch(self, period: int) -> tuple[PhasedScratch, int]:
+        tile_bytes, staged_bytes = self._elements() * self.itemsize, self._staged_bytes()
+        slack = OVERSHOOT * self.itemsize  # around each part, for vectors that pass its ends
+        offsets = [BUFFER_BYTES + slack]
+        parts = (
+            tile_bytes,
+            tile_bytes * self.types.needs_divisor,
+            staged_bytes,
+            staged_bytes,
+            period * self.itemsize,
+        )
+        for part in parts:
+            offsets.append(offsets[-1] + round_up(part, LINE) + slack)
+        totals, divisors, whole, partial, table, end = map(RuntimeArg, offsets)
+        return PhasedScratch(
+            totals, divisors, RuntimeArg(tile_bytes), whole, partial, RuntimeArg(staged_bytes), table
+        ), end

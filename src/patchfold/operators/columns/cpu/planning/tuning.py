@@ -1,0 +1,129 @@
+"""The thresholds that plans depend on, and the helpers that all planners use."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from patchfold.codegen.axes import Window
+from patchfold.codegen.cpu.frame import Tiling
+from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.operators.columns.problem import Problem, Span
+
+
+class Tuning(NamedTuple):
+    """Sizes in bytes. The tests shrink them, so that small arrays cross every boundary."""
+
+    # A tile is best kept in a 32 kB L1 cache, beside the passing streams.
+    small_tile: int = 20 * 2**10
+    # Otherwise it has to stay in L2, of which cores have 512 kB or more, beside the next one's input.
+    tile: int = 160 * 2**10
+    # The most that one tile reads or writes of the columns, so that threads finish together.
+    tile_traffic: int = 4 * 2**20
+    # From this much traffic on, a result would not still be in the last-level cache when it is next read.
+    streaming: int = 16 * 2**20
+    # A streamed piece starts and ends in a shared line; a shorter one would have few lines of its own.
+    streamed_piece: int = 128
+    # Or this long, if the next piece is far away: the rows of a tile that is summed across its channels.
+    scattered_piece: int = 512
+    # Where either side could be walked in order, the result is until its pieces fill a page.
+    ordered_piece: int = 4 * 2**10
+    # Plain stores in shorter pieces wait for each line, even on fresh pages.
+    fresh_piece: int = 6 * 2**10
+    # A tile that spans more of a fresh result clears more pages at once than the last-level cache keeps.
+    fresh_span: int = 8 * 2**20
+    # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
+    stream: int = 8 * 2**10
+    # Reading ahead pays from this length of contiguous piece; it runs past the end of each.
+    read_ahead: int = 32 * 2**10
+    # Up to so many entries on mirrored elements, for each element of the image, those cost less one by one
+    # than a second pass over all.
+    thin_border: float = 0.04
+    # Slices that nothing reaches are cleared in a pass of their own if they are this long.
+    cleared_slice: int = 2 * 2**10
+    # A large problem compiles in a row of up to so many windows, which then needs no loop.
+    few_windows: int = 16
+    # Flat windows are given up if their best tile takes this long, over the time to move its bytes.
+    poor_tile: float = 2.5
+    # Whether to use the general schedules for everything.
+    elementwise: bool = False
+
+    @property
+    def stage(self) -> int:
+        """Transposed columns should stay in L1, where only a row of totals is in use beside them."""
+        return self.small_tile * 3 // 2
+
+    def is_large(self, problem: Problem) -> bool:
+        return problem.image_bytes + problem.cols_bytes >= self.streaming
+
+    def has_short_rows(self, problem: Problem, major: Loop) -> bool:
+        windows = problem.spans[major.dim].axis.windows
+        return major.role == "window" and windows <= self.few_windows and self.is_large(problem)
+
+    def streams(self, problem: Problem, piece: int, even_if_fresh: bool = False) -> bool:
+        """Whether to write contiguous pieces of so many bytes past the caches.
+
+        A fresh page is in the cache, from being cleared, and streaming would have to evict it first.
+        """
+        fresh = (problem.image if problem.arithmetic else problem.cols).fresh
+        cached = fresh and piece >= self.fresh_piece and not even_if_fresh
+        return self.is_large(problem) and piece >= self.streamed_piece and not cached
+
+
+# Loops up to this long cost more in overhead than in work, and there are too few such lengths to matter.
+_SHORT = 16
+
+
+class Baking(NamedTuple):
+    """Which numbers to compile in. Sizes stay late, so that images of every size share a kernel."""
+
+    tiny: bool
+
+    @staticmethod
+    def of(problem: Problem) -> "Baking":
+        return Baking(all(span.axis.size <= _SHORT for span in problem.spans))
+
+    def size(self, number: int) -> int:
+        """A number that follows from the spatial size."""
+        return number if self.tiny else RuntimeArg(number)
+
+    def step(self, stride: int) -> int:
+        """A stride that decides how a vector is loaded."""
+        return stride if abs(stride) <= LINE else RuntimeArg(stride)
+
+    def tiling(self, loop: Loop, count: int, tile: int, innermost: bool = False) -> Tiling:
+        if tile == count and (loop.role == "tap" or (innermost and loop.role == "plane")):
+            return Tiling(count)
+        if tile == count and loop.role != "plane" and (self.tiny or innermost):
+            return Tiling(self.size(count))
+        return Tiling(RuntimeArg(count), RuntimeArg(tile))
+
+    def window(self, span: Span) -> Window:
+        axis = span.axis
+        size, before, windows = map(self.size, (axis.size, axis.before, axis.windows))
+        return Window(axis.kernel, axis.stride, axis.dilation, size, before, windows)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def off_page(pitch: int) -> int:
+    """Rows whose pitch is near a multiple of four lines would crowd into a quarter of the cache's sets."""
+    return (
+        pitch + LINE
+        if pitch >= 8 * LINE and min(pitch % (4 * LINE), -pitch % (4 * LINE)) < LINE // 2
+        else pitch
+    )
+
+
+def contiguous_bytes(dimensions: Iterable[tuple[int, int, int]], itemsize: int) -> list[int]:
+    """How many bytes are contiguous within each level of (count, tile, stride), from the innermost."""
+    sizes = [itemsize]
+    for count, tile, stride in dimensions:
+        if count > 1 and stride != sizes[-1]:
+            break
+        sizes.append(sizes[-1] * tile)
+        if tile < count:
+            break
+    return sizes[1:]

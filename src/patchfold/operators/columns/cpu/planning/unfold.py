@@ -1,0 +1,160 @@
+"""Planning a tiled im2col."""
+
+import functools
+import math
+from typing import cast
+
+from patchfold.codegen.cpu.frame import CpuJob, Tiling
+from patchfold.codegen.cpu.memory import SHUFFLED_STEPS
+from patchfold.codegen.cpu.target import LINE, Target
+from patchfold.codegen.cpu.writer import BURST_BYTES
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.codegen.values import floor_power_of_two
+from patchfold.core.tiles import shrink, tile_count
+from patchfold.core.view import byte_span
+from patchfold.operators.columns import loops
+from patchfold.operators.columns.cpu.kernels.unfold_stage import STAGE_OFFSET, Level
+from patchfold.operators.columns.cpu.kernels.unfold_tiles import UnfoldTiles
+from patchfold.operators.columns.cpu.nest import nest_of
+from patchfold.operators.columns.cpu.planning import costs
+from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes
+from patchfold.operators.columns.cpu.planning.unfold_staging import Source, StagePlanner
+from patchfold.operators.columns.problem import Problem
+
+# Shorter runs are faster from scratch, where a whole vector may be read whatever their length.
+_DIRECT_RUN_BYTES = 32
+# From this length, blending lines in registers costs less than passing through a buffer.
+_LINED_RUN_BYTES = 128
+# The writer's check before each burst should serve about this much.
+_GROUP_BYTES = 640
+# Staging a large image pays if each element is then copied more often than this.
+_STAGED_COPIES = 4
+# Sooner if runs are this short: in place, each has a prefetch of its own, and a ragged one takes two copies.
+_TINY_RUN_BYTES = 8
+
+
+def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
+    return _Planner(problem, target, tuning).job()
+
+
+class _Planner:
+    def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
+        self.problem, self.nest = nest_of(problem)
+        self.tuning, self.baking, self.itemsize = tuning, Baking.of(self.problem), problem.cols.dtype.itemsize
+        self.counts = {loop: loops.count_of(self.problem, loop) for loop in self.nest.order}
+        self.tiles = dict(self.counts)
+        self.staging = StagePlanner(self.problem, self.nest, self.tiles, target, tuning)
+
+    def job(self) -> CpuJob:
+        large = self.tuning.is_large(self.problem)
+        direct = self._reads_in_place(large)
+        if large or not direct:
+            excess = functools.partial(self._excess, direct)
+            costs.cut(self.tiles, excess, self._cost, self.problem, self.nest, self.tuning)
+        # Even a call that is only just worth its threads should have tiles for all of them.
+        traffic = min(
+            self.tuning.tile_traffic, max(self.problem.cols_bytes // 32, self.tuning.tile_traffic // 8)
+        )
+        cuts = [(loop, 1) for loop in self.nest.order]
+        shrink(self.tiles, cuts, lambda: math.prod(self.tiles.values()) * self.itemsize <= traffic)
+
+        sources, stage = self.staging.stage(large) if not direct else ({}, None)
+        run = 2 if self._merges(direct) else 1
+        inward = [(self.counts[x], self.tiles[x], abs(self._cols(x))) for x in reversed(self.nest.order)]
+        pieces = contiguous_bytes(inward, self.itemsize)
+        aligned = self.problem.alignment("cols") >= self.itemsize
+        # Only a buffer lets a run be copied as one vector if its length is not yet known, or short and odd.
+        ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
+        ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
+        spread = sum((tile - 1) * stride for _, tile, stride in inward) > self.tuning.fresh_span
+        streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread)
+        short = streaming and pieces[run - 1] < _LINED_RUN_BYTES
+        burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
+        extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
+        group = floor_power_of_two(max(1, _GROUP_BYTES // pieces[burst - 1])) if extends else 1
+        levels = tuple(self._level(loop, sources.get(loop)) for loop in self.nest.order)
+        lowest, end = byte_span(*self.problem.dimensions("image"), self.itemsize)
+        schedule = UnfoldTiles(
+            image=self.problem.image.dtype,
+            cols=self.problem.cols.dtype,
+            levels=levels,
+            run=run,
+            streaming=streaming,
+            burst=burst,
+            group=group,
+            stage=stage,
+            prefetches=large and not (stage and stage.reads_ahead),
+            readable=(RuntimeArg(lowest), RuntimeArg(end)) if direct and streaming and not burst else None,
+        )
+        scratch = STAGE_OFFSET + (0 if stage is None else cast("int", stage.size)) + 2 * LINE
+        return CpuJob(schedule, tile_count(self.counts, self.tiles), scratch)
+
+    def _cols(self, loop: Loop) -> int:
+        return loops.cols_stride(self.problem, loop)
+
+    def _reads_in_place(self, large: bool) -> bool:
+        innermost = self.nest.order[-1]
+        length = self.counts[innermost] * (self.counts[self.nest.major] if self._merges(direct=True) else 1)
+        step = loops.image_stride(self.problem, innermost)
+        if large:  # Reading in place lets the reads and the writes overlap.
+            tiny = length * self.itemsize <= _TINY_RUN_BYTES
+            few = self.problem.cols_elements <= (2 if tiny else _STAGED_COPIES) * self.problem.image_elements
+            ragged = tiny and length.bit_count() > 1
+            return (
+                not (self.staging.padded or ragged) and few and step == self.itemsize == self._cols(innermost)
+            )
+        dense = abs(step) == self.itemsize
+        # Staging prepares elements for several taps to read; with one tap it would only be a second copy.
+        once = all(span.axis.kernel == 1 for span in self.problem.spans) and self.nest.depth is None
+        once = once and abs(step) <= SHUFFLED_STEPS * self.itemsize
+        return not self.staging.padded and (once or (dense and length * self.itemsize >= _DIRECT_RUN_BYTES))
+
+    def _merges(self, direct: bool) -> bool:
+        """Whether the depth and the loop around it are one run, in the result and in its source."""
+        depth, major = self.nest.depth, self.nest.major
+        if depth is None or self.nest.order[-2] != major or self.tiles[depth] < self.counts[depth]:
+            return False
+        sides = (loops.cols_stride, loops.image_stride) if direct else (loops.cols_stride,)
+        return all(
+            stride(self.problem, major) == self.counts[depth] * stride(self.problem, depth) > 0
+            for stride in sides
+        )
+
+    def _excess(self, direct: bool, budget: int) -> float:
+        """Read in place, a tile is only how far to prefetch."""
+        return self.staging.size() / (self.tuning.tile if direct else budget)
+
+    def _cost(self) -> float:
+        """The time that the present tiles take, over that of moving both arrays once."""
+        problem, tiles, phasings = self.problem, self.tiles, self.staging.phasings()
+        read = [(tile, problem.planes[x.dim].image) for x, tile in tiles.items() if x.role == "plane"]
+        for each in phasings:
+            step = problem.spans[each.major.dim].image
+            read += [(each.phases, each.phase_step * step), (each.cells, each.cell_step * step)]
+        written = [(tile, self._cols(x)) for x, tile in tiles.items()]
+        rows = math.prod(count for count, _ in read) / phasings[-1].cells
+        rows += math.prod(tiles.values()) / tiles[self.nest.major]
+        runs = rows / (1 if self.nest.depth is None else tiles[self.nest.depth])
+        each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, costs.READ_PIECE)
+        each_tile += costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
+        share = math.prod(tile / self.counts[x] for x, tile in tiles.items())
+        return each_tile / share / (problem.image_bytes + problem.cols_bytes)
+
+    def _level(self, loop: Loop, source: Source | None) -> Level:
+        baking, innermost = self.baking, loop in (self.nest.order[-1], self.nest.major)
+        tiling = baking.tiling(loop, self.counts[loop], self.tiles[loop], innermost)
+        if loop == self.nest.major and tiling.tile is None and self.tuning.has_short_rows(self.problem, loop):
+            tiling = Tiling(self.counts[loop])
+        image, cols = baking.step(loops.image_stride(self.problem, loop)), self._cols(loop)
+        step, period, carry = source or Source(image)
+        fixed_cols = cols if self._in_patch(loop) else baking.size(cols)
+        return Level(loop, tiling, fixed_cols, image, step, period, carry, backward=cols < 0)
+
+    def _in_patch(self, loop: Loop) -> bool:
+        """Whether a loop's stride in the result is the same for every image size."""
+        inside = self.nest.order[self.nest.order.index(loop) + 1 :]
+        return (
+            not any(other.role == "window" and self.counts[other] > 1 for other in inside)
+            and abs(self._cols(loop)) <= BURST_BYTES
+        )

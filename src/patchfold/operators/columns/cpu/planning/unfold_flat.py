@@ -1,0 +1,140 @@
+"""Planning a large im2col to "columns" with a wide stride."""
+
+import math
+
+from patchfold.codegen.cpu.frame import CpuJob, Tiling
+from patchfold.codegen.cpu.target import LINE, Target
+from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.core.tiles import shrink
+from patchfold.operators.columns.cpu.kernels.unfold_flat import FlatAxis, FlatPlane, UnfoldFlat
+from patchfold.operators.columns.cpu.pad_value import PadValue
+from patchfold.operators.columns.cpu.planning import costs
+from patchfold.operators.columns.cpu.planning.flat import Flat
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, round_up
+from patchfold.operators.columns.problem import Problem
+
+# The tiled schedule has one pass fewer, and stages overlapping windows only once. It is the faster unless a
+# row has so few windows that it fills no vector; or this many, and they do not overlap.
+_VERY_FEW_WINDOWS, _FEW_WINDOWS = 8, 128
+# Or unless it would transpose such small pixels, one from each stride of so many.
+_SMALL_PIXEL_BYTES, _SPARSE_STRIDE = 8, 8
+_WINDOWS, _FIELDS = Loop("window", 0), Loop("tap", -1)
+
+
+def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
+    """A job, if the problem suits."""
+    if not ((flat := Flat.of(problem)) and _pays(problem, flat.channels)):
+        return None
+    planner = _Planner(flat, target, tuning)
+    return planner.job() if planner.cut() else None
+
+
+def _pays(problem: Problem, channels: int) -> bool:
+    *outer, row = (span.axis for span in problem.spans)
+    if channels > 1 and channels * problem.image.dtype.itemsize <= _SMALL_PIXEL_BYTES:
+        return row.stride >= _SPARSE_STRIDE
+    apart = all(axis.kernel <= axis.stride for axis in (*outer, row))
+    return bool(outer) and row.windows <= (_FEW_WINDOWS if apart else _VERY_FEW_WINDOWS)
+
+
+class _Planner:
+    """``matrix`` is what is transposed at once: windows of the first axis, and taps of the last."""
+
+    def __init__(self, flat: Flat, target: Target, tuning: Tuning) -> None:
+        (problem, self.channels, self.windows), self.target, self.tuning = flat, target, tuning
+        self.problem = problem
+        self.axes, self.itemsize = [span.axis for span in problem.spans], problem.cols.dtype.itemsize
+        self.most_fields = min(self.axes[-1].kernel, self.axes[-1].stride)
+        self.matrix = {_WINDOWS: self.axes[0].windows, _FIELDS: self.most_fields}
+
+    def cut(self) -> bool:
+        """Whether there is a matrix that fits, and is worth using."""
+        budgets = self.tuning.small_tile // 2, self.tuning.tile // 2  # It is in scratch both ways round.
+        return costs.fit(self.matrix, budgets, self._excess, self._cost) <= self.tuning.poor_tile
+
+    @property
+    def _whole_rows(self) -> bool:
+        """Staging the gaps between windows costs less than stepping over them, unless they are long."""
+        gap, short = self.axes[-1].stride - self.most_fields, max(self.most_fields, LINE // self.itemsize)
+        return self.matrix[_FIELDS] == self.most_fields and gap <= short
+
+    @property
+    def _length(self) -> int:
+        """Of one tap's windows, in bytes."""
+        return self.matrix[_WINDOWS] * self.windows[0]
+
+    def _staged_bytes(self) -> int:
+        return self._length * (self.axes[-1].stride if self._whole_rows else self.matrix[_FIELDS])
+
+    def _excess(self, budget: int) -> float:
+        return self._staged_bytes() / budget
+
+    def _cost(self) -> float:
+        """The time that the present matrices take, over that of moving their entries in and out."""
+        spans, fields = self.problem.spans, self.matrix[_FIELDS]
+        counts = [self.matrix[_WINDOWS], *(axis.windows for axis in self.axes[1:])]
+        read = [(count, span.image * span.axis.stride) for count, span in zip(counts, spans, strict=True)]
+        runs = math.prod(counts[:-1] if self._whole_rows else counts)
+        each: float = costs.TILE + costs.RUN * runs
+        each += costs.access([*read, (fields, self.itemsize)], self.itemsize, costs.READ_PIECE)
+        written = [(self._length // self.itemsize, self.itemsize), (fields, spans[-1].tap)]
+        each += costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
+        return each / (2 * self._length * fields)
+
+    def _taps(self) -> list[int]:
+        """How many of each axis a tile has: as many matrices as let the next tile be prefetched."""
+        fields, staged = self.matrix[_FIELDS], self._staged_bytes()
+        counts = dict(enumerate(axis.kernel for axis in self.axes))
+        counts[len(counts) - 1] = -(-self.axes[-1].kernel // fields)
+        steps = [(dim, 1) for dim in counts]
+        shrink(counts, steps, lambda: math.prod(counts.values()) * staged <= self.tuning.tile)
+        *outer, matrices = counts.values()
+        return [*outer, matrices * fields]
+
+    def _block(self) -> Block:
+        fields, records = self.matrix[_FIELDS], self._length // self.itemsize
+        packed = fields == self.axes[-1].stride or not self._whole_rows
+        return Block.of(records, fields, self.itemsize, self.target.vector_bytes, packed) or Block(1, 1)
+
+    def job(self) -> CpuJob:
+        problem, fields, taps = self.problem, self.matrix[_FIELDS], self._taps()
+        together = self._length == problem.spans[-1].tap
+        aligned = problem.alignment("cols") >= self.itemsize
+        part = round_up(self._staged_bytes(), LINE) + 2 * OVERSHOOT
+        schedule = UnfoldFlat(
+            image=problem.image.dtype,
+            cols=problem.cols.dtype,
+            planes=tuple(FlatPlane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
+            axes=tuple(self._axis(dim, tile) for dim, tile in enumerate(taps)),
+            channels=self.channels,
+            fields=fields,
+            whole_rows=self._whole_rows,
+            block=self._block(),
+            pad_mode=problem.pad_mode,
+            pad_value=PadValue.of(problem),
+            streaming=aligned and self.tuning.streams(problem, self._length * (fields if together else 1)),
+            records=BUFFER_BYTES,
+            transposed=RuntimeArg(BUFFER_BYTES + part),
+        )
+        items = math.prod(-(-axis.kernel // tile) for axis, tile in zip(self.axes, taps, strict=True))
+        items *= -(-self.axes[0].windows // self.matrix[_WINDOWS]) * math.prod(x.size for x in problem.planes)
+        return CpuJob(schedule, items, BUFFER_BYTES + 2 * part)
+
+    def _axis(self, dim: int, taps: int) -> FlatAxis:
+        span, axis = self.problem.spans[dim], self.axes[dim]
+        known = int if dim == len(self.axes) - 1 else RuntimeArg
+        return FlatAxis(
+            size=RuntimeArg(axis.size),
+            before=RuntimeArg(axis.before),
+            stride=axis.stride,
+            dilation=axis.dilation,
+            near=self.problem.pad_mode != "constant" and axis.near,
+            windows=Tiling(RuntimeArg(axis.windows), None if dim else RuntimeArg(self.matrix[_WINDOWS])),
+            taps=Tiling(axis.kernel, RuntimeArg(taps)),
+            image=known(span.image),
+            tap=RuntimeArg(span.tap),
+            window=known(self.windows[dim]),
+        )

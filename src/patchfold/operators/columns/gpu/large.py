@@ -1,0 +1,65 @@
+"""The schedule of a problem that is worth a search, and a kernel for its one size."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from patchfold.codegen.gpu.job import GpuJob
+from patchfold.operators.columns import loops
+from patchfold.operators.columns.gpu import jobs, search
+from patchfold.operators.columns.gpu.kernels.tiled import Tiled
+from patchfold.operators.columns.gpu.sharing import Dimension
+from patchfold.operators.columns.gpu.strides import window_of
+from patchfold.operators.columns.gpu.tiles import choosing
+from patchfold.operators.columns.gpu.tiles.banks import Sharing
+from patchfold.operators.columns.gpu.tiles.shapes import Tile
+from patchfold.operators.columns.gpu.tuning import Choices
+from patchfold.operators.columns.problem import Problem
+
+# A kernel for one size takes a tenth of a second to make. So that changing sizes do not each pay that, only
+# the first few with the same window, types and layout get one; and so many such families are remembered.
+_SIZES_FIXED, _FAMILIES_KEPT = 16, 256
+
+
+def plan(problem: Problem, dimensions: list[Dimension], choices: Choices, shared_bytes: int) -> GpuJob:
+    """``choices`` are those of the rules, where the search starts."""
+    found = search.improved(problem, dimensions, choices, shared_bytes > 0)
+    if found is None or not _may_fix(problem):
+        return jobs.direct(problem, found.choices if found else choices)
+    tiling = choosing.best(problem, shared_bytes, found.cycles)
+    return tiled(*tiling) if tiling else jobs.fixed(jobs.direct(problem, found.choices))
+
+
+def _may_fix(problem: Problem) -> bool:
+    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis, *_ in problem.spans)
+    types = problem.image.dtype, problem.cols.dtype, problem.arithmetic
+    fixed = _fixed((problem.device, problem.pad_mode, windows, types, tuple(loops.column_order(problem))))
+    if len(fixed) < _SIZES_FIXED:
+        fixed.add(problem)
+    return problem in fixed
+
+
+@functools.lru_cache(_FAMILIES_KEPT)
+def _fixed(family: Hashable) -> set[Problem]:
+    return set()
+
+
+def tiled(tile: Tile, sharing: Sharing) -> GpuJob:
+    whole, problem, block = tile.whole, tile.whole.problem, sharing.choices.block
+    inner: Any = jobs.schedule_of(tile.part, sharing.mapping, sharing.choices)
+    axes = []
+    for each, span in zip(inner.axes, problem.spans, strict=True):
+        # Any tile may lie at the border.
+        each = each._replace(shape=each.shape._replace(near=window_of(problem, span).near))
+        axes.append(each if whole.folds else each._replace(padded=span.axis.padded))
+    schedule = Tiled(
+        buffers=jobs.buffers_of(problem),
+        cuts=tile.cuts(),
+        axes=tile.reaches(),
+        strides=(whole.source.strides, whole.result.strides),
+        source=tile.box(whole.source),
+        result=tile.box(whole.result),
+        sector=whole.sector,
+        inner=inner._replace(axes=tuple(axes)),
+    )
+    return jobs.fixed(GpuJob(schedule, tile.number * block, jobs.pointer_kind(problem), block))

@@ -1,0 +1,85 @@
+"""From a problem to a GPU schedule."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from patchfold.codegen.gpu.job import GpuJob
+from patchfold.core.errors import BackendError
+from patchfold.core.view import MAX_ALIGNMENT
+from patchfold.devices.gpu.staging import result_name
+from patchfold.operators.columns.gpu import jobs, tuning
+from patchfold.operators.columns.gpu.sharing import Dimension, depth_of
+from patchfold.operators.columns.gpu.strides import dimensions_of
+from patchfold.operators.columns.narrowing import narrowed
+from patchfold.operators.columns.problem import Problem
+from patchfold.operators.columns.simplify import deepened, interleaved, simplify
+
+
+class Abilities(NamedTuple):
+    """Of a device."""
+
+    divides_exactly: bool = True  # a quotient of floats is correctly rounded
+    shared_bytes: int = 48 * 2**10  # of a block; 0 unless a whole one runs together
+    shader: bool = False  # no two threads may store to one 32-bit word, provided that the result is dense
+
+
+def plan(problem: Problem, abilities: Abilities) -> GpuJob:
+    if problem.algorithm == "scatter":
+        raise BackendError(
+            "algorithm='scatter' runs on the host, because on a GPU it would need atomic additions, whose "
+            "order varies; use backend='cpu', or algorithm='gather' or 'gcd'"
+        )
+    problem = rewritten(problem, abilities)
+    dimensions = dimensions_of(problem)
+    choices = ruled(problem, dimensions)
+    if abilities.shader:
+        itemsize = getattr(problem, result_name(problem)).dtype.itemsize
+        return jobs.direct(problem, _for_shaders(choices, itemsize), pointers=False)
+    if dimensions and not tuning.is_large(problem):
+        return jobs.direct(problem, tuning.for_any_size(choices, problem, dimensions[-1].loop))
+    # A program with only small problems starts sooner without the search and the tiles.
+    from patchfold.operators.columns.gpu import large
+
+    return large.plan(problem, dimensions, choices, abilities.shared_bytes)
+
+
+def rewritten(problem: Problem, abilities: Abilities) -> Problem:
+    """With the fewest dimensions, the cheapest arithmetic and the widest accesses."""
+    problem = simplify(problem)
+    if problem.arithmetic is None:
+        wider = _widened(problem), _widened(interleaved(problem))
+        return max(wider, key=lambda each: each.cols.dtype.itemsize)
+    if problem.algorithm != "auto":
+        return problem
+    problem = problem if abilities.shader else narrowed(problem, abilities.divides_exactly)
+    deep = deepened(problem, MAX_ALIGNMENT // problem.cols.dtype.itemsize)
+    return deep if depth_of(deep, ("image", "cols")) > 1 else problem
+
+
+def ruled(problem: Problem, dimensions: list[Dimension]) -> tuning.Choices:
+    order = [each.loop for each in dimensions]
+    if problem.arithmetic is None:
+        return tuning.for_unfold(problem, order)
+    return tuning.for_fold(problem, order) if problem.algorithm == "auto" else tuning.CLASSIC
+
+
+def _for_shaders(choices: tuning.Choices, itemsize: int) -> tuning.Choices:
+    """Their compilers do best with moderate unrolling and blocks, and a thread must own whole words."""
+    choices = choices._replace(unrolled=min(choices.unrolled, 64), block=min(choices.block, 256))
+    return choices if itemsize >= 4 else choices._replace(width=max(choices.width, 4 // itemsize), fastest=())
+
+
+def _widened(problem: Problem) -> Problem:
+    """An im2col of wider elements, where neighbours always move together."""
+    deep = deepened(problem, MAX_ALIGNMENT // problem.cols.dtype.itemsize)
+    group = depth_of(deep, ("image", "cols"))
+    if group == 1:
+        return problem
+    *planes, plane = deep.planes
+    wide = np.dtype(f"V{plane.cols * group}")
+    plane = plane._replace(size=plane.size // group, image=wide.itemsize, cols=wide.itemsize)
+    image, cols = (operand._replace(dtype=wide) for operand in (deep.image, deep.cols))
+    return simplify(
+        deep._replace(planes=(*planes, plane), image=image, cols=cols, pad_value=deep.pad_value * group)
+    )

@@ -1,0 +1,197 @@
+"""Improving on the rules of `tuning` for a large problem, by a model of the time that each sharing takes."""
+
+import functools
+import math
+from typing import Any, NamedTuple, TypeAlias, cast
+
+from patchfold.codegen.gpu.mapping import Threads
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.values import I64, floor_power_of_two
+from patchfold.operators.columns import loops
+from patchfold.operators.columns.gpu import traffic
+from patchfold.operators.columns.gpu.sharing import (
+    Dimension,
+    even,
+    loaded_together,
+    looped_axes,
+    places,
+    share,
+)
+from patchfold.operators.columns.gpu.tuning import BLOCK, LINE, MOST_BYTES, Choices, Exchange, cols_step
+from patchfold.operators.columns.problem import Problem
+
+# The model is rough, so the rules' choice stands unless another promises to be this much faster.
+_RULES_BIAS = 0.93
+# No search is made if the rules come within this factor of the time that memory takes.
+_FAIR = 1.05
+# Beyond these a thread runs out of registers, and its code takes long to compile.
+_MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 32, 64
+# Words for each thread: under 24 kB a block, which every device has and which leaves room for the L1 cache.
+_MOST_EXCHANGED = 16
+# The threads that an H100 runs at once, and the waves of them that starting and ending cost.
+_RESIDENT, _IDLE_WAVES = 132 * 2048, 0.25
+_CYCLES_PER_BYTE = 0.076  # of a copy
+# What each count of `traffic` costs, fitted to the times of many thousand kernels on an H100. The parts work
+# side by side, so the slowest counts most. They are roughly memory, arithmetic, and the L1 cache.
+_CYCLES = (
+    {
+        "least": 0.034,
+        "dram": 0.024,
+        "read_lines": 0.52,
+        "written_lines": 3.0,
+        "end_stores": 4.3,
+        "guarded": 0.53,
+        "exchanged": 1.9,
+        "held": 0.68,
+        "looped_values": 0.38,
+    },
+    {"searches": 0.5, "weights": 4.8, "waits": 12.0},
+    {"least": 0.037, "evicted": 0.25, "end_lines": 1.6, "loaded_lines": 0.24, "rounds": 4.8, "awaited": 0.76},
+)
+
+_Change: TypeAlias = dict[str, Any]  # to some fields of the choices
+
+
+class Found(NamedTuple):
+    choices: Choices
+    cycles: float
+
+
+def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exchanges: bool) -> Found | None:
+    """From a few starts, take the best change of each kind in turn. None if no search is worth its time."""
+    moved = problem.image_bytes + problem.cols_bytes
+    if not dimensions:
+        return None
+    search = _Search(problem, dimensions, exchanges)
+    to_beat = search.cycles(ruled) * _RULES_BIAS
+    if to_beat < _FAIR * _RULES_BIAS * moved * _CYCLES_PER_BYTE:
+        return None
+    kinds, plain = search.changes(), ruled._replace(width=1, repeat=1, repeated=None, fastest=())
+    found = []
+    for choices, order in ((ruled, kinds), (plain, kinds[::-1])):
+        for kind in (*order, *order):
+            choices = min((search.fitted(choices._replace(**change)) for change in kind), key=search.cost)
+        found.append(choices)
+    best = min(found, key=search.cost)
+    best = best if search.cost(best) < to_beat else ruled
+    return Found(best, search.cycles(best))
+
+
+class _Search:
+    def __init__(self, problem: Problem, dimensions: list[Dimension], exchanges: bool) -> None:
+        self.exchanges = exchanges
+        self.problem, self.dimensions, self.folds = problem, dimensions, problem.arithmetic is not None
+        self.result = problem.image if self.folds else problem.cols
+        self.mapping = functools.cache(lambda choices: share(dimensions, self.result, choices, I64))
+        self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
+
+    def cycles(self, choices: Choices) -> float:
+        mapping = self.mapping(choices)
+        counts = traffic.count(self.problem, mapping, choices)
+        parts = [sum(counts[name] * each for name, each in part.items()) for part in _CYCLES]
+        waves = cast("int", mapping.threads) / _RESIDENT
+        return math.cbrt(sum(part**3 for part in parts)) * (1 + _IDLE_WAVES / waves)
+
+    def fitted(self, choices: Choices) -> Choices:
+        """With repeats that come out even, and as many taps written out as suit a thread's results."""
+        across = choices.exchange.lanes if choices.exchange else 1
+        # The threads of an im2col are so short that starting their blocks counts.
+        block = across * floor_power_of_two(BLOCK // across) if self.folds or choices.exchange else 2 * BLOCK
+        choices = choices._replace(unrolled=0, block=block)
+        mapping = self.mapping(choices)
+        if mapping.repeated and mapping.repeated.loop.role != "element":
+            size, step = (
+                loops.count_of(self.problem, mapping.repeated.loop),
+                abs(cast("int", mapping.repeated.scale)),
+            )
+            choices = choices._replace(
+                repeat=max(1, min(even(-(-size // step), choices.repeat), size // step))
+            )
+            mapping = self.mapping(choices)
+        lanes = loaded_together(self.problem, mapping) if self.folds else 1
+        return choices._replace(unrolled=_MOST_LOADS * lanes // (mapping.width * mapping.repeat) * self.folds)
+
+    def _fits(self, choices: Choices) -> bool:
+        mapping, spans = self.mapping(choices), self.problem.spans
+        if mapping.exchanges and mapping.exchanged_words(self.result.dtype.itemsize) > _MOST_EXCHANGED:
+            return False
+        if not (self.folds and spans):
+            return mapping.width * mapping.repeat <= _MOST_COPIES
+        # A loop over a row's taps has few loads in flight, and loops for each place run one after the other.
+        row_looped = choices.unrolled < spans[-1].axis.most_taps <= _MOST_LOADS
+        serial = places(mapping, looped_axes(self.problem, choices)) > 1
+        spoilt = choices.rotates and self._spoils_rotation(mapping)
+        return mapping.width * mapping.repeat <= _MOST_SUMS and not (row_looped or serial or spoilt)
+
+    def _spoils_rotation(self, mapping: Threads) -> bool:
+        """Rotating pays if one load uses whole sectors, and not if a thread comes back for the rest."""
+        if mapping.width > 1 and self.dimensions[-1].loop.role == "element":
+            return True
+        loop = mapping.repeated and mapping.repeated.loop
+        return loop is not None and loop.role == "plane" and cols_step(self.problem, loop) < LINE
+
+    def changes(self) -> list[list[_Change]]:
+        """The alternatives of each kind."""
+        *outer, inner = self.dimensions
+        dense, most = sorted(outer, key=self._step), MOST_BYTES // self.result.dtype.itemsize
+        widths: list[_Change] = [
+            {"width": width, "shifts": shifts}
+            for width in (1, 2, 4, 8)
+            for shifts in (False, True)[: 1 + (width > 1)]
+            if width <= most
+        ]
+        planes = [each for each in self.dimensions if each.loop.role == "plane"]
+        repeats: list[_Change] = [
+            {"repeat": even(each.size, repeat), "repeated": each.loop}
+            for each in dict.fromkeys([*planes, *([*dense[:1], *outer[-1:]] if self.folds else dense[:2])])
+            for repeat in (2, 4, 8, 16)
+        ]
+        repeats += [{"repeat": each, "repeated": loop} for loop, each in self._periods()]
+        patches: list[_Change] = [
+            {"fastest": ((inner.loop, lanes), (each.loop, even(each.size, across))), "exchange": None}
+            for each in dense[:1]
+            for lanes, across in ((32, 8), (8, 4), (8, 16), (2, 16))
+            if inner.size > lanes
+        ]
+        patches += [{"fastest": (), "exchange": each} for each in self._exchanges(dense[:1])]
+        rotations = [{"rotates": each} for each in (False, True)[: 1 + self._may_rotate()]]
+        return [
+            widths,
+            [{"fastest": (), "exchange": None}, *patches],
+            [{"repeat": 1, "repeated": None}, *repeats],
+            rotations,
+            [{"looped": each} for each in range(max(1, len(self.problem.spans) * self.folds))],
+        ]
+
+    def _periods(self) -> list[tuple[Loop, int]]:
+        """Where stride and dilation share a factor, a thread with so many cells knows which are reached."""
+        spans = enumerate(self.problem.spans if self.folds else ())
+        found = [
+            (Loop("element", dim), math.gcd(span.axis.stride, span.axis.dilation)) for dim, span in spans
+        ]
+        return [
+            (loop, each * times)
+            for loop, each in found
+            for times in (1, 2, 4)
+            if 1 < each <= _MOST_SUMS // times
+        ]
+
+    def _exchanges(self, dense: list[Dimension]) -> list[Exchange]:
+        """Across the input's densest dimension; or across the windows of a row, if its taps lie apart."""
+        if not self.exchanges:
+            return []
+        found = [Exchange(each.loop, even(each.size, lanes)) for each in dense for lanes in (4, 8, 16)]
+        row = Loop("element", len(self.problem.spans) - 1)
+        if row in [each.loop for each in self.dimensions[-2:]]:
+            span = self.problem.spans[-1]
+            if min(span.axis.stride, span.axis.windows) >= 4 and abs(span.window) < abs(span.tap):
+                found += [Exchange(row, even(span.axis.windows, n), span.axis.stride) for n in (8, 16, 32)]
+        return found
+
+    def _step(self, dimension: Dimension) -> int:
+        """In the input."""
+        return abs((cols_step if self.folds else loops.image_stride)(self.problem, dimension.loop))
+
+    def _may_rotate(self) -> bool:
+        rows = self.problem.spans[-1:] if self.folds else ()
+        return any(span.axis.most_taps > 1 and abs(span.tap) < abs(span.window) for span in rows)

@@ -1,0 +1,119 @@
+"""Whether tiles are the faster way for a large problem, and which, by a model of their time."""
+
+import math
+from typing import NamedTuple
+
+from patchfold.operators.columns.gpu.kernels.boxes import CHUNK
+from patchfold.operators.columns.gpu.tiles import banks, growing
+from patchfold.operators.columns.gpu.tiles.shapes import Tile
+from patchfold.operators.columns.gpu.tiles.whole import Whole
+from patchfold.operators.columns.gpu.tuning import BLOCK, BURST, WARP
+from patchfold.operators.columns.problem import Problem
+
+# Of an H100's multiprocessor: its shared memory, and the most blocks that it runs at once.
+_SHARED_BYTES, _MOST_BLOCKS = 228 * 2**10, 2048 // BLOCK
+# As in `search`: memory, the L2 cache, arithmetic, the banks, and waiting.
+_CYCLES = (
+    {"tiles": 70.0, "dram": 0.067, "read_runs": 1.1, "written": 0.012, "ragged_runs": 11.0},
+    {"read": 0.044, "read_runs": 1.5},
+    {"instructions": 0.31},
+    {"passes": 0.89},
+    {"latency": 4.5},
+)
+# The two models are not closer than this, and where they tie the direct kernel is mostly the faster.
+_DIRECT_BIAS = 0.95
+# Sharing a tile out takes milliseconds, and seldom beats the rough estimate by more than this.
+_ROUGHNESS = 1.3
+# Bytes of shared memory that the driver takes for each block.
+_RESERVED = 2**10
+
+
+class Work(NamedTuple):
+    """Over a whole launch. Instructions count once for each warp."""
+
+    tiles: float
+    dram: float  # bytes
+    read: float  # bytes, from the L2 cache
+    read_runs: float
+    written: float
+    ragged_runs: float
+    instructions: float  # of the small problems
+    passes: float  # of those over the banks
+    latency: float  # a thread's instructions, over how many blocks share a multiprocessor
+
+
+def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, banks.Sharing] | None:
+    """None unless they promise to take clearly fewer cycles than ``to_beat``."""
+    if not suits(problem):
+        return None
+    to_beat *= _DIRECT_BIAS
+    tiles = (growing.cheapest(whole, shared_bytes, _rough_cycles) for whole in wholes(problem))
+    found = [
+        (_cycles(tile, each.instructions, each.passes, each.threads), tile, each)
+        for tile in tiles
+        if tile and _rough_cycles(tile) < _ROUGHNESS * to_beat and tile.bytes <= shared_bytes
+        for each in banks.sharings(tile.part)
+    ]
+    time, tile, sharing = min(found, key=lambda each: each[0], default=(math.inf, None, None))
+    return (tile, sharing) if tile and sharing and time < to_beat else None
+
+
+def wholes(problem: Problem) -> list[Whole]:
+    """With no axis skewed, with all but the last, and with that too unless it would break up the runs."""
+    spans = problem.spans if problem.arithmetic and problem.pad_mode == "constant" else ()
+    fit = [dim for dim, (axis, *_) in enumerate(spans) if axis.windows > 1]
+    outer = [dim for dim in fit if dim < len(spans) - 1]
+    dense = [
+        dim for dim in fit if spans[dim].axis.stride == 1 or spans[dim].image > problem.image.dtype.itemsize
+    ]
+    return [
+        Whole(problem, skewed)
+        for skewed in dict.fromkeys([(), tuple(outer), tuple(sorted({*outer, *dense}))])
+    ]
+
+
+def suits(problem: Problem) -> bool:
+    """A tile has neither the bias nor the old result at hand."""
+    strides = [stride for name in ("image", "cols") for stride in problem.dimensions(name)[1]]
+    return (
+        problem.bias is None
+        and not (problem.arithmetic and problem.arithmetic.accumulate)
+        and min(strides) >= 0
+        and all(span.axis.before >= 0 and span.axis.size for span in problem.spans)
+    )
+
+
+def _rough_cycles(tile: Tile) -> float:
+    """Before it is known how threads share the tile, from what `banks` finds for most."""
+    whole, results = tile.whole, tile.written.length * tile.written.number
+    taps = math.prod(span.axis.most_taps for span in whole.problem.spans) if whole.folds else 1
+    longest = max(tile.lengths[loop] // unit for loop, unit in whole.units.items())
+    repeat = max(1, min(longest, 16, results // BLOCK, max(4, 64 // taps)))
+    each = 3 + 4 * taps * whole.folds
+    return _cycles(tile, 30 + repeat * each, repeat * (taps + 1) * 1.5, -(-results // repeat))
+
+
+def _cycles(tile: Tile, instructions: float, passes: float, threads: int) -> float:
+    counts = _work(tile, instructions, passes, threads)
+    parts = (sum(getattr(counts, name) * each for name, each in part.items()) for part in _CYCLES)
+    return math.cbrt(sum(part**3 for part in parts))
+
+
+def _work(tile: Tile, instructions: float, passes: float, threads: int) -> Work:
+    whole, tiles, read, written = tile.whole, tile.number, tile.read, tile.written
+    run_in, run_out = read.length * whole.source.itemsize, written.length * whole.result.itemsize
+    sizes = whole.problem.image_bytes, whole.problem.cols_bytes
+    given, result = sizes[::-1] if whole.folds else sizes
+    held = read.number * (run_in + CHUNK) + written.number * (run_out + CHUNK) + _RESERVED
+    turns, warps = tiles / min(_MOST_BLOCKS, _SHARED_BYTES // held), tiles * -(-threads // WARP)
+    return Work(
+        tiles=tiles,
+        dram=min(given, tiles * read.number * (run_in + BURST)) + result,
+        read=tiles * read.number * run_in,
+        read_runs=tiles * read.number,
+        written=result,
+        ragged_runs=tiles * tile.ragged_runs,
+        instructions=warps * instructions,
+        passes=warps * passes,
+        latency=turns * -(-threads // BLOCK) * instructions,
+    )

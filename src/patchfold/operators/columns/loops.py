@@ -1,0 +1,44 @@
+"""The loops that a problem has, with their counts and strides."""
+
+from patchfold.codegen.loops import Loop
+from patchfold.operators.columns.problem import Problem
+
+
+def count_of(problem: Problem, loop: Loop) -> int:
+    if loop.role == "plane":
+        return problem.planes[loop.dim].size
+    axis = problem.spans[loop.dim].axis
+    return {"tap": axis.kernel, "window": axis.windows, "element": axis.size}[loop.role]
+
+
+def cols_stride(problem: Problem, loop: Loop) -> int:
+    if loop.role == "plane":
+        return problem.planes[loop.dim].cols
+    span = problem.spans[loop.dim]
+    return span.tap if loop.role == "tap" else span.window
+
+
+def image_stride(problem: Problem, loop: Loop) -> int:
+    if loop.role == "plane":
+        return problem.planes[loop.dim].image
+    span = problem.spans[loop.dim]
+    return span.image * {"tap": span.axis.dilation, "window": span.axis.stride, "element": 1}[loop.role]
+
+
+def loops_of(problem: Problem, *roles: str) -> list[Loop]:
+    return [
+        Loop(role, dim)
+        for role in roles
+        for dim in range(len(problem.planes if role == "plane" else problem.spans))
+    ]
+
+
+def column_order(problem: Problem) -> list[Loop]:
+    """Outermost first. Taps keep their axes' order among themselves, as do windows: sums depend on it."""
+    loops = loops_of(problem, "plane", "tap", "window")
+    idle = [loop for loop in loops if count_of(problem, loop) == 1]
+    busy = sorted(
+        (loop for loop in loops if loop not in idle), key=lambda loop: -abs(cols_stride(problem, loop))
+    )
+    in_order = {role: iter(sorted(loop for loop in busy if loop.role == role)) for role in ("tap", "window")}
+    return idle + [loop if loop.role == "plane" else next(in_order[loop.role]) for loop in busy]

@@ -1,0 +1,143 @@
+"""The one problem that every call becomes.
+
+The image is ``[*planes, *spatial]`` and the columns are ``[*planes, *taps, *windows]``. A plane is any
+dimension that both have: batch axes, channels, a complex number's two parts. Layouts, flips and slices are
+only strides, all in bytes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from patchfold.core.dtypes import DType
+from patchfold.core.geometry import Axis
+from patchfold.core.parsing import PadMode
+from patchfold.core.view import MAX_ALIGNMENT, Device, View
+from patchfold.operators.columns.arithmetic import Arithmetic
+
+
+class Plane(NamedTuple):
+    size: int
+    image: int
+    cols: int
+    bias: int = 0
+
+
+class Span(NamedTuple):
+    """A spatial axis, with the strides along it."""
+
+    axis: Axis
+    image: int
+    tap: int
+    window: int
+    weight: int = 0
+
+
+class Operand(NamedTuple):
+    dtype: DType
+    offset: int = 0  # from the view's address to the problem's element 0
+    misalignment: int = 0  # of the view's address
+    on_host: bool = True
+    fresh: bool = False
+    taper: bool = False
+
+
+class Problem(NamedTuple):
+    planes: tuple[Plane, ...]
+    spans: tuple[Span, ...]
+    image: Operand
+    cols: Operand
+    device: Device
+    pad_mode: PadMode = "constant"
+    pad_value: bytes = b""  # im2col: one element, in native order
+    arithmetic: Arithmetic | None = None  # col2im
+    weights: Operand | None = None
+    bias: Operand | None = None
+    algorithm: str = "auto"
+
+    @property
+    def image_elements(self) -> int:
+        return math.prod(p.size for p in self.planes) * math.prod(s.axis.size for s in self.spans)
+
+    @property
+    def cols_elements(self) -> int:
+        per_plane = math.prod(s.axis.kernel * s.axis.windows for s in self.spans)
+        return math.prod(p.size for p in self.planes) * per_plane
+
+    @property
+    def image_bytes(self) -> int:
+        return self.image_elements * self.image.dtype.itemsize
+
+    @property
+    def cols_bytes(self) -> int:
+        return self.cols_elements * self.cols.dtype.itemsize
+
+    def operands(self) -> tuple[Operand | None, ...]:
+        """In the order of `Views`."""
+        return self.image, self.cols, self.weights, self.bias
+
+    def part(self, dim: int, elements: range, windows: range, taps: range) -> "Problem":
+        """The problem of some of one axis."""
+        span = self.spans[dim]
+        spans = (
+            *self.spans[:dim],
+            span._replace(axis=span.axis.part(elements, windows, taps)),
+            *self.spans[dim + 1 :],
+        )
+        cols = windows.start * span.window + taps.start * span.tap
+        return self._replace(spans=spans)._shifted(
+            elements.start * span.image, cols, taps.start * span.weight, 0
+        )
+
+    def some_planes(self, dim: int, kept: range) -> "Problem":
+        plane = self.planes[dim]
+        planes = (*self.planes[:dim], plane._replace(size=len(kept)), *self.planes[dim + 1 :])
+        image, cols, bias = (kept.start * stride for stride in plane[1:])
+        return self._replace(planes=planes)._shifted(image, cols, 0, bias)
+
+    def _shifted(self, *offsets: int) -> "Problem":
+        named = zip(Views._fields, self.operands(), offsets, strict=True)
+        changes: dict[str, Any] = {
+            name: each._replace(offset=each.offset + by) for name, each, by in named if each
+        }
+        return self._replace(**changes)
+
+    def alignment(self, name: str) -> int:
+        """The largest power of two, up to `MAX_ALIGNMENT`, that divides the address of every element."""
+        operand = getattr(self, name)
+        strides = (stride for count, stride in zip(*self.dimensions(name), strict=True) if count > 1)
+        return math.gcd(MAX_ALIGNMENT, operand.misalignment + operand.offset, *strides)
+
+    def dimensions(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape and strides of the operand that `Views` calls ``name``."""
+        if name == "image":
+            pairs = [(p.size, p.image) for p in self.planes] + [(s.axis.size, s.image) for s in self.spans]
+        elif name == "cols":
+            pairs = [(p.size, p.cols) for p in self.planes]
+            pairs += [(s.axis.kernel, s.tap) for s in self.spans]
+            pairs += [(s.axis.windows, s.window) for s in self.spans]
+        elif name == "weights":
+            pairs = [(s.axis.kernel, s.weight) for s in self.spans]
+        else:
+            pairs = [(p.size, p.bias) for p in self.planes]
+        return tuple(count for count, _ in pairs), tuple(stride for _, stride in pairs)
+
+    def moved(self, name: str, operand: Operand, strides: Sequence[int]) -> "Problem":
+        """The problem with one operand somewhere else; ``strides`` are in the order of `dimensions`."""
+        rest: Iterator[Any] = iter(strides)
+        planes, spans = self.planes, self.spans
+        if name != "weights":
+            planes = tuple(plane._replace(**{name: next(rest)}) for plane in planes)
+        for field in {"image": ["image"], "cols": ["tap", "window"], "weights": ["weight"], "bias": []}[name]:
+            spans = tuple(span._replace(**{field: next(rest)}) for span in spans)
+        changes: dict[str, Any] = {name: operand}
+        return self._replace(planes=planes, spans=spans, **changes)
+
+
+class Views(NamedTuple):
+    """The memory that one run of a problem works on."""
+
+    image: View
+    cols: View
+    weights: View | None = None
+    bias: View | None = None

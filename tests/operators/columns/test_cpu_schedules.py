@@ -1,0 +1,652 @@
+"""Every CPU schedule, on every vector width, at sizes around its tiles, between guard pages."""
+
+import contextlib
+import functools
+import itertools
+import random
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from support import cases, effort, memory
+from support.cases import examples, geometries, random_values
+from support.memory import assert_same_bits, guarded_array
+
+import patchfold as pf
+from patchfold import recipes
+from patchfold.codegen import runtime_args
+from patchfold.codegen.cpu import target
+from patchfold.devices.cpu import backend as cpu
+from patchfold.devices.cpu import jit
+from patchfold.operators.columns.cpu.planning.tuning import Tuning
+
+# Small enough that arrays of a few kilobytes are cut into tiles, streamed and read ahead.
+SMALL = Tuning(
+    small_tile=2048,
+    tile=12288,
+    tile_traffic=2**15,
+    streaming=0,
+    streamed_piece=0,
+    scattered_piece=4,
+    ordered_piece=32,
+    stream=64,
+    read_ahead=64,
+    poor_tile=0,
+)
+FLAT = SMALL._replace(poor_tile=10**4)
+CACHED = SMALL._replace(streaming=2**40)
+GENERAL = Tuning(elementwise=True)
+
+
+@pytest.fixture(params=["native", "avx2", "sse2"])
+def level(request, monkeypatch):
+    if request.param not in ("native", *target.runnable_levels()):
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setenv("PATCHFOLD_CPU", request.param)
+    return request.param
+
+
+@contextlib.contextmanager
+def forced(tuning):
+    """Plan with ``tuning`` and always use three threads. Yields the schedules that run."""
+    schedules, run = [], cpu.Part.run
+
+    def scratch(size):
+        guarded = memory.guarded(np.full(size, memory.POISON, np.uint8), True, target.LINE)
+        return guarded, guarded.ctypes.data
+
+    def recorded(part, views):
+        schedules.append(part.job.schedule)
+        run(part, views)
+
+    with (
+        mock.patch.multiple(cpu, TUNING=tuning, BYTES_PER_THREAD=1, _scratch=scratch),
+        mock.patch.object(cpu.Part, "run", recorded),
+        mock.patch.object(cpu.threads, "_chosen", 3),
+        mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
+    ):
+        yield schedules
+
+
+def check(call, values, old):
+    """Once against the page after the arrays, and once against the page before."""
+    expected = call(values, out=old.copy(), backend="reference")
+    for at_end in (True, False):
+        got = call(guarded_array(values, at_end), out=guarded_array(old, at_end), backend="cpu")
+        assert_same_bits(got, expected, nans_alike=True)
+
+
+def named(name, **facts):
+    def matches(schedule):
+        return type(schedule).__name__ == name and all(
+            bool(getattr(schedule, key)) == value for key, value in facts.items()
+        )
+
+    return matches
+
+
+def transposes(across):
+    """While staging or finishing: with a "plane", or with the phases if None."""
+
+    def matches(schedule):
+        found = schedule.stage.transposing if hasattr(schedule, "stage") else schedule.relay
+        return found is not None and (found.across and found.across.role) == across
+
+    return matches
+
+
+ROWS, LAST = {"layout": "rows"}, {"layout": "rows", "channels_last": True}
+# The direction, the tuning, what the schedule must be, the channels, the kernel and the options.
+SCHEDULES = {
+    "lines": ("im2col", SMALL, named("UnfoldTiles", streaming=True, burst=False), 2, 3, {"padding": 1}),
+    "phases": ("im2col", SMALL, named("UnfoldTiles", streaming=True), 1, 5, {"padding": 2, "stride": 2}),
+    "bursts": ("im2col", SMALL, named("UnfoldTiles", burst=True), 37, 3, {"padding": 1, **ROWS}),
+    "backward": ("im2col", SMALL, named("UnfoldTiles", burst=True), 2, 3, {"flip": True, **ROWS}),
+    "depth": (
+        "im2col",
+        SMALL,
+        named("UnfoldTiles", streaming=True),
+        12,
+        3,
+        {"padding": 2, "pad_mode": "reflect", **LAST},
+    ),
+    "staged": ("im2col", CACHED, named("UnfoldTiles", streaming=False, stage=True), 2, 3, {"padding": 1}),
+    "in-place": ("im2col", CACHED, named("UnfoldTiles", stage=False), 2, 2, {}),
+    "lines-in-place": ("im2col", SMALL, named("UnfoldTiles", readable=True), 37, 2, {"stride": 2, **LAST}),
+    "bursts-in-place": (
+        "im2col",
+        SMALL,
+        named("UnfoldTiles", stage=False, burst=True),
+        3,
+        (3, 5),
+        {"stride": 4, **ROWS},
+    ),
+    "split-planes": ("im2col", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
+    "split-phases": (
+        "im2col",
+        SMALL,
+        transposes(None),
+        1,
+        (2, 9),
+        {"stride": (2, 7), "padding": 4, "pad_mode": "wrap"},
+    ),
+    "flat-windows": (
+        "im2col",
+        FLAT,
+        named("UnfoldFlat", whole_rows=True, streaming=True),
+        2,
+        (2, 5),
+        {"stride": (2, 6), "padding": (1, 3)},
+    ),
+    "flat-pixels": (
+        "im2col",
+        FLAT,
+        named("UnfoldFlat"),
+        2,
+        (3, 19),
+        {"stride": (2, 8), "padding": (1, 9), "pad_mode": "reflect", "channels_last": True},
+    ),
+    "copy-each": ("im2col", GENERAL, named("UnfoldElementwise"), 2, 3, {"padding": 1}),
+    "taps": ("col2im", SMALL, named("FoldTiles", fused=True, streaming=True), 2, 3, {"padding": 1}),
+    "many-taps": ("col2im", CACHED, named("FoldTiles", fused=True), 1, (2, 19), {"padding": 9}),
+    "strided-taps": ("col2im", SMALL, named("FoldTiles", fused=True), 2, 4, {"padding": 3, "stride": 2}),
+    "runs": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", fused=False, transposes=False),
+        2,
+        3,
+        {"stride": 3, "padding": 1},
+    ),
+    "carry": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", carry=True, transposes=False),
+        3,
+        3,
+        {"padding": 1, **LAST},
+    ),
+    "patches": ("col2im", SMALL, named("FoldTiles", transposes=True), 16, 3, {"padding": 1, **ROWS}),
+    "ragged-patches": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", transposes=True),
+        13,
+        (3, 5),
+        {"padding": 1, **ROWS},
+    ),
+    "staged-pixels": ("col2im", SMALL, named("FoldTiles", staging=True), 1, (1, 5), {"padding": 1, **LAST}),
+    "staged-patches": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", staging=True),
+        50,
+        3,
+        {"padding": 1, "stride": 2, **ROWS},
+    ),
+    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.depth and schedule.run == 2, 2, 2, LAST),
+    "merge-planes": ("col2im", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
+    "merge-phases": ("col2im", SMALL, transposes(None), 1, (2, 9), {"stride": (1, 7), "padding": 4}),
+    "shifts": ("col2im", FLAT, named("FoldPhases"), 2, (3, 13), {"stride": (2, 6), "padding": (3, 7)}),
+    "shifted-pixels": (
+        "col2im",
+        FLAT,
+        lambda schedule: named("FoldPhases")(schedule) and schedule.axes[-1].phases.tile,
+        37,
+        (2, 5),
+        {"stride": 3, "padding": 2, "channels_last": True},
+    ),
+    "joined-phases": (
+        "col2im",
+        SMALL,
+        lambda schedule: schedule.relay.joined,
+        3,
+        (2, 3),
+        {"stride": (1, 5), "dilation": 2, "channels_last": True},
+    ),
+    "lone-entries": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", alone=True),
+        3,
+        3,
+        {"stride": 4, "padding": 1, **ROWS},
+    ),
+    "blocks": ("col2im", SMALL, named("FoldBlocks", streaming=True), 2, (1, 8), {"stride": (1, 8), **ROWS}),
+    "borders": (
+        "col2im",
+        SMALL._replace(thin_border=2**40),
+        named("FoldElementwise"),
+        2,
+        3,
+        {"padding": 2, "pad_mode": "symmetric"},
+    ),
+    "mirrored-taps": (
+        "col2im",
+        SMALL,
+        named("FoldMirrors"),
+        2,
+        5,
+        {"padding": 5, "stride": 2, "pad_mode": "reflect"},
+    ),
+    "mirrored-pixels": (
+        "col2im",
+        SMALL,
+        named("FoldMirrors"),
+        5,
+        3,
+        {"padding": 2, "pad_mode": "symmetric", **LAST},
+    ),
+    "scatter": ("col2im", SMALL, named("Scatter"), 2, 3, {"padding": 2, "stride": 2}),
+    "gather-each": (
+        "col2im",
+        GENERAL,
+        named("FoldElementwise"),
+        2,
+        3,
+        {"padding": 2, "stride": 2, "dilation": 3},
+    ),
+}
+# Around one, two and four vectors of any width, and around the tiles of SMALL.
+SIZES = [(7, width) for width in (17, 31, 32, 33, 63, 64, 65, 127, 128, 129)]
+SIZES += [(height, 40) for height in (11, 12, 13, 23, 24, 25, 77)] + [
+    (4, width) for width in (511, 512, 513, 3100)
+]
+# Tiles are cut alike on every level, so the narrower ones need only the widths around their vectors.
+FEW_SIZES = [(7, 31), (7, 32), (7, 33), (25, 40), (4, 513)]
+
+
+def plan_of(name, height, width):
+    _, _, _, channels, kernel, options = SCHEDULES[name]
+    width *= 8 if name == "blocks" else 1
+    shape = (2, height, width, channels) if options.get("channels_last") else (2, channels, height, width)
+    return pf.plan(shape, kernel, **options)
+
+
+def fold_of(name, plan):
+    return functools.partial(plan.col2im, algorithm="scatter" if name == "scatter" else "auto")
+
+
+def check_schedule(name, dtype, sizes):
+    direction, tuning, is_meant, *_ = SCHEDULES[name]
+    with forced(tuning) as schedules:
+        for height, width in sizes:
+            plan = plan_of(name, height, width)
+            image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+            check(plan.im2col, image, cols) if direction == "im2col" else check(
+                fold_of(name, plan), cols, image
+            )
+    assert any(map(is_meant, schedules))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.sampled
+def test_schedule_around_its_tile_sizes(name, dtype):
+    check_schedule(name, dtype, SIZES)
+
+
+@pytest.mark.parametrize("level", ["avx2", "sse2"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.sampled
+def test_schedule_on_narrower_vectors(level, name, dtype):
+    check_schedule(name, dtype, SIZES if effort.LONG else FEW_SIZES)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, entry in SCHEDULES.items() if entry[0] == "col2im" and name != "scatter"]
+)
+def test_schedule_with_the_whole_epilogue(name):
+    with forced(SCHEDULES[name][1]):
+        pairs = list(itertools.product([(25, 40), (4, 1100)], ["wola", "max"]))
+        for (height, width), reduce in pairs if effort.LONG else pairs[1:3]:
+            plan = plan_of(name, height, width)
+            options = {
+                "reduce": reduce,
+                "bias": random_values((SCHEDULES[name][3],), "float32"),
+                "saturate": True,
+            }
+            options |= {"weights": "hann", "accumulate": True} if reduce == "wola" else {}
+            cols, old = (
+                random_values(plan.cols_shape, "float32"),
+                random_values(plan.shape, ml_dtypes.bfloat16),
+            )
+            check(
+                lambda *args, plan=plan, options=options, **more: plan.col2im(
+                    *args, **options, fill=0, **more
+                ),
+                cols,
+                old,
+            )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", ml_dtypes.bfloat16, "uint8"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "padding"),
+    [(3, 1, 1, 1), (4, 2, 1, 1), ((2, 5), (3, 2), (1, 3), (0, 6))],
+)
+@pytest.mark.sampled
+def test_many_small_planes_around_a_group_of_vectors(level, dtype, kernel, stride, dilation, padding):
+    with forced(SMALL._replace(stream=8192)) as schedules:
+        for height, width in [(7, 7), (4, 16), (3, 17), (3, 63), (4, 64), (3, 65), (3, 129)]:
+            plan = pf.plan((2, 129, height, width), kernel, stride=stride, dilation=dilation, padding=padding)
+            check(plan.col2im, random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype))
+    assert sum(map(named("FoldPlanes"), schedules)) >= 2
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.sampled
+def test_transposing_between_the_channel_orders(level, dtype):
+    with forced(SMALL) as schedules:
+        for width, channels in [(3, 40), (33, 17), (70, 3)]:
+            plan = pf.plan((2, 3, width, channels), 2, padding=1, **LAST)
+            planar = np.moveaxis(guarded_array(random_values((2, channels, 3, width), dtype), True), 1, -1)
+            cols = plan.im2col(planar)
+            assert_same_bits(cols, plan.im2col(planar, backend="reference"))
+            expected = plan.col2im(cols, reduce="mean", backend="reference")
+            assert_same_bits(plan.col2im(cols, planar, reduce="mean"), expected)
+    assert {type(each).__name__ for each in schedules if transposes("plane")(each)} == {
+        "UnfoldTiles",
+        "FoldTiles",
+    }
+
+
+@pytest.mark.parametrize(("dtype", "reduce"), [("float32", "sum"), ("uint8", "mean"), ("float64", "max")])
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(11, 5, 5), (5, 6, 2), (40, 40, 0)])
+@pytest.mark.sampled
+def test_rows_of_few_windows(level, dtype, reduce, kernel, stride, padding):
+    with forced(SMALL._replace(tile=2**16)) as schedules:
+        for windows in (3, 4, 7, 16, 17):
+            width = (windows - 1) * stride + kernel - 2 * padding + 1
+            plan = pf.plan((2, 2, 19, width), (2, kernel), stride=(3, stride), padding=(1, padding))
+            image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+            check(plan.im2col, image, cols)
+            check(functools.partial(plan.col2im, reduce=reduce, fill=0), cols, image)
+    rows = [each.axes[-1].shape.windows for each in schedules if named("FoldTiles")(each)]
+    assert [isinstance(count, runtime_args.RuntimeArg) for count in rows[-4:]] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("uint8", {"reduce": "mean"}),
+        ("int16", {"reduce": "mean", "weights": "hann"}),
+        ("float16", {"reduce": "wola", "weights": "gaussian"}),
+        ("float64", {}),
+    ],
+)
+@pytest.mark.parametrize(("kernel", "stride"), [((2, 3, 4), (3, 2, 9)), ((8, 8), 8), ((301,), 100)])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.sampled
+def test_flat_windows_with_gaps_and_overlaps(level, dtype, options, kernel, stride, channels_last):
+    """The second size of tile cuts the phases too."""
+    sizes = [taps * 3 + 26 for taps in kernel]
+    shape = (2, *sizes, 3) if channels_last else (2, 3, *sizes)
+    plan = pf.plan(shape, kernel, stride=stride, padding=1, channels_last=channels_last)
+    image, cols = random_values(shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+    for tile in (2**16, 1500):
+        with forced(FLAT._replace(tile=tile, poor_tile=10**6)) as schedules:
+            check(plan.im2col, image, cols)
+            check(functools.partial(plan.col2im, **options, fill=0), cols, image)
+        assert named("FoldPhases")(schedules[-1])
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("width", "stride", "padding"), [(7, 1, 0), (5, 1, 1), (8, 2, 0), (9, 30, 0), (4, 3, (0, 4))], ids=str
+)
+def test_rows_of_one_window_run_on_into_each_other(width, stride, padding, channels_last):
+    shape = (2, 90, width, 2) if channels_last else (2, 2, 90, width)
+    plan = pf.plan(shape, (3, 7), stride=(2, stride), padding=(1, padding), channels_last=channels_last)
+    image, cols = random_values(shape, "float32", 1), random_values(plan.cols_shape, "float32", 2)
+    with forced(FLAT) as schedules:
+        check(plan.im2col, image, cols)
+        check(plan.col2im, cols, image)
+    assert named("FoldPhases")(schedules[-1])
+
+
+@pytest.mark.parametrize("fold", [{}, {"reduce": "mean", "weights": "hann"}], ids=str)
+@pytest.mark.parametrize("stride", [1, 2, (3, 7)], ids=str)
+@pytest.mark.parametrize(
+    ("channels", "options"), [(3, ROWS), (3, LAST), (9, LAST), (9, {"channels_last": True})], ids=str
+)
+@pytest.mark.sampled(each="options")
+def test_a_kernel_of_one_column_still_goes_along_the_rows(channels, options, stride, fold):
+    shape = (2, 23, 61, channels) if options.get("channels_last") else (2, channels, 23, 61)
+    plan = pf.plan(shape, (5, 1), stride=stride, padding=(2, 0), **options)
+    image, cols = random_values(shape, "float32", 1), random_values(plan.cols_shape, "float32", 2)
+    with forced(SMALL) as schedules:
+        check(plan.im2col, image, cols)
+        check(functools.partial(plan.col2im, **fold, fill=0), cols, image)
+    assert schedules[-1].row_axis == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fold"), [("uint8", {"reduce": "mean"}), ("float16", {"reduce": "wola", "weights": "hann"})]
+)
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(2, 2, 0), (3, 3, 1), (2, 4, 3)])
+@pytest.mark.sampled
+def test_tiny_lone_runs_are_staged(dtype, fold, kernel, stride, padding):
+    plan = pf.plan((2, 5, 9, 203), kernel, stride=stride, padding=padding, **ROWS)
+    cols, old = random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype)
+    with forced(SMALL) as schedules:
+        check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
+    assert named("FoldTiles", staging=True, alone=True)(schedules[-1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fold"), [("float32", {}), ("float32", {"weights": "hann"}), ("uint8", {"reduce": "mean"})]
+)
+@pytest.mark.parametrize("layout", ["columns", "patches"])
+@pytest.mark.parametrize(("kernel", "stride"), [((3, 4), 1), ((5, 3), (2, 3)), ((2, 3, 3), 2)], ids=str)
+@pytest.mark.sampled
+def test_columns_with_their_axes_reversed_keep_the_order_of_sums(kernel, stride, layout, dtype, fold):
+    plan = pf.plan((1, 1, *(17, 23, 11)[: len(kernel)]), kernel, stride=stride, padding=1, layout="patches")
+    image, cols = random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+    windows, taps = range(len(kernel), 0, -1), range(cols.ndim - 1, cols.ndim - 1 - len(kernel), -1)
+    order = [0, len(kernel) + 1, *([*taps, *windows] if layout == "columns" else [*windows, *taps])]
+    cols = cols.transpose(order).copy().transpose(np.argsort(order))
+    with forced(SMALL) as schedules:
+        expected = plan.col2im(cols, **fold, backend="reference")
+        assert_same_bits(plan.col2im(cols, **fold, backend="cpu"), expected, nans_alike=True)
+        assert_same_bits(plan.im2col(image, out=cols, backend="cpu"), plan.im2col(image, backend="reference"))
+    assert [type(each).__name__ for each in schedules] == ["FoldTiles", "UnfoldTiles"]
+
+
+def test_fused_taps_prefetch_the_next_channel_if_it_lies_between_them():
+    plan = pf.plan((2, 3943, 35), (48,), channels_last=True)
+    cols, old = random_values(plan.cols_shape, "float16"), random_values(plan.shape, "float16")
+    with forced(Tuning(streaming=0)) as schedules:
+        check(plan.col2im, cols, old)
+    assert schedules[-1].reading.distance == cols.strides[1]
+
+
+@pytest.mark.parametrize(("dtype", "extreme"), [("uint8", 255), ("int8", -128), ("bool", True)])
+@pytest.mark.parametrize("taps", [128, 129, 255, 256, 257])
+@pytest.mark.sampled
+def test_sums_of_bytes_at_the_end_of_16_bits(dtype, extreme, taps):
+    plan = pf.plan((600,), taps)
+    cols = np.full(plan.cols_shape, extreme, dtype)
+    assert plan.col2im(cols, backend="cpu")[300] == taps * extreme
+    assert (plan.col2im(cols, reduce="mean", backend="cpu") == extreme).all()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool"])
+@pytest.mark.parametrize("rank", [1, 2, 4])
+@pytest.mark.sampled
+def test_means_of_bytes_by_halving_round_ties_to_even(level, rank, dtype):
+    """The last element of each axis is not reached, and two channels hold the type's extremes."""
+    plan = pf.plan((3, *[6] * (rank - 1), 30), (3,) * rank, stride=2)
+    cols = random_values(plan.cols_shape, dtype)
+    extremes = (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    cols[: 3**rank], cols[3**rank : 2 * 3**rank] = extremes
+    with forced(SMALL) as schedules:
+        check(functools.partial(plan.col2im, reduce="mean", fill=0), cols, random_values(plan.shape, dtype))
+    assert schedules[-1].types.arithmetic.halvings == rank
+
+
+@pytest.mark.parametrize("pad_mode", ["edge", "reflect", "symmetric", "wrap"])
+@pytest.mark.parametrize("options", [{"stride": 2}, {"stride": 3, "dilation": 2, **ROWS}, LAST])
+@pytest.mark.sampled
+def test_mirrors_of_cut_and_whole_axes(pad_mode, options):
+    """Some paddings are wider than the image, which then repeats several times."""
+    with forced(SMALL) as schedules:
+        for height, width in [(4, 40), (70, 5), (23, 24), (5, 900)]:
+            shape = (2, height, width, 3) if options is LAST else (2, 3, height, width)
+            plan = pf.plan(shape, (3, 4), padding=((9, 2), (3, 11)), pad_mode=pad_mode, **options)
+            check(plan.col2im, random_values(plan.cols_shape, "float32"), random_values(shape, "float32"))
+    cuts = {
+        axis.tiling.tile is None for each in filter(named("FoldMirrors"), schedules) for axis in each.axes
+    }
+    assert cuts == {True, False}
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 4}, ROWS])
+def test_code_does_not_grow_with_the_taps(options):
+    def lines(taps):
+        plan = pf.plan((1, 1, 40 * taps), (taps,), padding=1, **options)
+        with forced(Tuning()) as schedules:
+            plan.col2im(plan.im2col(np.ones(plan.shape, np.float32)))
+        return np.array(
+            [cpu.generate(runtime_args.split(each)[0], target.native()).count("\n") for each in schedules]
+        )
+
+    assert (np.maximum(lines(63), lines(255)) < 2 * lines(15)).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((1, 1, 30_001, 40), (30_000, 2), ROWS),
+        ((1, 1, 20, 9000), (2, 3), {"padding": (1, 9000), "pad_mode": "edge"}),
+    ],
+)
+def test_a_huge_patch_or_padding_keeps_scratch_and_work_small(shape, kernel, options):
+    plan = pf.plan(shape, kernel, **options)
+    with forced(Tuning()) as schedules:
+        assert plan.col2im(np.ones(plan.cols_shape, np.float32)).sum() == np.prod(plan.cols_shape)
+    assert not any(named("FoldMirrors")(each) or getattr(each, "staging", None) for each in schedules)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "padding"),
+    [(3, 2, 2, 1), (2, 3, 6, ((4, 0), (2, 7))), (1, 4, 1, 3), (3, 40, 5, 0)],
+)
+@pytest.mark.parametrize(
+    ("dtype", "fold", "options"),
+    [("float32", {}, {}), ("uint8", {"reduce": "mean"}, LAST), ("float16", {"reduce": "min"}, ROWS)],
+)
+def test_slices_that_nothing_reaches_are_cleared_apart(
+    kernel, stride, dilation, padding, dtype, fold, options
+):
+    with forced(SMALL._replace(cleared_slice=0)) as schedules:
+        for height, width in [(23, 35), (24, 13), (25, 16)]:
+            shape = (2, height, width, 70) if options is LAST else (2, 3, height, width)
+            plan = pf.plan(shape, kernel, stride=stride, dilation=dilation, padding=padding, **options)
+            cols, old = random_values(plan.cols_shape, dtype), random_values(shape, dtype)
+            check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
+    assert any(map(named("ClearGaps", streaming=True), schedules))
+
+
+@pytest.mark.parametrize("fold", [{"bias": [1, 2, 3]}, {"accumulate": True}], ids=str)
+def test_slices_that_nothing_reaches_still_get_their_addends(fold):
+    plan = pf.plan((3, 23, 35), (3, 3), stride=3, dilation=3)
+    cols, old = random_values(plan.cols_shape, "float32"), random_values(plan.shape, "float32")
+    with forced(SMALL._replace(cleared_slice=0)):
+        check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
+
+
+def test_clearing_leaves_the_holes_of_a_strided_result_alone():
+    plan = pf.plan((3, 23, 35), (3, 3), stride=3, dilation=3)
+    cols, wide = random_values(plan.cols_shape, "float32"), np.ones((3, 23, 40), np.float32)
+    with forced(SMALL._replace(cleared_slice=0)):
+        plan.col2im(cols, out=wide[..., :35], backend="cpu")
+    assert_same_bits(wide[..., :35], plan.col2im(cols, backend="reference"), nans_alike=True)
+    assert (wide[..., 35:] == 1).all()
+
+
+def test_a_strided_row_of_few_channels_is_added_in_runs_of_pixels():
+    plan = pf.plan((1, 20, 200, 4), 4, stride=2, **LAST)
+    with forced(SMALL) as schedules:
+        check(plan.col2im, random_values(plan.cols_shape, "float32"), random_values(plan.shape, "float32"))
+    assert schedules[0].run == 2
+
+
+def test_divisors_serve_every_tile_of_a_cut_depth():
+    plan = pf.plan((1, 5, 5, 1300), 3, **LAST)
+    with forced(SMALL) as schedules:
+        cols, old = random_values(plan.cols_shape, "float32"), random_values(plan.shape, "float32")
+        for _ in range(10):  # The fault would need a thread to start on a short tile.
+            check(lambda *args, **more: plan.col2im(*args, reduce="mean", **more), cols, old)
+    assert schedules[0].planes[-1].tiling.tile is not None
+
+
+def test_random_calls_with_tiny_tiles(level):
+    @examples(12)
+    @given(geometries())
+    def run(case):
+        rng = random.Random(case.seed)
+        tuning = rng.choice([SMALL, CACHED])._replace(
+            small_tile=rng.choice([64, 600]), tile=rng.choice([600, 3000, 12288])
+        )
+        cols_type, image_type, options = cases.fold_options(rng, case, cases.FOLDABLE)
+        plan = case.plan
+        cols = random_values(plan.cols_shape, cols_type, 1)
+        with forced(tuning):
+            check(plan.im2col, random_values(case.shape, cols_type), cols)
+            check(
+                lambda *args, **more: plan.col2im(*args, **options, **more),
+                cols,
+                random_values(case.shape, image_type),
+            )
+
+    run()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.uint8])
+def test_conversions_on_every_level(level, dtype):
+    """Every half, and every exponent of a float32 with its rounding ties."""
+    plan = pf.plan((2**18,), 1)
+    singles = (np.arange(2**18, dtype=np.uint32) << 14 | np.arange(2**18, dtype=np.uint32) % 5 << 11).view(
+        np.float32
+    )
+    narrow = np.arange(2**18).astype(f"u{np.dtype(dtype).itemsize}").view(dtype)
+    with forced(Tuning()):
+        check(plan.col2im, singles[None], narrow)
+        check(plan.col2im, narrow[None], singles)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        target.Target("aarch64-unknown-linux-gnu", "generic", "", 16, True),
+        pytest.param(target.x86("avx512"), marks=pytest.mark.slow),
+    ],
+    ids=lambda other: other.cpu,
+)
+def test_every_schedule_compiles_for_other_processors(other, monkeypatch):
+    calls = ("\tbl\t", "\tcall")
+    for name, (direction, tuning, *_) in SCHEDULES.items():
+        plan = plan_of(name, 25, 40)
+        with forced(tuning) as schedules, monkeypatch.context() as patch:
+            planner = cpu.choice.plan
+            patch.setattr(
+                cpu.choice,
+                "plan",
+                lambda problem, _, tuning, planner=planner: planner(problem, other, tuning),
+            )
+            patch.setattr(cpu, "_kernel", lambda *_: mock.Mock())
+            patch.setattr(
+                cpu.Part, "run", lambda part, _, schedules=schedules: schedules.append(part.job.schedule)
+            )
+            (plan.im2col if direction == "im2col" else fold_of(name, plan))(
+                np.ones(plan.shape if direction == "im2col" else plan.cols_shape, np.float16)
+            )
+        code = jit.assembly(cpu.generate(runtime_args.split(schedules[0])[0], other), other)
+        assert "ret" in code
+        assert not any(call in code for call in calls), (
+            f"{name} calls a library that the linker does not have"
+        )
