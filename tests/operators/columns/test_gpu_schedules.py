@@ -56,10 +56,10 @@ def test_schedule_as_the_search_may_change_it(gpu, name, replan):
     rng = random.Random(name)
 
     def any_change(problem, dimensions, ruled, exchanges):
-        finder = search._Search(problem, dimensions, exchanges)
+        finder = search.Search(problem, dimensions, exchanges)
         while True:
             changes = itertools.chain.from_iterable(rng.choice(kind).items() for kind in finder.changes())
-            choices = finder.fitted(ruled._replace(**dict(changes)))
+            choices = finder.completed(ruled._replace(**dict(changes)))
             if finder.cost(choices) < math.inf:
                 return search.Found(choices, 0)
 

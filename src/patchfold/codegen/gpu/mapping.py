@@ -108,7 +108,7 @@ class Point(NamedTuple):
 Results: TypeAlias = list[list[list[Value]]]
 
 
-class Threads(NamedTuple):
+class ThreadMapping(NamedTuple):
     threads: Index
     digits: tuple[Digit, ...]  # fastest first
     starts: tuple[tuple[Loop, Index], ...]  # of the coordinates that run backward

@@ -7,7 +7,7 @@ import numpy as np
 from patchfold.codegen import runtime_args
 from patchfold.codegen.gpu.builder import Buffer
 from patchfold.codegen.gpu.job import NARROW, GpuJob
-from patchfold.codegen.gpu.mapping import Threads
+from patchfold.codegen.gpu.mapping import ThreadMapping
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.codegen.values import I32, I64, Kind
 from patchfold.codegen.walks import classic_walk
@@ -17,8 +17,8 @@ from patchfold.operators.columns import loops
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.gpu.kernels.fold import Fold, FoldAxis
 from patchfold.operators.columns.gpu.kernels.unfold import Unfold, UnfoldAxis
-from patchfold.operators.columns.gpu.sharing import loaded_together, looped_axes, share
 from patchfold.operators.columns.gpu.strides import OperandStrides, dimensions_of, window_of
+from patchfold.operators.columns.gpu.thread_mapping import load_width, looped_axes, map_threads
 from patchfold.operators.columns.gpu.tuning import Choices
 from patchfold.operators.columns.problem import Problem, Span, Views
 
@@ -31,10 +31,10 @@ def direct(problem: Problem, choices: Choices, pointers: bool = True) -> GpuJob:
     """Each thread reads and writes the device's memory itself. A shader has no ``pointers``."""
     dimensions, result = dimensions_of(problem), getattr(problem, result_name(problem))
     index = pointer_kind(problem) if pointers else index_kind(problem)
-    mapping = share(dimensions, result, choices, index)
+    mapping = map_threads(dimensions, result, choices, index)
     # Digits that pass the ends of their dimensions can take more threads than there are results.
     if index == I32 and cast("int", mapping.threads) >= NARROW:
-        mapping, index = share(dimensions, result, choices, I64), I64
+        mapping, index = map_threads(dimensions, result, choices, I64), I64
     job = GpuJob(schedule_of(problem, mapping, choices), cast("int", mapping.threads), index, choices.block)
     if problem.arithmetic is None or problem.algorithm != "auto":
         return job
@@ -87,11 +87,11 @@ def buffers_of(problem: Problem) -> tuple[Buffer, ...]:
     )
 
 
-def schedule_of(problem: Problem, mapping: Threads, choices: Choices) -> Unfold | Fold:
+def schedule_of(problem: Problem, mapping: ThreadMapping, choices: Choices) -> Unfold | Fold:
     return _unfold(problem, mapping) if problem.arithmetic is None else _fold(problem, mapping, choices)
 
 
-def _unfold(problem: Problem, mapping: Threads) -> Unfold:
+def _unfold(problem: Problem, mapping: ThreadMapping) -> Unfold:
     source, result = OperandStrides.of(problem, "image"), OperandStrides.of(problem, "cols")
     every_loop = loops.loops_of(problem, "plane", "tap", "window")
     words = np.frombuffer(problem.pad_value.ljust(4, b"\0"), np.int32)
@@ -110,7 +110,7 @@ def _unfold(problem: Problem, mapping: Threads) -> Unfold:
     )
 
 
-def _fold(problem: Problem, mapping: Threads, choices: Choices) -> Fold:
+def _fold(problem: Problem, mapping: ThreadMapping, choices: Choices) -> Fold:
     planes, every_loop = loops.loops_of(problem, "plane"), loops.loops_of(problem, "plane", "element")
     source, result = OperandStrides.of(problem, "cols"), OperandStrides.of(problem, "image")
     axes = tuple(_fold_axis(problem, source, span) for span in problem.spans)
@@ -122,7 +122,7 @@ def _fold(problem: Problem, mapping: Threads, choices: Choices) -> Fold:
         pad_mode=problem.pad_mode,
         axes=axes,
         looped=looped,
-        lanes=loaded_together(problem, mapping),
+        load_width=load_width(problem, mapping),
         rotates=choices.rotates and looped < len(axes),
         cols=source.strides(planes),
         bias=OperandStrides.of(problem, "bias").strides(planes),

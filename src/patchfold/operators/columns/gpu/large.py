@@ -8,10 +8,10 @@ from patchfold.codegen.gpu.job import GpuJob
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu import jobs, search
 from patchfold.operators.columns.gpu.kernels.tiled import Tiled
-from patchfold.operators.columns.gpu.sharing import Dimension
 from patchfold.operators.columns.gpu.strides import window_of
+from patchfold.operators.columns.gpu.thread_mapping import Dimension
 from patchfold.operators.columns.gpu.tiles import choosing
-from patchfold.operators.columns.gpu.tiles.banks import Sharing
+from patchfold.operators.columns.gpu.tiles.banks import TileMapping
 from patchfold.operators.columns.gpu.tiles.shapes import Tile
 from patchfold.operators.columns.gpu.tuning import Choices
 from patchfold.operators.columns.problem import Problem
@@ -44,7 +44,7 @@ def _fixed(family: Hashable) -> set[Problem]:
     return set()
 
 
-def tiled(tile: Tile, sharing: Sharing) -> GpuJob:
+def tiled(tile: Tile, sharing: TileMapping) -> GpuJob:
     whole, problem, block = tile.whole, tile.whole.problem, sharing.choices.block
     inner: Any = jobs.schedule_of(tile.part, sharing.mapping, sharing.choices)
     axes = []
@@ -55,7 +55,7 @@ def tiled(tile: Tile, sharing: Sharing) -> GpuJob:
     schedule = Tiled(
         buffers=jobs.buffers_of(problem),
         cuts=tile.cuts(),
-        axes=tile.reaches(),
+        axes=tile.tiled_axes(),
         strides=(whole.source.strides, whole.result.strides),
         source=tile.box(whole.source),
         result=tile.box(whole.result),

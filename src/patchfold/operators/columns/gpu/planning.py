@@ -9,8 +9,8 @@ from patchfold.core.errors import BackendError
 from patchfold.core.view import MAX_ALIGNMENT
 from patchfold.devices.gpu.staging import result_name
 from patchfold.operators.columns.gpu import jobs, tuning
-from patchfold.operators.columns.gpu.sharing import Dimension, depth_of
 from patchfold.operators.columns.gpu.strides import dimensions_of
+from patchfold.operators.columns.gpu.thread_mapping import Dimension, vector_depth
 from patchfold.operators.columns.narrowing import narrowed
 from patchfold.operators.columns.problem import Problem
 from patchfold.operators.columns.simplify import deepened, interleaved, simplify
@@ -32,7 +32,7 @@ def plan(problem: Problem, abilities: Abilities) -> GpuJob:
         )
     problem = rewritten(problem, abilities)
     dimensions = dimensions_of(problem)
-    choices = ruled(problem, dimensions)
+    choices = by_rules(problem, dimensions)
     if abilities.shader:
         itemsize = getattr(problem, result_name(problem)).dtype.itemsize
         return jobs.direct(problem, _for_shaders(choices, itemsize), pointers=False)
@@ -54,10 +54,10 @@ def rewritten(problem: Problem, abilities: Abilities) -> Problem:
         return problem
     problem = problem if abilities.shader else narrowed(problem, abilities.divides_exactly)
     deep = deepened(problem, MAX_ALIGNMENT // problem.cols.dtype.itemsize)
-    return deep if depth_of(deep, ("image", "cols")) > 1 else problem
+    return deep if vector_depth(deep, ("image", "cols")) > 1 else problem
 
 
-def ruled(problem: Problem, dimensions: list[Dimension]) -> tuning.Choices:
+def by_rules(problem: Problem, dimensions: list[Dimension]) -> tuning.Choices:
     order = [each.loop for each in dimensions]
     if problem.arithmetic is None:
         return tuning.for_unfold(problem, order)
@@ -73,7 +73,7 @@ def _for_shaders(choices: tuning.Choices, itemsize: int) -> tuning.Choices:
 def _widened(problem: Problem) -> Problem:
     """An im2col of wider elements, where neighbours always move together."""
     deep = deepened(problem, MAX_ALIGNMENT // problem.cols.dtype.itemsize)
-    group = depth_of(deep, ("image", "cols"))
+    group = vector_depth(deep, ("image", "cols"))
     if group == 1:
         return problem
     *planes, plane = deep.planes

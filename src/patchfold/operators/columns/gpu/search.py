@@ -4,18 +4,18 @@ import functools
 import math
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from patchfold.codegen.gpu.mapping import Threads
+from patchfold.codegen.gpu.mapping import ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import I64, floor_power_of_two
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu import traffic
-from patchfold.operators.columns.gpu.sharing import (
+from patchfold.operators.columns.gpu.thread_mapping import (
     Dimension,
-    even,
-    loaded_together,
+    distinct_positions,
+    even_part,
+    load_width,
     looped_axes,
-    places,
-    share,
+    map_threads,
 )
 from patchfold.operators.columns.gpu.tuning import BLOCK, LINE, MOST_BYTES, Choices, Exchange, cols_step
 from patchfold.operators.columns.problem import Problem
@@ -28,25 +28,32 @@ _FAIR = 1.05
 _MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 32, 64
 # Words for each thread: under 24 kB a block, which every device has and which leaves room for the L1 cache.
 _MOST_EXCHANGED = 16
-# The threads that an H100 runs at once, and the waves of them that starting and ending cost.
-_RESIDENT, _IDLE_WAVES = 132 * 2048, 0.25
+# The waves of threads that a launch loses while it ramps up and drains.
+_IDLE_WAVES = 0.25
 _CYCLES_PER_BYTE = 0.076  # of a copy
 # What each count of `traffic` costs, fitted to the times of many thousand kernels on an H100. The parts work
 # side by side, so the slowest counts most. They are roughly memory, arithmetic, and the L1 cache.
 _CYCLES = (
     {
-        "least": 0.034,
-        "dram": 0.024,
-        "read_lines": 0.52,
+        "least_bytes": 0.034,
+        "dram_bytes": 0.024,
+        "l2_lines": 0.52,
         "written_lines": 3.0,
         "end_stores": 4.3,
-        "guarded": 0.53,
-        "exchanged": 1.9,
-        "held": 0.68,
+        "guarded_loads": 0.53,
+        "exchanged_words": 1.9,
+        "held_sums": 0.68,
         "looped_values": 0.38,
     },
-    {"searches": 0.5, "weights": 4.8, "waits": 12.0},
-    {"least": 0.037, "evicted": 0.25, "end_lines": 1.6, "loaded_lines": 0.24, "rounds": 4.8, "awaited": 0.76},
+    {"index_steps": 0.5, "weight_loads": 4.8, "stalls": 12.0},
+    {
+        "least_bytes": 0.037,
+        "evicted_sectors": 0.25,
+        "end_lines": 1.6,
+        "l1_lines": 0.24,
+        "iterations": 4.8,
+        "held_loads": 0.76,
+    },
 )
 
 _Change: TypeAlias = dict[str, Any]  # to some fields of the choices
@@ -62,7 +69,7 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
     moved = problem.image_bytes + problem.cols_bytes
     if not dimensions:
         return None
-    search = _Search(problem, dimensions, exchanges)
+    search = Search(problem, dimensions, exchanges)
     to_beat = search.cycles(ruled) * _RULES_BIAS
     if to_beat < _FAIR * _RULES_BIAS * moved * _CYCLES_PER_BYTE:
         return None
@@ -70,29 +77,26 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
     found = []
     for choices, order in ((ruled, kinds), (plain, kinds[::-1])):
         for kind in (*order, *order):
-            choices = min((search.fitted(choices._replace(**change)) for change in kind), key=search.cost)
+            choices = min((search.completed(choices._replace(**change)) for change in kind), key=search.cost)
         found.append(choices)
     best = min(found, key=search.cost)
     best = best if search.cost(best) < to_beat else ruled
     return Found(best, search.cycles(best))
 
 
-class _Search:
+class Search:
     def __init__(self, problem: Problem, dimensions: list[Dimension], exchanges: bool) -> None:
         self.exchanges = exchanges
         self.problem, self.dimensions, self.folds = problem, dimensions, problem.arithmetic is not None
         self.result = problem.image if self.folds else problem.cols
-        self.mapping = functools.cache(lambda choices: share(dimensions, self.result, choices, I64))
+        self.mapping = functools.cache(lambda choices: map_threads(dimensions, self.result, choices, I64))
         self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
 
     def cycles(self, choices: Choices) -> float:
-        mapping = self.mapping(choices)
-        counts = traffic.count(self.problem, mapping, choices)
-        parts = [sum(counts[name] * each for name, each in part.items()) for part in _CYCLES]
-        waves = cast("int", mapping.threads) / _RESIDENT
-        return math.cbrt(sum(part**3 for part in parts)) * (1 + _IDLE_WAVES / waves)
+        counts = traffic.count(self.problem, self.mapping(choices), choices)
+        return traffic.cycles(_CYCLES, counts) * (1 + _IDLE_WAVES / counts["waves"])
 
-    def fitted(self, choices: Choices) -> Choices:
+    def completed(self, choices: Choices) -> Choices:
         """With repeats that come out even, and as many taps written out as suit a thread's results."""
         across = choices.exchange.lanes if choices.exchange else 1
         # The threads of an im2col are so short that starting their blocks counts.
@@ -105,10 +109,10 @@ class _Search:
                 abs(cast("int", mapping.repeated.scale)),
             )
             choices = choices._replace(
-                repeat=max(1, min(even(-(-size // step), choices.repeat), size // step))
+                repeat=max(1, min(even_part(-(-size // step), choices.repeat), size // step))
             )
             mapping = self.mapping(choices)
-        lanes = loaded_together(self.problem, mapping) if self.folds else 1
+        lanes = load_width(self.problem, mapping) if self.folds else 1
         return choices._replace(unrolled=_MOST_LOADS * lanes // (mapping.width * mapping.repeat) * self.folds)
 
     def _fits(self, choices: Choices) -> bool:
@@ -119,11 +123,11 @@ class _Search:
             return mapping.width * mapping.repeat <= _MOST_COPIES
         # A loop over a row's taps has few loads in flight, and loops for each place run one after the other.
         row_looped = choices.unrolled < spans[-1].axis.most_taps <= _MOST_LOADS
-        serial = places(mapping, looped_axes(self.problem, choices)) > 1
+        serial = distinct_positions(mapping, looped_axes(self.problem, choices)) > 1
         spoilt = choices.rotates and self._spoils_rotation(mapping)
         return mapping.width * mapping.repeat <= _MOST_SUMS and not (row_looped or serial or spoilt)
 
-    def _spoils_rotation(self, mapping: Threads) -> bool:
+    def _spoils_rotation(self, mapping: ThreadMapping) -> bool:
         """Rotating pays if one load uses whole sectors, and not if a thread comes back for the rest."""
         if mapping.width > 1 and self.dimensions[-1].loop.role == "element":
             return True
@@ -142,13 +146,13 @@ class _Search:
         ]
         planes = [each for each in self.dimensions if each.loop.role == "plane"]
         repeats: list[_Change] = [
-            {"repeat": even(each.size, repeat), "repeated": each.loop}
+            {"repeat": even_part(each.size, repeat), "repeated": each.loop}
             for each in dict.fromkeys([*planes, *([*dense[:1], *outer[-1:]] if self.folds else dense[:2])])
             for repeat in (2, 4, 8, 16)
         ]
         repeats += [{"repeat": each, "repeated": loop} for loop, each in self._periods()]
         patches: list[_Change] = [
-            {"fastest": ((inner.loop, lanes), (each.loop, even(each.size, across))), "exchange": None}
+            {"fastest": ((inner.loop, lanes), (each.loop, even_part(each.size, across))), "exchange": None}
             for each in dense[:1]
             for lanes, across in ((32, 8), (8, 4), (8, 16), (2, 16))
             if inner.size > lanes
@@ -180,12 +184,14 @@ class _Search:
         """Across the input's densest dimension; or across the windows of a row, if its taps lie apart."""
         if not self.exchanges:
             return []
-        found = [Exchange(each.loop, even(each.size, lanes)) for each in dense for lanes in (4, 8, 16)]
+        found = [Exchange(each.loop, even_part(each.size, lanes)) for each in dense for lanes in (4, 8, 16)]
         row = Loop("element", len(self.problem.spans) - 1)
         if row in [each.loop for each in self.dimensions[-2:]]:
             span = self.problem.spans[-1]
             if min(span.axis.stride, span.axis.windows) >= 4 and abs(span.window) < abs(span.tap):
-                found += [Exchange(row, even(span.axis.windows, n), span.axis.stride) for n in (8, 16, 32)]
+                found += [
+                    Exchange(row, even_part(span.axis.windows, n), span.axis.stride) for n in (8, 16, 32)
+                ]
         return found
 
     def _step(self, dimension: Dimension) -> int:

@@ -10,12 +10,12 @@ from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.devices.gpu.staging import result_name
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.gpu.sharing import Dimension
+from patchfold.operators.columns.gpu.thread_mapping import Dimension
 from patchfold.operators.columns.gpu.tuning import is_large
 from patchfold.operators.columns.problem import Problem, Span
 
 # Bytes. A longer stride hardly fits a load's constant offset, and suggests a part of an image, not a patch.
-_LONGEST_STEADY = 2**20
+_LONGEST_STATIC = 2**20
 
 
 class OperandStrides(NamedTuple):
@@ -24,7 +24,7 @@ class OperandStrides(NamedTuple):
     problem: Problem
     name: str
     itemsize: int
-    steady: int  # the longest stride that is compiled in
+    static: int  # the longest stride that is compiled in
 
     @staticmethod
     def of(problem: Problem, name: str) -> "OperandStrides":
@@ -34,15 +34,15 @@ class OperandStrides(NamedTuple):
         steps = {
             "image": [span.image for span in problem.spans],
             "cols": [span.window for span in problem.spans],
-            "weights": [_LONGEST_STEADY],
+            "weights": [_LONGEST_STATIC],
             "bias": [],
         }[name]
-        steady = min((abs(step) for step in steps if step), default=0) if operand and is_large(problem) else 0
-        return OperandStrides(problem, name, itemsize, max(itemsize, min(steady, _LONGEST_STEADY)))
+        static = min((abs(step) for step in steps if step), default=0) if operand and is_large(problem) else 0
+        return OperandStrides(problem, name, itemsize, max(itemsize, min(static, _LONGEST_STATIC)))
 
     def step(self, stride: int) -> int:
         """In elements."""
-        return stride // self.itemsize if abs(stride) <= self.steady else RuntimeArg(stride // self.itemsize)
+        return stride // self.itemsize if abs(stride) <= self.static else RuntimeArg(stride // self.itemsize)
 
     def strides(self, which: list[Loop]) -> tuple[tuple[Loop, int], ...]:
         return tuple((loop, self.step(self._stride(loop))) for loop in which)
@@ -53,7 +53,7 @@ class OperandStrides(NamedTuple):
         for loop in which:
             count, stride = loops.count_of(self.problem, loop), self._stride(loop)
             if count > 1:
-                found.append(Dimension(loop, count, stride, loop.role == "tap" or abs(stride) < self.steady))
+                found.append(Dimension(loop, count, stride, loop.role == "tap" or abs(stride) < self.static))
         return sorted(found, key=lambda each: -abs(each.stride))
 
     def _stride(self, loop: Loop) -> int:

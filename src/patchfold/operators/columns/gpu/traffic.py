@@ -1,19 +1,21 @@
 """What a sharing of the work asks of each part of a GPU, counted without running it."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, cast
 
-from patchfold.codegen.gpu.mapping import Threads
+from patchfold.codegen.gpu.mapping import ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.core.tiles import cut_up
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu.kernels.fold import UNROLLED_ROUNDS
-from patchfold.operators.columns.gpu.sharing import loaded_together, looped_axes, places
+from patchfold.operators.columns.gpu.thread_mapping import distinct_positions, load_width, looped_axes
 from patchfold.operators.columns.gpu.tuning import BURST, LINE, SECTOR, WARP, Choices
 from patchfold.operators.columns.problem import Problem
 
+_RESIDENT_THREADS = 132 * 2048  # that an H100 runs at once: one wave
 # The L2 cache keeps the input for a second use while about this much traffic passes.
-_REMEMBERED = 16 * 2**20
+_L2_REUSE_BYTES = 16 * 2**20
 # In additions and searches: a conversion to 64 bits, and a thread's start.
 _WIDENING, _STARTING = 4, 9
 
@@ -23,31 +25,31 @@ _Box: TypeAlias = list[tuple[float, float]]  # of (count, stride)
 class Memory(NamedTuple):
     """Over a whole launch, as `Instructions` are."""
 
-    least: float  # bytes that any kernel must move
-    dram: float  # bytes that this one reads
-    read_lines: float  # from the L2 cache
-    evicted: float  # sectors that are loaded while the L1 cache is too crowded to keep them
-    loaded_lines: float  # from the L1 cache
+    least_bytes: float  # bytes that any kernel must move
+    dram_bytes: float  # bytes that this one reads
+    l2_lines: float  # from the L2 cache
+    evicted_sectors: float  # sectors that are loaded while the L1 cache is too crowded to keep them
+    l1_lines: float  # from the L1 cache
     written_lines: float
     end_stores: float  # of single elements, at the ends of shifted rows
     end_lines: float
-    exchanged: float  # words, through shared memory
+    exchanged_words: float  # words, through shared memory
 
 
 class Instructions(NamedTuple):
     """Each counts once for a warp."""
 
-    guarded: float  # loads that check a plane
-    searches: float  # a digit decoded, or a step of finding an axis's taps
-    rounds: float  # of loops, and their starts
-    weights: float  # that are loaded
-    waits: float  # times that a warp waits for memory
-    awaited: float  # registers that are held meanwhile, which leave room for fewer warps
-    held: float  # sums, likewise
+    guarded_loads: float  # loads that check a plane
+    index_steps: float  # a digit decoded, or a step of finding an axis's taps
+    iterations: float  # of loops, and their starts
+    weight_loads: float  # that are loaded
+    stalls: float  # times that a warp waits for memory
+    held_loads: float  # registers that are held meanwhile, which leave room for fewer warps
+    held_sums: float  # sums, likewise
     looped_values: float  # that are converted and added in a loop, and so cannot be loaded ahead
 
 
-class _Extent(NamedTuple):
+class _Range(NamedTuple):
     """Some evenly spaced coordinates of the result."""
 
     loop: Loop
@@ -55,76 +57,86 @@ class _Extent(NamedTuple):
     scale: int
 
 
-def count(problem: Problem, mapping: Threads, choices: Choices) -> dict[str, float]:
+def count(problem: Problem, mapping: ThreadMapping, choices: Choices) -> dict[str, float]:
     counter = _Counter(problem, mapping, choices)
-    return counter.memory()._asdict() | counter.instructions()._asdict()
+    waves = counter.threads / _RESIDENT_THREADS
+    return counter.memory()._asdict() | counter.instructions()._asdict() | {"waves": waves}
+
+
+def cycles(units: Iterable[Mapping[str, float]], counts: Mapping[str, float]) -> float:
+    """Given each hardware unit's cycles per count. Units work in parallel, so the slowest counts most."""
+    return math.cbrt(sum(sum(counts[name] * each for name, each in unit.items()) ** 3 for unit in units))
 
 
 class _Counter:
-    def __init__(self, problem: Problem, mapping: Threads, choices: Choices) -> None:
+    def __init__(self, problem: Problem, mapping: ThreadMapping, choices: Choices) -> None:
         self.problem, self.mapping, self.block = problem, mapping, choices.block
         self.folds, self.threads = problem.arithmetic is not None, cast("int", mapping.threads)
         sizes = problem.image.dtype.itemsize, problem.cols.dtype.itemsize
         self.read_size, self.written_size = sizes[::-1] if self.folds else sizes
-        self.lanes = loaded_together(problem, mapping) if self.folds else 1
+        self.load_width = load_width(problem, mapping) if self.folds else 1
         self.looped = looped_axes(problem, choices) if self.folds else 0
         self.rotates = choices.rotates and self.looped < len(problem.spans)
         self.step = choices.exchange.step if choices.exchange else 1
         self.warp, self.warps = self._box(WARP), self.threads / WARP
         self.taps, self.rounds = self._taps()
-        self.loads = self.warps * self.taps * (mapping.width // self.lanes) * mapping.repeat
-        self.loaded_size = self.read_size * self.lanes
+        self.loads = self.warps * self.taps * (mapping.width // self.load_width) * mapping.repeat
+        self.loaded_size = self.read_size * self.load_width
 
     def memory(self) -> Memory:
         problem, mapping, loaded = self.problem, self.mapping, self._one_load()
         # Lanes whose tap does not land load nothing.
         landing = WARP * (problem.cols_elements / (problem.image_elements * self.taps) if self.folds else 1)
         sectors, lines = (min(landing, _units(loaded, self.loaded_size, unit)) for unit in (SECTOR, LINE))
-        read_lines = self._fetched(self.block, LINE)
+        l2_lines = self._fetched(self.block, LINE)
         # The cache has about a line for each thread.
-        crowding = (read_lines / self.threads / max(self.rounds, 1)) ** 2
-        remembered = self.threads * _REMEMBERED / (problem.image_bytes + problem.cols_bytes)
+        crowding = (l2_lines / self.threads / max(self.rounds, 1)) ** 2
+        remembered = self.threads * _L2_REUSE_BYTES / (problem.image_bytes + problem.cols_bytes)
         storing, stores = self._storing(), self.warps * mapping.repeat
         written_lines, ends = stores * self._lines_of(storing), mapping.width * self._share_at_ends(storing)
         return Memory(
-            least=problem.cols_bytes
+            least_bytes=problem.cols_bytes
             + (problem.image_bytes if self.folds else min(problem.image_bytes, problem.cols_bytes)),
-            dram=self._fetched(remembered, BURST) * BURST,
-            read_lines=read_lines,
-            evicted=self.loads * sectors * crowding / (crowding + 1),
-            loaded_lines=self.loads * lines,
+            dram_bytes=self._fetched(remembered, BURST) * BURST,
+            l2_lines=l2_lines,
+            evicted_sectors=self.loads * sectors * crowding / (crowding + 1),
+            l1_lines=self.loads * lines,
             written_lines=written_lines,
             end_stores=stores * ends,
             end_lines=written_lines * ends,
-            exchanged=self.warps * mapping.exchanged_words(self.written_size) * mapping.exchanges,
+            exchanged_words=self.warps * mapping.exchanged_words(self.written_size) * mapping.exchanges,
         )
 
     def instructions(self) -> Instructions:
         problem, mapping, warps, rounds = self.problem, self.mapping, self.warps, self.rounds
-        apart, arithmetic = places(mapping, len(problem.spans)), problem.arithmetic
+        apart, arithmetic = distinct_positions(mapping, len(problem.spans)), problem.arithmetic
         doubles = arithmetic is not None and arithmetic.accumulator.itemsize == 8
         turns = self.rotates and arithmetic is not None and arithmetic.accumulator.kind == "f"
         own, each = mapping.width * mapping.repeat, 1 + turns + _WIDENING * (doubles and self.read_size < 8)
-        serial = places(mapping, self.looped) if problem.pad_mode == "constant" or not self.folds else apart
+        serial = (
+            distinct_positions(mapping, self.looped)
+            if problem.pad_mode == "constant" or not self.folds
+            else apart
+        )
         together = min(rounds, UNROLLED_ROUNDS) if self.looped == len(problem.spans) else 1
-        waits = warps * rounds / together * serial
+        stalls = warps * rounds / together * serial
         return Instructions(
-            guarded=self.loads * any(limit.loop.role == "plane" for limit in mapping.limits),
-            searches=warps * self._searches(apart),
-            rounds=warps * (self.looped + rounds * bool(self.looped)) * serial,
-            weights=warps * self.taps * apart * (problem.weights is not None),
-            waits=waits,
-            awaited=self.loads * serial * max(1, self.loaded_size / 4),
-            held=waits * own * (1 + doubles),
+            guarded_loads=self.loads * any(limit.loop.role == "plane" for limit in mapping.limits),
+            index_steps=warps * self._index_steps(apart),
+            iterations=warps * (self.looped + rounds * bool(self.looped)) * serial,
+            weight_loads=warps * self.taps * apart * (problem.weights is not None),
+            stalls=stalls,
+            held_loads=self.loads * serial * max(1, self.loaded_size / 4),
+            held_sums=stalls * own * (1 + doubles),
             looped_values=warps * self.taps * own * bool(self.looped) * each,
         )
 
-    def _lines_of(self, storing: list[_Extent]) -> float:
+    def _lines_of(self, storing: list[_Range]) -> float:
         stride = loops.image_stride if self.folds else loops.cols_stride
         stored: _Box = [(each.number, each.scale * stride(self.problem, each.loop)) for each in storing]
         return _units(stored, self.written_size * self.mapping.width, LINE)
 
-    def _share_at_ends(self, storing: list[_Extent]) -> float:
+    def _share_at_ends(self, storing: list[_Range]) -> float:
         """Of the warps, those that store the end of a shifted row."""
         along, width = self.mapping.along, self.mapping.width
         if along is None or self.mapping.phase is None:
@@ -132,7 +144,7 @@ class _Counter:
         reach = max((each.number * each.scale for each in storing if each.loop == along.loop), default=width)
         return min(1, (reach + width) / loops.count_of(self.problem, along.loop))
 
-    def _searches(self, apart: int) -> float:
+    def _index_steps(self, apart: int) -> float:
         decodings = self.mapping.width if self.mapping.along is None else 1
         starting = _STARTING * (3 if self.mapping.exchanges else 1)
         each_axis = (3 if self.folds else 1) * (1 if self.problem.pad_mode == "constant" else 2)
@@ -156,7 +168,7 @@ class _Counter:
                 written_out /= common
         return rounds * written_out, rounds
 
-    def _storing(self) -> list[_Extent]:
+    def _storing(self) -> list[_Range]:
         """What a warp stores at once."""
         if not self.mapping.exchanges:
             return self.warp
@@ -164,13 +176,13 @@ class _Counter:
         rows = self.block / lanes.number
         return [*self._box(min(WARP, rows), skipped=1), lanes._replace(number=WARP / rows)]
 
-    def _box(self, threads: float, skipped: int = 0) -> list[_Extent]:
+    def _box(self, threads: float, skipped: int = 0) -> list[_Range]:
         """Where so many consecutive threads have their first result."""
         box, step = [], float(self.mapping.width if self.mapping.along is None else 1)
         for loop, radix, scale in self.mapping.digits[skipped:]:
             size = cast("int", radix.number) if radix else math.inf
             number = min(threads, max(1, size / step))
-            box.append(_Extent(loop, number, round(abs(cast("int", scale)) * step)))
+            box.append(_Range(loop, number, round(abs(cast("int", scale)) * step)))
             threads, step = threads / number, max(1, step / size)
         return [each for each in box if each.number > 1]
 

@@ -66,7 +66,7 @@ class Handover(NamedTuple):
     is_last: Condition
 
 
-class Place(NamedTuple):
+class BoxPosition(NamedTuple):
     """Where a block's box lies, and which part of it counts."""
 
     corner: Index
@@ -85,10 +85,10 @@ class _Run(NamedTuple):
     exists: Condition
 
 
-class Mover:
+class BoxCopier:
     """Of one block's box."""
 
-    def __init__(self, b: KernelBuilder, box: Box, buffer: Buffer, place: Place) -> None:
+    def __init__(self, b: KernelBuilder, box: Box, buffer: Buffer, place: BoxPosition) -> None:
         self.b, self.box, self.buffer, self.place = b, box, buffer, place
         self.ragged = box.aligned < box.chunk
         self.phase = (place.corner + box.misalignment) % box.chunk if self.ragged else 0

@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeAlias
 from patchfold.codegen import axes
 from patchfold.codegen.axes import Window
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
-from patchfold.codegen.gpu.mapping import Point, Results, Threads
+from patchfold.codegen.gpu.mapping import Point, Results, ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Condition, Index, Value, every, product, total
 from patchfold.codegen.walks import Contribution, Lattice, Spanning
@@ -54,12 +54,12 @@ class FoldAxis(NamedTuple):
 
 class Fold(NamedTuple):
     buffers: tuple[Buffer, ...]  # the image, the columns, and then the tables that there are
-    mapping: Threads
+    mapping: ThreadMapping
     types: FoldTypes
     pad_mode: str
     axes: tuple[FoldAxis, ...]
     looped: int  # how many of the first axes are loops rather than written out
-    lanes: int  # neighbours that take the same taps, and are loaded together
+    load_width: int  # neighbours that take the same taps, and are loaded together
     rotates: bool
     cols: tuple[tuple[Loop, Index], ...]  # the planes' strides
     bias: tuple[tuple[Loop, Index], ...]
@@ -72,9 +72,9 @@ class Fold(NamedTuple):
         folder = Folder(b, self.types)
         tallies = [[Tally(folder) for _ in points] for points in repeats]
         targets = [
-            _Target(points[at], sums[at : at + self.lanes])
+            _Target(points[at], sums[at : at + self.load_width])
             for points, sums in zip(repeats, tallies, strict=True)
-            for at in range(0, self.mapping.width, self.lanes)
+            for at in range(0, self.mapping.width, self.load_width)
             if not self._is_missed(points[at])
         ]
         # Targets share the loops of the axes on which they agree, and mirrors are loops on every axis.
@@ -200,7 +200,7 @@ class Fold(NamedTuple):
                 "cols",
                 entry.plus(point.address(self.cols)),
                 valid & point.exists_along(planes),
-                self.lanes,
+                self.load_width,
             )
         ]
         if folder.arithmetic.selects:

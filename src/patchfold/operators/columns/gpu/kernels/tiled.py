@@ -23,7 +23,7 @@ from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Index
 from patchfold.codegen.walks import Lattice
 from patchfold.core.geometry import Axis
-from patchfold.operators.columns.gpu.kernels.boxes import Box, Handover, Mover, Place
+from patchfold.operators.columns.gpu.kernels.boxes import Box, BoxCopier, BoxPosition, Handover
 from patchfold.operators.columns.gpu.kernels.fold import FoldAxis
 from patchfold.operators.columns.gpu.kernels.unfold import UnfoldAxis
 
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
         return -(-(self.size - self.overlap) // (self.length - self.overlap))
 
 
-class Reach(NamedTuple):
+class TiledAxis(NamedTuple):
     """A spatial axis of the whole problem."""
 
     axis: Axis
@@ -52,7 +52,7 @@ class Reach(NamedTuple):
 class Tiled(NamedTuple):
     buffers: tuple[Buffer, ...]
     cuts: tuple[Cut, ...]  # fastest first
-    axes: tuple[Reach, ...]
+    axes: tuple[TiledAxis, ...]
     strides: tuple[Strides, Strides]  # of the input and of the result
     source: Box
     result: Box
@@ -64,9 +64,11 @@ class Tiled(NamedTuple):
         block = _Block(b, self)
         axes = tuple(block.axis(dim, each) for dim, each in enumerate(self.inner.axes))
         read, written = (Point(block.corner, {}, {}).address(strides).start for strides in self.strides)
-        source = Mover(b, self.source, cols if image.written else image, Place(read, {}, block.lengths))
-        place = Place(written, block.skipped, block.lengths, block.handover)
-        result = Mover(b, self.result, image if image.written else cols, place)
+        source = BoxCopier(
+            b, self.source, cols if image.written else image, BoxPosition(read, {}, block.lengths)
+        )
+        place = BoxPosition(written, block.skipped, block.lengths, block.handover)
+        result = BoxCopier(b, self.result, image if image.written else cols, place)
         source.load()
         b.barrier()
         tiles = (result.tile, source.tile) if image.written else (source.tile, result.tile)

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from patchfold.codegen import axes
 from patchfold.codegen.axes import Window
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder
-from patchfold.codegen.gpu.mapping import Point, Threads
+from patchfold.codegen.gpu.mapping import Point, ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import U32, Index, Value
 
@@ -22,7 +22,7 @@ class UnfoldAxis(NamedTuple):
 
 class Unfold(NamedTuple):
     buffers: tuple[Buffer, Buffer]  # the image and the columns
-    mapping: Threads
+    mapping: ThreadMapping
     planes: tuple[tuple[Loop, Index], ...]  # strides in the image
     axes: tuple[UnfoldAxis, ...]
     cols: tuple[tuple[Loop, Index], ...]

@@ -5,12 +5,18 @@ import itertools
 import math
 from typing import NamedTuple, cast
 
-from patchfold.codegen.gpu.mapping import Threads
+from patchfold.codegen.gpu.mapping import ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import I32
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.gpu.sharing import Dimension, even, looped_axes, places, share
 from patchfold.operators.columns.gpu.strides import dimensions_of
+from patchfold.operators.columns.gpu.thread_mapping import (
+    Dimension,
+    distinct_positions,
+    even_part,
+    looped_axes,
+    map_threads,
+)
 from patchfold.operators.columns.gpu.tuning import BLOCK, WARP, Choices
 from patchfold.operators.columns.problem import Problem
 
@@ -22,9 +28,9 @@ _MOST_LOADS = 64
 _REPEATS_TRIED = 3
 
 
-class Sharing(NamedTuple):
+class TileMapping(NamedTuple):
     choices: Choices
-    mapping: Threads
+    mapping: ThreadMapping
     instructions: float  # of each thread
     passes: float  # of each warp over the banks
 
@@ -33,13 +39,13 @@ class Sharing(NamedTuple):
         return cast("int", self.mapping.threads)
 
 
-def sharings(part: Problem) -> list[Sharing]:
+def sharings(part: Problem) -> list[TileMapping]:
     """Those worth a look: a few ways to repeat, with a warp's lanes along each dimension."""
     dimensions = dimensions_of(part)
-    plain = [_shared(part, dimensions, choices, conflicts=False) for choices in _repeats(part, dimensions)]
+    plain = [_mapped(part, dimensions, choices, conflicts=False) for choices in _repeats(part, dimensions)]
     plain.sort(key=lambda each: each.instructions * max(each.threads, BLOCK))
     return [
-        _shared(part, sorted(dimensions, key=first.__eq__), each.choices)
+        _mapped(part, sorted(dimensions, key=first.__eq__), each.choices)
         for each in plain[:_REPEATS_TRIED]
         for first in dimensions
     ]
@@ -50,7 +56,7 @@ def _repeats(part: Problem, dimensions: list[Dimension]) -> list[Choices]:
     found = {Choices(1, unrolled=_MOST_LOADS): None}
     for (loop, size, *_), most in itertools.product(dimensions, _REPEATS):
         apart = part.spans[loop.dim].axis.stride if loop.role == "element" else 1
-        repeat = even(-(-size // apart), min(most, _MOST_LOADS // min(taps, max(_REPEATS))))
+        repeat = even_part(-(-size // apart), min(most, _MOST_LOADS // min(taps, max(_REPEATS))))
         found[Choices(1, repeat, loop, unrolled=_MOST_LOADS // repeat, apart=apart)] = None
     return list(found)
 
@@ -59,9 +65,9 @@ def _taps(part: Problem) -> int:
     return math.prod(span.axis.most_taps for span in part.spans) if part.arithmetic else 1
 
 
-def _shared(part: Problem, order: list[Dimension], choices: Choices, conflicts: bool = True) -> Sharing:
+def _mapped(part: Problem, order: list[Dimension], choices: Choices, conflicts: bool = True) -> TileMapping:
     source, result = (part.cols, part.image) if part.arithmetic else (part.image, part.cols)
-    mapping = share(order, result, choices, I32)
+    mapping = map_threads(order, result, choices, I32)
     stored = loaded = 1
     if conflicts:
         # The first warp would be the least typical.
@@ -74,10 +80,10 @@ def _shared(part: Problem, order: list[Dimension], choices: Choices, conflicts: 
         _fold_instructions(part, mapping, choices) if part.arithmetic else _unfold_instructions(part, mapping)
     )
     decoding = 5 * sum(digit.radix is None or digit.radix.number != 1 for digit in mapping.digits)
-    return Sharing(choices, mapping, decoding + work, mapping.repeat * (_taps(part) * loaded + stored))
+    return TileMapping(choices, mapping, decoding + work, mapping.repeat * (_taps(part) * loaded + stored))
 
 
-def _unfold_instructions(part: Problem, mapping: Threads) -> float:
+def _unfold_instructions(part: Problem, mapping: ThreadMapping) -> float:
     """A load and a store for each result, and a check or a mirror for each position."""
     each = 2 if part.pad_mode == "constant" else 8
     padded = [dim for dim, span in enumerate(part.spans) if span.axis.padded]
@@ -86,11 +92,11 @@ def _unfold_instructions(part: Problem, mapping: Threads) -> float:
     return each * (len(padded) + moving * (mapping.repeat - 1)) + 2.5 * mapping.repeat
 
 
-def _fold_instructions(part: Problem, mapping: Threads, choices: Choices) -> float:
+def _fold_instructions(part: Problem, mapping: ThreadMapping, choices: Choices) -> float:
     """Finding the taps, checking each, loading and adding each entry, and finishing."""
     assert part.arithmetic is not None
     axes, looped = [span.axis for span in part.spans], looped_axes(part, choices)
-    apart, serial = places(mapping, len(axes)), places(mapping, looped)
+    apart, serial = distinct_positions(mapping, len(axes)), distinct_positions(mapping, looped)
     finding = sum(3 if axis.stride == 1 else 8 if axis.dilation == 1 else 14 for axis in axes) + 15 * looped
     checking = (1.5 + 4 * (part.weights is not None)) * apart
     adding = (2.5 + (part.weights is not None) + (part.cols.dtype.itemsize == 2)) * mapping.repeat
@@ -99,7 +105,7 @@ def _fold_instructions(part: Problem, mapping: Threads, choices: Choices) -> flo
     return mirroring * (finding * serial + _taps(part) * (checking + adding)) + finishing
 
 
-def _coordinates(mapping: Threads, thread: int) -> dict[Loop, int]:
+def _coordinates(mapping: ThreadMapping, thread: int) -> dict[Loop, int]:
     found: dict[Loop, int] = {}
     for loop, radix, scale in mapping.digits:
         thread, digit = (0, thread) if radix is None else divmod(thread, cast("int", radix.number))

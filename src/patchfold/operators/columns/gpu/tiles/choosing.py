@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from patchfold.operators.columns.gpu import traffic
 from patchfold.operators.columns.gpu.kernels.boxes import CHUNK
 from patchfold.operators.columns.gpu.tiles import banks, growing
 from patchfold.operators.columns.gpu.tiles.shapes import Tile
@@ -14,10 +15,10 @@ from patchfold.operators.columns.problem import Problem
 _SHARED_BYTES, _MOST_BLOCKS = 228 * 2**10, 2048 // BLOCK
 # As in `search`: memory, the L2 cache, arithmetic, the banks, and waiting.
 _CYCLES = (
-    {"tiles": 70.0, "dram": 0.067, "read_runs": 1.1, "written": 0.012, "ragged_runs": 11.0},
-    {"read": 0.044, "read_runs": 1.5},
+    {"tiles": 70.0, "dram_bytes": 0.067, "read_runs": 1.1, "written_bytes": 0.012, "ragged_runs": 11.0},
+    {"l2_bytes": 0.044, "read_runs": 1.5},
     {"instructions": 0.31},
-    {"passes": 0.89},
+    {"bank_passes": 0.89},
     {"latency": 4.5},
 )
 # The two models are not closer than this, and where they tie the direct kernel is mostly the faster.
@@ -28,30 +29,30 @@ _ROUGHNESS = 1.3
 _RESERVED = 2**10
 
 
-class Work(NamedTuple):
+class Counts(NamedTuple):
     """Over a whole launch. Instructions count once for each warp."""
 
     tiles: float
-    dram: float  # bytes
-    read: float  # bytes, from the L2 cache
+    dram_bytes: float  # bytes
+    l2_bytes: float  # bytes, from the L2 cache
     read_runs: float
-    written: float
+    written_bytes: float
     ragged_runs: float
     instructions: float  # of the small problems
-    passes: float  # of those over the banks
+    bank_passes: float  # of those over the banks
     latency: float  # a thread's instructions, over how many blocks share a multiprocessor
 
 
-def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, banks.Sharing] | None:
+def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, banks.TileMapping] | None:
     """None unless they promise to take clearly fewer cycles than ``to_beat``."""
     if not suits(problem):
         return None
     to_beat *= _DIRECT_BIAS
-    tiles = (growing.cheapest(whole, shared_bytes, _rough_cycles) for whole in wholes(problem))
+    tiles = (growing.cheapest(whole, shared_bytes, rough_cycles) for whole in wholes(problem))
     found = [
-        (_cycles(tile, each.instructions, each.passes, each.threads), tile, each)
+        (cycles(tile, each.instructions, each.passes, each.threads), tile, each)
         for tile in tiles
-        if tile and _rough_cycles(tile) < _ROUGHNESS * to_beat and tile.bytes <= shared_bytes
+        if tile and rough_cycles(tile) < _ROUGHNESS * to_beat and tile.bytes <= shared_bytes
         for each in banks.sharings(tile.part)
     ]
     time, tile, sharing = min(found, key=lambda each: each[0], default=(math.inf, None, None))
@@ -83,37 +84,35 @@ def suits(problem: Problem) -> bool:
     )
 
 
-def _rough_cycles(tile: Tile) -> float:
+def rough_cycles(tile: Tile) -> float:
     """Before it is known how threads share the tile, from what `banks` finds for most."""
     whole, results = tile.whole, tile.written.length * tile.written.number
     taps = math.prod(span.axis.most_taps for span in whole.problem.spans) if whole.folds else 1
     longest = max(tile.lengths[loop] // unit for loop, unit in whole.units.items())
     repeat = max(1, min(longest, 16, results // BLOCK, max(4, 64 // taps)))
     each = 3 + 4 * taps * whole.folds
-    return _cycles(tile, 30 + repeat * each, repeat * (taps + 1) * 1.5, -(-results // repeat))
+    return cycles(tile, 30 + repeat * each, repeat * (taps + 1) * 1.5, -(-results // repeat))
 
 
-def _cycles(tile: Tile, instructions: float, passes: float, threads: int) -> float:
-    counts = _work(tile, instructions, passes, threads)
-    parts = (sum(getattr(counts, name) * each for name, each in part.items()) for part in _CYCLES)
-    return math.cbrt(sum(part**3 for part in parts))
+def cycles(tile: Tile, instructions: float, passes: float, threads: int) -> float:
+    return traffic.cycles(_CYCLES, count(tile, instructions, passes, threads)._asdict())
 
 
-def _work(tile: Tile, instructions: float, passes: float, threads: int) -> Work:
+def count(tile: Tile, instructions: float, passes: float, threads: int) -> Counts:
     whole, tiles, read, written = tile.whole, tile.number, tile.read, tile.written
     run_in, run_out = read.length * whole.source.itemsize, written.length * whole.result.itemsize
     sizes = whole.problem.image_bytes, whole.problem.cols_bytes
     given, result = sizes[::-1] if whole.folds else sizes
     held = read.number * (run_in + CHUNK) + written.number * (run_out + CHUNK) + _RESERVED
     turns, warps = tiles / min(_MOST_BLOCKS, _SHARED_BYTES // held), tiles * -(-threads // WARP)
-    return Work(
+    return Counts(
         tiles=tiles,
-        dram=min(given, tiles * read.number * (run_in + BURST)) + result,
-        read=tiles * read.number * run_in,
+        dram_bytes=min(given, tiles * read.number * (run_in + BURST)) + result,
+        l2_bytes=tiles * read.number * run_in,
         read_runs=tiles * read.number,
-        written=result,
+        written_bytes=result,
         ragged_runs=tiles * tile.ragged_runs,
         instructions=warps * instructions,
-        passes=warps * passes,
+        bank_passes=warps * passes,
         latency=turns * -(-threads // BLOCK) * instructions,
     )

@@ -9,7 +9,7 @@ from patchfold.codegen.loops import Loop
 from patchfold.core.geometry import Axis
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu.kernels.boxes import CHUNK, Box, Extent
-from patchfold.operators.columns.gpu.kernels.tiled import Cut, Reach
+from patchfold.operators.columns.gpu.kernels.tiled import Cut, TiledAxis
 from patchfold.operators.columns.gpu.tiles.whole import ROLES, Layout, Whole
 from patchfold.operators.columns.problem import Operand, Problem
 
@@ -152,9 +152,9 @@ class Tile:
         phases = (Cut(loop, size, 1) for loop, size in whole.phases.items())
         return tuple(sorted([*phases, *map(self._cut, self.advances)], key=distance))
 
-    def reaches(self) -> tuple[Reach, ...]:
+    def tiled_axes(self) -> tuple[TiledAxis, ...]:
         return tuple(
-            Reach(span.axis, self.steps.get(Loop("element", dim), 1), dim in self.whole.skewed)
+            TiledAxis(span.axis, self.steps.get(Loop("element", dim), 1), dim in self.whole.skewed)
             for dim, span in enumerate(self.whole.problem.spans)
         )
 

@@ -12,7 +12,7 @@ from patchfold.operators.columns.problem import Problem
 ROLES = {"image": ("plane", "element"), "cols": ("plane", "tap", "window")}
 
 
-class Dimension(NamedTuple):
+class LayoutDimension(NamedTuple):
     loop: Loop
     size: int
     stride: int  # in elements, as all below
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     start: int  # its address, as far as that is known
     extent: int
     strides: tuple[tuple[Loop, int], ...]
-    dimensions: tuple[Dimension, ...]  # fastest first
+    dimensions: tuple[LayoutDimension, ...]  # fastest first
     grain: int  # what the skewed axes move a box by a multiple of
 
 
@@ -56,7 +56,7 @@ class Whole:
         strides = dict(
             zip(loops.loops_of(self.problem, *ROLES[name]), (step // itemsize for step in steps), strict=True)
         )
-        plain = list(map(Dimension, strides, sizes, strides.values()))
+        plain = list(map(LayoutDimension, strides, sizes, strides.values()))
         moving = [each for each in plain if each.loop.role != "plane" and each.loop.dim in self.skewed]
         found = [self._skewed(each, strides) if each in moving else each for each in plain]
         return Layout(
@@ -71,13 +71,13 @@ class Whole:
             grain=math.gcd(*(each.stride for each in moving)),
         )
 
-    def _skewed(self, plain: Dimension, strides: dict[Loop, int]) -> Dimension:
+    def _skewed(self, plain: LayoutDimension, strides: dict[Loop, int]) -> LayoutDimension:
         (loop, size, stride, _), axis = plain, self.problem.spans[plain.loop.dim].axis
         if loop.role == "element":
-            return Dimension(loop, -(-size // axis.stride), stride * axis.stride, axis.stride == 1)
+            return LayoutDimension(loop, -(-size // axis.stride), stride * axis.stride, axis.stride == 1)
         if loop.role == "window":  # A tile takes as many as it has elements, and so never just all.
             return plain._replace(size=size + axis.size)
         lattice = Lattice.of(axis.kernel, axis.stride, axis.dilation, axis.windows)
         step = lattice.tap_step * stride - lattice.window_step * strides[Loop("window", loop.dim)]
         assert isinstance(step, int)
-        return Dimension(loop, lattice.most, step, joins=False)
+        return LayoutDimension(loop, lattice.most, step, joins=False)

@@ -5,7 +5,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from patchfold.codegen.gpu.mapping import Digit, Divisor, Limit, Threads
+from patchfold.codegen.gpu.mapping import Digit, Divisor, Limit, ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.codegen.values import Kind, floor_power_of_two
@@ -21,7 +21,7 @@ class Dimension(NamedTuple):
     loop: Loop
     size: int
     stride: int  # in the result
-    steady: bool  # its size does not follow from the image's, and is compiled in
+    static: bool  # its size does not follow from the image's, and is compiled in
 
     @property
     def sign(self) -> int:
@@ -29,7 +29,7 @@ class Dimension(NamedTuple):
 
     @property
     def limit(self) -> Limit:
-        return Limit(self.loop, self.size if self.steady else RuntimeArg(self.size))
+        return Limit(self.loop, self.size if self.static else RuntimeArg(self.size))
 
 
 class _Part(NamedTuple):
@@ -47,7 +47,7 @@ class _Stores(NamedTuple):
     slack: int = 0  # the most that a row's threads are shifted by
 
 
-def share(dimensions: list[Dimension], result: Operand, choices: Choices, index: Kind) -> Threads:
+def map_threads(dimensions: list[Dimension], result: Operand, choices: Choices, index: Kind) -> ThreadMapping:
     """``dimensions`` are those with more than one element, outermost first."""
     stores, itemsize = _stores(dimensions, result, choices), result.dtype.itemsize
     width, flat, slack = stores
@@ -62,7 +62,7 @@ def share(dimensions: list[Dimension], result: Operand, choices: Choices, index:
         each for each in limited if each == repeats.dimension and _may_slide(each, repeats.number * step)
     }
     along, phase = dimensions[-1:], (result.misalignment + result.offset) // itemsize % width
-    return Threads(
+    return ThreadMapping(
         threads=RuntimeArg(-(-math.prod(part.radix for part in parts) // (width if flat else 1))),
         digits=tuple(
             Digit(part.dimension.loop, radix, part.scale * part.dimension.sign)
@@ -149,7 +149,7 @@ def _parts(
             parts += [_Part(each, step // scales[each], scales[each], fixed=True)] * (step > scales[each])
             scales[each] = step * repeats.number
         size = each.size + stores.slack * (each == dimensions[-1])
-        parts.append(_Part(each, -(-size // scales[each]), scales[each], each.steady))
+        parts.append(_Part(each, -(-size // scales[each]), scales[each], each.static))
     return parts, step
 
 
@@ -170,7 +170,7 @@ def _may_overrun(part: _Part, parts: list[_Part], width: int, flat: bool) -> boo
     return part.radix * part.scale > part.dimension.size
 
 
-def depth_of(problem: Problem, sides: tuple[str, ...]) -> int:
+def vector_depth(problem: Problem, sides: tuple[str, ...]) -> int:
     """How many elements of the last plane can be accessed at once, if it is dense on both sides."""
     if not problem.planes or problem.planes[-1][1:3] != (
         problem.image.dtype.itemsize,
@@ -184,11 +184,13 @@ def depth_of(problem: Problem, sides: tuple[str, ...]) -> int:
     )
 
 
-def loaded_together(problem: Problem, mapping: Threads) -> int:
+def load_width(problem: Problem, mapping: ThreadMapping) -> int:
     """How many neighbours of a col2im take the same taps, and lie side by side in the columns."""
     along_depth = mapping.along is not None and mapping.along.loop == Loop("plane", len(problem.planes) - 1)
     return (
-        math.gcd(mapping.width, depth_of(problem, ("cols",))) if along_depth and mapping.phase is None else 1
+        math.gcd(mapping.width, vector_depth(problem, ("cols",)))
+        if along_depth and mapping.phase is None
+        else 1
     )
 
 
@@ -201,12 +203,12 @@ def looped_axes(problem: Problem, choices: Choices) -> int:
     return next(fitting, len(taps))
 
 
-def even(size: int, most: int) -> int:
+def even_part(size: int, most: int) -> int:
     """The length of parts of up to ``most`` that wastes least."""
     return -(-size // -(-size // most))
 
 
-def places(mapping: Threads, rank: int) -> int:
+def distinct_positions(mapping: ThreadMapping, rank: int) -> int:
     """How many of a thread's results differ on the first ``rank`` axes."""
 
     def differ(step: Digit | None) -> bool:
