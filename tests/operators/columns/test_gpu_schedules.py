@@ -1,6 +1,7 @@
 """Every GPU schedule: right at sizes around its widths, free of races and stray accesses, and of spills."""
 
 import contextlib
+import importlib
 import itertools
 import math
 import os
@@ -218,6 +219,30 @@ def test_a_taper_that_cannot_change_a_mean_is_not_loaded(sources):
         options = {"reduce": "mean", "weights": "hann", "dtype": np.uint8, "backend": "cuda"}
         pf.col2im(cols, (1, 1, size, size), 2, stride=stride, **options)
     assert ["weights[" in source or "weights +" in source for source in sources] == [False, True]
+
+
+@pytest.mark.parametrize("model", ["direct", "tiled"])
+def test_refitting_recovers_known_weights_despite_outliers(model, gpu_costs):
+    pytest.importorskip("scipy")
+    table, start = gpu_costs.load(gpu_costs.DATA)[model], gpu_costs.MODELS[model]
+    rng = np.random.default_rng(0)
+    known = [{name: each * rng.uniform(0.5, 2) for name, each in unit.items()} for unit in start]
+    table["cycles"] = gpu_costs.predict(known, table)
+    table["cycles"][::200] *= 5
+    for found, unit in zip(gpu_costs.refit(start, table), known, strict=True):
+        assert found == pytest.approx(unit, rel=0.1)
+
+
+def test_the_weights_in_the_source_predict_the_stored_times(gpu_costs):
+    for model, table in gpu_costs.load(gpu_costs.DATA).items():
+        ratios = gpu_costs.predict(gpu_costs.MODELS[model], table) / table["cycles"]
+        assert np.median(np.abs(np.log(ratios))) < 0.15
+
+
+@pytest.fixture
+def gpu_costs(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    return importlib.import_module("gpu_costs")
 
 
 def under(tool, *arguments):
