@@ -23,6 +23,7 @@ from patchfold import devices
 from patchfold.codegen.gpu import dialects
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import I32, I64
+from patchfold.core import decisions
 from patchfold.core.geometry import Axis
 from patchfold.core.view import HOST
 from patchfold.devices.gpu import launch, nvrtc
@@ -219,6 +220,49 @@ def test_a_taper_that_cannot_change_a_mean_is_not_loaded(sources):
         options = {"reduce": "mean", "weights": "hann", "dtype": np.uint8, "backend": "cuda"}
         pf.col2im(cols, (1, 1, size, size), 2, stride=stride, **options)
     assert ["weights[" in source or "weights +" in source for source in sources] == [False, True]
+
+
+def turned_down(rows, *, flip=False, bias=None, **abilities):
+    """The planner's notes on a col2im of 3 taps, with the taps innermost."""
+    single, axis = Operand(np.dtype("f4")), Axis(rows + 2, 3, 1, 1, 0, 0)
+    span = Span(axis, 4, -4 if flip else 4, 12)
+    arithmetic = Arithmetic("sum", single.dtype, False, False)
+    problem = Problem((), (span,), single, single, HOST, arithmetic=arithmetic, bias=bias)
+    with decisions.recorded() as notes:
+        planning.plan(problem, planning.Abilities(**abilities))
+    return notes
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "reason"),
+    [
+        (100, {}, "under 16 MiB"),
+        (2**22, {"shader": True}, "shaders"),
+        (2**22, {"bias": Operand(np.dtype("f4"))}, "bias"),
+        (2**22, {"flip": True}, "negative stride"),
+        (2**22, {"shared_bytes": 64}, "no tile fits the 64 bytes"),
+    ],
+)
+def test_the_planner_gives_one_reason_against_tiles(rows, options, reason, monkeypatch):
+    monkeypatch.setattr(search, "_FAIR", 0)
+    (note,) = [note for note in turned_down(rows, **options) if note.startswith("not Tiled")]
+    assert reason in note
+
+
+@pytest.mark.parametrize(
+    ("module", "limits", "reason"),
+    [
+        (search, {"_FAIR": math.inf}, "speed of memory"),
+        (search, {"_RULES_BIAS": 0.01}, "none that is clearly faster"),
+        (choosing, {"_DIRECT_BIAS": 0}, "no clear gain"),
+        (large, {"_SIZES_FIXED": 0}, "compiled for one size"),
+    ],
+)
+def test_the_planner_says_which_of_its_limits_it_met(module, limits, reason, monkeypatch):
+    monkeypatch.setattr(search, "_FAIR", 0)
+    large._fixed.cache_clear()
+    with mock.patch.multiple(module, **limits):
+        assert any(reason in note for note in turned_down(2**22))
 
 
 @pytest.mark.parametrize("model", ["direct", "tiled"])

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from patchfold.codegen.gpu.job import GpuJob
+from patchfold.core.decisions import turn_down
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu import jobs, search
 from patchfold.operators.columns.gpu.kernels.tiled import Tiled
@@ -36,6 +37,8 @@ def _may_fix(problem: Problem) -> bool:
     fixed = _fixed((problem.device, problem.pad_mode, windows, types, tuple(loops.column_order(problem))))
     if len(fixed) < _SIZES_FIXED:
         fixed.add(problem)
+    elif problem not in fixed:
+        turn_down("Tiled", f"it is compiled for one size, and {_SIZES_FIXED} sizes of this call already are")
     return problem in fixed
 
 

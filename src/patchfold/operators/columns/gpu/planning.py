@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchfold.codegen.gpu.job import GpuJob
+from patchfold.core.decisions import turn_down
 from patchfold.core.errors import BackendError
 from patchfold.core.view import MAX_ALIGNMENT
 from patchfold.devices.gpu.staging import result_name
@@ -32,11 +33,15 @@ def plan(problem: Problem, abilities: Abilities) -> GpuJob:
         )
     problem = rewritten(problem, abilities)
     dimensions = dimensions_of(problem)
-    choices = by_rules(problem, dimensions)
+    choices, declined = by_rules(problem, dimensions), f"Tiled or {tuning.SEARCHED}"
     if abilities.shader:
+        turn_down(declined, "GLSL shaders take their thread mapping from the rules alone")
         itemsize = getattr(problem, result_name(problem)).dtype.itemsize
         return jobs.direct(problem, _for_shaders(choices, itemsize), pointers=False)
     if dimensions and not tuning.is_large(problem):
+        small = f"the problem moves under {tuning.LARGE >> 20} MiB, so it shares a kernel with other sizes"
+        classic = f"algorithm={problem.algorithm!r} has one thread for each element"
+        turn_down(declined, small if problem.algorithm == "auto" else classic)
         return jobs.direct(problem, tuning.for_any_size(choices, problem, dimensions[-1].loop))
     # A program with only small problems starts sooner without the search and the tiles.
     from patchfold.operators.columns.gpu import large

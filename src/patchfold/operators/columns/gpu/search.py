@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from patchfold.codegen.gpu.mapping import ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import I64, floor_power_of_two
+from patchfold.core.decisions import turn_down
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.gpu import traffic
+from patchfold.operators.columns.gpu import traffic, tuning
 from patchfold.operators.columns.gpu.thread_mapping import (
     Dimension,
     distinct_positions,
@@ -68,10 +69,14 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
     """From a few starts, take the best change of each kind in turn. None if no search is worth its time."""
     moved = problem.image_bytes + problem.cols_bytes
     if not dimensions:
+        turn_down(f"Tiled or {tuning.SEARCHED}", "the result is a single element")
         return None
     search = Search(problem, dimensions, exchanges)
     to_beat = search.cycles(ruled) * _RULES_BIAS
     if to_beat < _FAIR * _RULES_BIAS * moved * _CYCLES_PER_BYTE:
+        turn_down(
+            f"Tiled or {tuning.SEARCHED}", "the rules' mapping is predicted to run at the speed of memory"
+        )
         return None
     kinds, plain = search.changes(), ruled._replace(width=1, repeat=1, repeated=None, fastest=())
     found = []
@@ -80,7 +85,9 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
             choices = min((search.completed(choices._replace(**change)) for change in kind), key=search.cost)
         found.append(choices)
     best = min(found, key=search.cost)
-    best = best if search.cost(best) < to_beat else ruled
+    if search.cost(best) >= to_beat:
+        turn_down(tuning.SEARCHED, "the cost model finds none that is clearly faster than the rules' mapping")
+        best = ruled
     return Found(best, search.cycles(best))
 
 

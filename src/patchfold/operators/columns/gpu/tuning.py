@@ -16,6 +16,7 @@ WARP, BLOCK = 32, 256  # threads
 _LOADS_IN_FLIGHT = 8
 # Bytes. A smaller problem takes little longer than its launch, so it matters more that sizes share a kernel.
 LARGE = 16 * 2**20
+SEARCHED = "a searched thread mapping"  # as `turn_down` names it
 
 
 class Exchange(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from patchfold.core.decisions import turn_down
 from patchfold.operators.columns.gpu import traffic
 from patchfold.operators.columns.gpu.kernels.boxes import CHUNK
 from patchfold.operators.columns.gpu.tiles import banks, growing
@@ -48,15 +49,22 @@ def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, ban
     if not suits(problem):
         return None
     to_beat *= _DIRECT_BIAS
-    tiles = (growing.cheapest(whole, shared_bytes, rough_cycles) for whole in wholes(problem))
+    grown = (growing.cheapest(whole, shared_bytes, rough_cycles) for whole in wholes(problem))
+    tiles = [tile for tile in grown if tile and tile.bytes <= shared_bytes]
     found = [
         (cycles(tile, each.instructions, each.passes, each.threads), tile, each)
         for tile in tiles
-        if tile and rough_cycles(tile) < _ROUGHNESS * to_beat and tile.bytes <= shared_bytes
+        if rough_cycles(tile) < _ROUGHNESS * to_beat
         for each in banks.sharings(tile.part)
     ]
     time, tile, sharing = min(found, key=lambda each: each[0], default=(math.inf, None, None))
-    return (tile, sharing) if tile and sharing and time < to_beat else None
+    if tile and sharing and time < to_beat:
+        return tile, sharing
+    slower = "the cost model predicts no clear gain over working in global memory"
+    turn_down(
+        "Tiled", slower if tiles else f"no tile fits the {shared_bytes} bytes of a block's shared memory"
+    )
+    return None
 
 
 def wholes(problem: Problem) -> list[Whole]:
@@ -74,14 +82,16 @@ def wholes(problem: Problem) -> list[Whole]:
 
 
 def suits(problem: Problem) -> bool:
-    """A tile has neither the bias nor the old result at hand."""
     strides = [stride for name in ("image", "cols") for stride in problem.dimensions(name)[1]]
-    return (
-        problem.bias is None
-        and not (problem.arithmetic and problem.arithmetic.accumulate)
-        and min(strides) >= 0
-        and all(span.axis.before >= 0 and span.axis.size for span in problem.spans)
-    )
+    obstacles = {
+        "its epilogue adds no bias": problem.bias is not None,
+        "it cannot accumulate into out": problem.arithmetic and problem.arithmetic.accumulate,
+        "it takes no negative stride, as from a flip or a reversed view": min(strides) < 0,
+        "the image is cropped or empty": any(axis.before < 0 or not axis.size for axis, *_ in problem.spans),
+    }
+    if reason := next(filter(obstacles.get, obstacles), None):
+        turn_down("Tiled", reason)
+    return reason is None
 
 
 def rough_cycles(tile: Tile) -> float:
