@@ -1,1 +1,1 @@
-"""Building GPU kernels, and printing them in each C-like dialect."""
+"""Source generation for GPU kernels: the builder, its dialects, and thread mapping."""

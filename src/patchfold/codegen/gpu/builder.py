@@ -1,4 +1,4 @@
-"""The printer: each operation becomes one named constant of a C-like kernel, and repeats are shared."""
+"""Print a kernel as C-like source, one statement per operation, reusing common subexpressions."""
 
 import contextlib
 import itertools
@@ -43,7 +43,7 @@ class Buffer(NamedTuple):
 
 
 class Address(NamedTuple):
-    """An element's index, and how far beyond it another lies. Those with one index share a pointer."""
+    """A base index plus offsets, in elements. Addresses with the same base share a pointer."""
 
     start: Index
     moves: tuple[tuple[int, Index], ...] = ()  # a number of steps, and their stride
@@ -72,7 +72,7 @@ class _Variable:
 
 
 class SharedWords(NamedTuple):
-    """Memory that the threads of a block have in common."""
+    """An array in a block's shared memory."""
 
     b: "KernelBuilder"
     name: str
@@ -90,13 +90,11 @@ class KernelBuilder(Builder):
     def __init__(self, dialect: Dialect, index: Kind, block: int, least_blocks: int = 0) -> None:
         self.dialect, self.index, self.block, self.least_blocks = dialect, index, block, least_blocks
         self.kinds: set[Kind] = set()
-        self.unroll_loops: int | None = (
-            1  # asked of the compiler for the loops that follow; None leaves it free
-        )
+        self.unroll_loops: int | None = 1  # the unroll factor of the next loops; None leaves it free
         self._lines: list[str] = []
         self._scopes: list[dict[tuple[str, Kind], Value]] = [{}]
         self._numbers = itertools.count()
-        self._late, self._attributes = 0, ""
+        self._runtime_args, self._attributes = 0, ""
 
     def finish(self, buffers: Sequence[Buffer]) -> str:
         dialect = self.dialect
@@ -109,7 +107,7 @@ class KernelBuilder(Builder):
             least_blocks=self.least_blocks,
             buffers="".join(dialect.buffer.format(**entry) for entry in fields),
             index=TYPE_NAMES[self.index],
-            count=max(self._late, 1),
+            count=max(self._runtime_args, 1),
             body="\n".join(declarations + self._lines),
         )
 
@@ -144,13 +142,12 @@ class KernelBuilder(Builder):
         return value
 
     def runtime_arg(self, position: int, name: str) -> Value:
-        self._late = max(self._late, position + 1)
+        self._runtime_args = max(self._runtime_args, position + 1)
         return self.define(f"late.at[{position}]", self.index, f"{name}_")
 
     def thread(self) -> Value:
-        return self.define(
-            self.dialect.thread.format(index=TYPE_NAMES[self.index], block=self.block), self.index, "thread"
-        )
+        expression = self.dialect.thread.format(index=TYPE_NAMES[self.index], block=self.block)
+        return self.define(expression, self.index, "thread")
 
     def block_number(self) -> Value:
         return self.define(self._cast(self.dialect.block_number, self.index), self.index, "block")
@@ -159,7 +156,7 @@ class KernelBuilder(Builder):
         return self.define(self._cast(self.dialect.lane, self.index), self.index, "lane")
 
     def shared(self, count: int, size: int = 4) -> "SharedWords":
-        """Of units of ``size`` bytes. Not inside a branch or a loop."""
+        """Declare shared memory, in units of ``size`` bytes. Not inside a branch or a loop."""
         self._attributes, name = self.dialect.whole_block.format(block=self.block), self.fresh("shared")
         self.line(self.dialect.shared.format(name=name, count=count, unit=UNIT_NAMES[size]))
         return SharedWords(self, name)
@@ -205,9 +202,8 @@ class KernelBuilder(Builder):
 
     def divide_unless(self, skipped: Value, dividend: Value, divisor: Value) -> Value:
         """A zero on either side would send the whole warp through the division's slow path."""
-        return super().divide_unless(
-            skipped, *(self.select(skipped, 1, side) for side in (dividend, divisor))
-        )
+        sides = (self.select(skipped, 1, side) for side in (dividend, divisor))
+        return super().divide_unless(skipped, *sides)
 
     def divide_moderate(self, skipped: Value, dividend: Value, divisor: Value) -> Value:
         """Quotients with one divisor share its reciprocal.
@@ -224,9 +220,7 @@ class KernelBuilder(Builder):
 
     def reinterpret(self, value: Value, kind: Kind) -> Value:
         pattern = self.dialect.bitcasts.get((value.kind, kind))
-        return (
-            self.convert(value, kind) if pattern is None else self.define(pattern.format(value.handle), kind)
-        )
+        return self.define(pattern.format(value.handle), kind) if pattern else self.convert(value, kind)
 
     def rint(self, value: Value) -> Value:
         return self.define(self.dialect.functions["rint"].format(value.handle), value.kind)
@@ -274,12 +268,11 @@ class KernelBuilder(Builder):
         Indices wrap and pointers do not, so a compiler could not find it by itself.
         """
         pointer, beyond, wide = buffer.tile or buffer.name, 0, "" if buffer.tile else "(int64)"
+        type_name = f"{self._qualifiers(buffer)}char*"
         for steps, stride in [(1, self.value(address.start)), *address.moves]:
             if isinstance(stride, Value):
                 moved = f"{pointer} + {wide}{stride.handle} * {steps * buffer.itemsize}"
-                pointer = self.define(
-                    moved, _POINTER, "at", type_name=f"{self._qualifiers(buffer)}char*"
-                ).handle
+                pointer = self.define(moved, _POINTER, "at", type_name=type_name).handle
             else:
                 beyond += steps * stride * buffer.itemsize
         return pointer, beyond
@@ -291,9 +284,7 @@ class KernelBuilder(Builder):
     def _unit(self, words: Sequence[Value], size: int) -> str:
         if size <= 4:
             return self.dialect.cast.format(type=UNIT_NAMES[size], value=words[0].handle)
-        return self.dialect.vector.format(
-            unit=UNIT_NAMES[size], words=", ".join(word.handle for word in words)
-        )
+        return self.dialect.vector.format(unit=UNIT_NAMES[size], words=", ".join(w.handle for w in words))
 
     def load(
         self,
@@ -323,12 +314,9 @@ class KernelBuilder(Builder):
                 self.store(tile, Address(place), words, guard, count=count)
             return
         for start, place, guard in chunks:
-            ends = {
-                "memory": self._place(buffer, Address(start), 16),
-                "tile": self._place(tile, Address(place), 16),
-            }
+            source, target = self._place(buffer, Address(start), 16), self._place(tile, Address(place), 16)
             with self.when(guard):
-                self.line(self.dialect.fetch.format(**ends))
+                self.line(self.dialect.fetch.format(memory=source, tile=target))
         self.line(self.dialect.fetched)
 
     def store(

@@ -1,4 +1,4 @@
-"""How each language spells what the kernels need. Everything else is common to them."""
+"""The syntax in which CUDA, OpenCL C and GLSL ES differ, as format strings for the kernel builder."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,31 +15,29 @@ UNIT_NAMES = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
 class Dialect(NamedTuple):
     """Format strings; the kernel's name is `ENTRY`."""
 
-    name: str
     prelude: str
-    kernel: str  # {entry}, {attributes}, {block}, {least_blocks}, {buffers}, {index}, {count} late, {body}
+    kernel: str  # {entry}, {attributes}, {block}, {least_blocks}, {buffers}, {index}, {count}, {body}
     buffer: str  # {name}, {const}, {binding}
-    declaration: str  # inside the kernel, for each buffer
     thread: str  # {index}
-    cast: str
     bitcasts: Mapping[tuple[Kind, Kind], str]
     vector: str
-    streaming_store: str  # {place}, {value}
     functions: Mapping[str, str]
-    unroll: str
+    cast: str = "({type}){value}"
+    streaming_store: str = "{place} = {value};"
+    unroll: str = "#pragma unroll {rounds}"
+    declaration: str = ""  # inside the kernel, for each buffer
     address_space: str = ""  # of a pointer into a buffer
     shared_space: str = ""  # of a pointer into a block's shared memory
     shared: str = ""  # declares {name}, of {count} of {unit} for a block
     fetch: str = ""  # starts to copy 16 bytes from {memory} to {tile}, if that needs no registers
     fetched: str = ""  # waits for this thread's copies
     block_number: str = ""
-    lane: str = ""  # a thread's number within its block
+    lane: str = ""  # a thread's index within its block
     barrier: str = ""
     whole_block: str = ""  # before a kernel that needs exactly {block} threads together
 
 
 CUDA = Dialect(
-    name="CUDA",
     prelude="""\
 typedef unsigned char uchar;
 typedef unsigned short ushort;
@@ -74,9 +72,7 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
 }}
 """,
     buffer="{const}char* __restrict__ {name}, ",
-    declaration="",
     thread="({index})blockIdx.x * {block} + threadIdx.x",
-    cast="({type}){value}",
     bitcasts={
         (U32, F32): "__uint_as_float({})",
         (F32, U32): "__float_as_uint({})",
@@ -86,7 +82,6 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
     vector="make_{unit}({words})",
     streaming_store="__stcs(&{place}, {value});",
     functions={"rint": "rint({})", "mul_hi": "__umulhi({}, {})"},
-    unroll="#pragma unroll {rounds}",
     shared="__shared__ {unit} {name}[{count}];",
     fetch="fetch(&{tile}, &{memory});",
     fetched="fetched();",
@@ -96,7 +91,6 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
 )
 
 OPENCL = Dialect(
-    name="OpenCL C",
     prelude="""\
 #pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64
@@ -123,7 +117,6 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
     buffer="__global {const}char* restrict {name}, long {name}_origin, ",
     declaration="{name} += {name}_origin;",
     thread="({index})get_global_id(0)",
-    cast="({type}){value}",
     bitcasts={
         (U32, F32): "as_float({})",
         (F32, U32): "as_uint({})",
@@ -131,9 +124,7 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
         (F64, U64): "as_ulong({})",
     },
     vector="({unit})({words})",
-    streaming_store="{place} = {value};",
     functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})"},
-    unroll="#pragma unroll {rounds}",
     address_space="__global ",
     shared_space="__local ",
     shared="__local {unit} {name}[{count}];",
@@ -144,7 +135,6 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
 )
 
 GLSL = Dialect(
-    name="GLSL ES",
     prelude="""\
 #version 310 es
 #extension GL_EXT_gpu_shader5 : enable
@@ -176,12 +166,10 @@ layout(std430, binding = {binding}) restrict {readonly}buffer {name}_block {{ {u
 uniform int {name}_origin;
 #define {name}_word(at) {word}
 """,
-    declaration="",
     thread="first_thread + int(gl_GlobalInvocationID.x)",
     cast="{type}({value})",
     bitcasts={(U32, F32): "uintBitsToFloat({})", (F32, U32): "floatBitsToUint({})"},
     vector="{unit}({words})",
-    streaming_store="{place} = {value};",
     functions={"rint": "roundEven({})", "mul_hi": "mul_hi({}, {})"},
     unroll="",
 )

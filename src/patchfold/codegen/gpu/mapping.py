@@ -1,9 +1,9 @@
-"""Which results a thread computes.
+"""Emit a thread mapping: decode a thread's index into output coordinates, and store its results coalesced.
 
     result     | t0 t0 t0 t0 | t1 t1 t1 t1 | t2 ...      `width` neighbours, stored at once
     next plane | t0 t0 t0 t0 | t1 t1 t1 t1 | t2 ...      `repeat` times, reusing their coordinates
 
-A thread's number is a mixed-radix number whose digits are coordinates. If the rows are not a multiple of the
+A thread's index is a mixed-radix number whose digits are coordinates. If the rows are not a multiple of the
 width, either the result is taken as one flat array and each neighbour gets digits of its own, or the threads
 of each row are shifted to where a store is aligned:
 
@@ -37,7 +37,7 @@ Coordinates: TypeAlias = dict[Loop, Index]
 
 
 class Divisor(NamedTuple):
-    """A count to divide by. A late one brings a multiplier that does it in three instructions, not twenty."""
+    """A run-time divisor comes with a magic multiplier, which divides in three instructions, not twenty."""
 
     number: Index
     multiplier: "Index | None" = None
@@ -48,9 +48,7 @@ class Divisor(NamedTuple):
         if index_bits > 32:
             return Divisor(RuntimeArg(count))
         shift = (count - 1).bit_length()
-        return Divisor(
-            RuntimeArg(count), RuntimeArg(2**32 * (2**shift - count) // count + 1), RuntimeArg(shift)
-        )
+        return Divisor(*map(RuntimeArg, (count, 2**32 * (2**shift - count) // count + 1, shift)))
 
     def divide(self, b: KernelBuilder, dividend: Value) -> tuple[Value, Value]:
         if self.multiplier is None or isinstance(self.number, int):
@@ -70,14 +68,14 @@ class Digit(NamedTuple):
 
 
 class Limit(NamedTuple):
-    """A coordinate whose digits can pass its count."""
+    """A coordinate that needs a bounds check, since its digits can pass its size."""
 
     loop: Loop
     size: Index
 
 
 class Point(NamedTuple):
-    """Coordinates, apart from how far they lie from a thread's first: what follows from that is shared."""
+    """One result's coordinates, as a base that the thread's results share and constant offsets from it."""
 
     base: Mapping[Loop, Index]
     moved: Mapping[Loop, int]
@@ -109,6 +107,8 @@ Results: TypeAlias = list[list[list[Value]]]
 
 
 class ThreadMapping(NamedTuple):
+    """Which results each thread computes, and how it stores them."""
+
     threads: Index
     digits: tuple[Digit, ...]  # fastest first
     starts: tuple[tuple[Loop, Index], ...]  # of the coordinates that run backward
@@ -118,7 +118,7 @@ class ThreadMapping(NamedTuple):
     wrapping: int  # if it is flat: the first digits, which come round at most once among the neighbours
     repeat: int
     repeated: Digit | None
-    slides: Limit | None  # if the repeats do
+    slides: Limit | None  # if the last repeats slide back
     ragged: bool  # only some of a thread's neighbours may exist
     phase: "Index | None"  # if rows are shifted: the result's address in elements, modulo the width
     streaming: bool
@@ -131,7 +131,7 @@ class ThreadMapping(NamedTuple):
         strides: Strides,
         compute: Callable[[list[list[Point]]], Results],
     ) -> None:
-        """The whole kernel, given how to compute the results at some points."""
+        """Emit the whole kernel, given how to compute the results at some points."""
         if buffer.tile:  # One block does it all.
             for thread in b.loop(b.lane(), self.threads, b.block):
                 repeats = self._points(b, b.value(thread), strides)
@@ -156,13 +156,18 @@ class ThreadMapping(NamedTuple):
         other = b.thread() - own + own % rows * lanes + own // rows
         with b.when(other < self.threads):
             words = [shared.get(own % rows * pitch + own // rows + at * rows * pitch) for at in range(count)]
-            self._store_all(
-                b, buffer, strides, self._points(b, other, strides), self._unpacked(words, buffer.itemsize)
-            )
+            repeats = self._points(b, other, strides)
+            self._store_all(b, buffer, strides, repeats, self._unpacked(words, buffer.itemsize))
 
     def exchanged_words(self, itemsize: int) -> int:
-        """For each thread."""
+        """The 32-bit words that each thread passes through shared memory."""
         return -(-self.repeat * self.width * itemsize // 4)
+
+    def positions(self, rank: int) -> int:
+        """How many of a thread's results differ on the first ``rank`` axes."""
+        steps = (self.along, self.width), (self.repeated, self.repeat)
+        moving = (n for step, n in steps if not step or (step.loop.role != "plane" and step.loop.dim < rank))
+        return math.prod(moving) if rank else 1
 
     def _unpacked(self, words: list[Value], itemsize: int) -> Results:
         each = max(1, itemsize // 4)
@@ -171,9 +176,7 @@ class ThreadMapping(NamedTuple):
 
     def _points(self, b: KernelBuilder, thread: Value, strides: Strides) -> list[list[Point]]:
         """For each repeat, the neighbours."""
-        bases = (
-            self._flat(b, thread * self.width) if self.along is None else [self._first(b, thread, strides)]
-        )
+        bases = [self._first(b, thread, strides)] if self.along else self._flat(b, thread * self.width)
         slid = self._slide(b, bases)
         return [
             [self._point(b, bases[at % len(bases)], at, turn, slid) for at in range(self.width)]
@@ -234,15 +237,11 @@ class ThreadMapping(NamedTuple):
     def _store_all(
         self, b: KernelBuilder, buffer: Buffer, strides: Strides, repeats: list[list[Point]], results: Results
     ) -> None:
-        rows = [
-            (points[0].address(strides), points, words)
-            for points, words in zip(repeats, results, strict=True)
-        ]
+        rows = list(zip([points[0].address(strides) for points in repeats], repeats, results, strict=True))
         for address, points, words in rows:
             packed = words_of([word for element in words for word in element], min(buffer.itemsize, 4))
-            b.store(
-                buffer, address, packed, self._whole(points) & points[0].owned, self.streaming, self.width
-            )
+            guard = self._whole(points) & points[0].owned
+            b.store(buffer, address, packed, guard, self.streaming, self.width)
         rows = [row for row in rows if self.ragged and self._whole(row[1]) is not True]
         if not rows:
             return

@@ -1,4 +1,4 @@
-"""Writing out a schedule, once it is chosen how threads share the work."""
+"""Build the `Unfold` or `Fold` schedule and the launch configuration for a chosen thread mapping."""
 
 from typing import cast
 
@@ -28,7 +28,7 @@ _FEW_THREADS = 512
 
 
 def direct(problem: Problem, choices: Choices, pointers: bool = True) -> GpuJob:
-    """Each thread reads and writes the device's memory itself. A shader has no ``pointers``."""
+    """A kernel without tiles: threads read and write global memory. A shader has no ``pointers``."""
     dimensions, result = dimensions_of(problem), getattr(problem, result_name(problem))
     index = pointer_kind(problem) if pointers else index_kind(problem)
     mapping = map_threads(dimensions, result, choices, index)
@@ -43,7 +43,7 @@ def direct(problem: Problem, choices: Choices, pointers: bool = True) -> GpuJob:
 
 
 def fixed(job: GpuJob) -> GpuJob:
-    """For this one size. Strides become constant offsets, and counts constant divisors."""
+    """Specialised for this one size. Strides become constant offsets, and counts constant divisors."""
     return job._replace(schedule=runtime_args.fixed(job.schedule))
 
 
@@ -80,11 +80,7 @@ def _pointer_is_far(problem: Problem) -> bool:
 
 def buffers_of(problem: Problem) -> tuple[Buffer, ...]:
     named = zip(Views._fields, problem.operands(), strict=True)
-    return tuple(
-        Buffer(name, operand.dtype.itemsize, name == result_name(problem))
-        for name, operand in named
-        if operand
-    )
+    return tuple(Buffer(name, x.dtype.itemsize, name == result_name(problem)) for name, x in named if x)
 
 
 def schedule_of(problem: Problem, mapping: ThreadMapping, choices: Choices) -> Unfold | Fold:

@@ -1,4 +1,4 @@
-"""The schedule of a problem that is worth a search, and a kernel for its one size."""
+"""Plan a large problem: search thread mappings, try shared-memory tiles, and compile its sizes in."""
 
 import functools
 from collections.abc import Hashable
@@ -47,9 +47,9 @@ def _fixed(family: Hashable) -> set[Problem]:
     return set()
 
 
-def tiled(tile: Tile, sharing: TileMapping) -> GpuJob:
-    whole, problem, block = tile.whole, tile.whole.problem, sharing.choices.block
-    inner: Any = jobs.schedule_of(tile.part, sharing.mapping, sharing.choices)
+def tiled(tile: Tile, mapped: TileMapping) -> GpuJob:
+    whole, problem, block = tile.whole, tile.whole.problem, mapped.choices.block
+    inner: Any = jobs.schedule_of(tile.part, mapped.mapping, mapped.choices)
     axes = []
     for each, span in zip(inner.axes, problem.spans, strict=True):
         # Any tile may lie at the border.

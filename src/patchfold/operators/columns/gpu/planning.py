@@ -1,4 +1,4 @@
-"""From a problem to a GPU schedule."""
+"""The GPU planner's entry: simplify a problem, map threads by rules, and pass large problems to `large`."""
 
 from typing import NamedTuple
 
@@ -85,6 +85,5 @@ def _widened(problem: Problem) -> Problem:
     wide = np.dtype(f"V{plane.cols * group}")
     plane = plane._replace(size=plane.size // group, image=wide.itemsize, cols=wide.itemsize)
     image, cols = (operand._replace(dtype=wide) for operand in (deep.image, deep.cols))
-    return simplify(
-        deep._replace(planes=(*planes, plane), image=image, cols=cols, pad_value=deep.pad_value * group)
-    )
+    padding = deep.pad_value * group
+    return simplify(deep._replace(planes=(*planes, plane), image=image, cols=cols, pad_value=padding))

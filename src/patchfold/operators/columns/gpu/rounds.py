@@ -1,4 +1,4 @@
-"""Keeping a shader's loops within a driver's limit on their rounds."""
+"""How far to unroll a shader's innermost loop, for drivers that cap a thread's loop iterations (rounds)."""
 
 from typing import Any, cast
 
@@ -28,17 +28,12 @@ def _loop_lengths(fold: Fold) -> list[int]:
     """The most rounds of each loop, outermost first."""
     lengths = []
     for axis in fold.axes if fold.pad_mode != "constant" else ():
-        size, reach, before = cast(
-            "tuple[int, int, int]", (axis.shape.size, axis.shape.reach, axis.shape.before)
-        )
+        size, reach, before = (cast("int", n) for n in (axis.shape.size, axis.shape.reach, axis.shape.before))
         if fold.pad_mode == "edge":
             lengths.append(reach if size == 1 else max(before, reach - before - size) + 1)
         else:
-            copies, period = (
-                (1, size)
-                if fold.pad_mode == "wrap"
-                else (2, max(2 * size - 2 * (fold.pad_mode == "reflect"), 1))
-            )
+            mirrored = max(2 * size - 2 * (fold.pad_mode == "reflect"), 1)
+            copies, period = (1, size) if fold.pad_mode == "wrap" else (2, mirrored)
             lengths.append(min(reach, copies * -(-reach // period)))
     for axis in fold.axes[: fold.looped]:
         shape = axis.shape

@@ -1,4 +1,4 @@
-"""Improving on the rules of `tuning` for a large problem, by a model of the time that each sharing takes."""
+"""Search for a faster thread mapping than the rules', by a cost model. Nothing is compiled or timed."""
 
 import functools
 import math
@@ -12,7 +12,6 @@ from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu import traffic, tuning
 from patchfold.operators.columns.gpu.thread_mapping import (
     Dimension,
-    distinct_positions,
     even_part,
     load_width,
     looped_axes,
@@ -32,8 +31,8 @@ _MOST_EXCHANGED = 16
 # The waves of threads that a launch loses while it ramps up and drains.
 _IDLE_WAVES = 0.25
 _CYCLES_PER_BYTE = 0.076  # of a copy
-# What each count of `traffic` costs, fitted to the times of many thousand kernels on an H100. The parts work
-# side by side, so the slowest counts most. They are roughly memory, arithmetic, and the L1 cache.
+# Cycles of one multiprocessor for each count of `traffic`, by hardware unit: roughly memory, arithmetic, and
+# the L1 cache. They are fitted to kernel times on an H100, and benchmarks/gpu_costs.py refits them.
 _CYCLES = (
     {
         "least_bytes": 0.034,
@@ -66,7 +65,7 @@ class Found(NamedTuple):
 
 
 def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exchanges: bool) -> Found | None:
-    """From a few starts, take the best change of each kind in turn. None if no search is worth its time."""
+    """Coordinate descent from two starts. None if the rules leave too little to gain."""
     moved = problem.image_bytes + problem.cols_bytes
     if not dimensions:
         turn_down(f"Tiled or {tuning.SEARCHED}", "the result is a single element")
@@ -74,9 +73,7 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
     search = Search(problem, dimensions, exchanges)
     to_beat = search.cycles(ruled) * _RULES_BIAS
     if to_beat < _FAIR * _RULES_BIAS * moved * _CYCLES_PER_BYTE:
-        turn_down(
-            f"Tiled or {tuning.SEARCHED}", "the rules' mapping is predicted to run at the speed of memory"
-        )
+        turn_down(f"Tiled or {tuning.SEARCHED}", "the rules are predicted to come near the speed of memory")
         return None
     kinds, plain = search.changes(), ruled._replace(width=1, repeat=1, repeated=None, fastest=())
     found = []
@@ -92,9 +89,11 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
 
 
 class Search:
+    """The candidate mappings of one problem. `cost` is infinite for those that are ruled out."""
+
     def __init__(self, problem: Problem, dimensions: list[Dimension], exchanges: bool) -> None:
-        self.exchanges = exchanges
-        self.problem, self.dimensions, self.folds = problem, dimensions, problem.arithmetic is not None
+        self.problem, self.dimensions, self.exchanges = problem, dimensions, exchanges
+        self.folds = problem.arithmetic is not None
         self.result = problem.image if self.folds else problem.cols
         self.mapping = functools.cache(lambda choices: map_threads(dimensions, self.result, choices, I64))
         self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
@@ -104,23 +103,20 @@ class Search:
         return traffic.cycles(_CYCLES, counts) * (1 + _IDLE_WAVES / counts["waves"])
 
     def completed(self, choices: Choices) -> Choices:
-        """With repeats that come out even, and as many taps written out as suit a thread's results."""
+        """With repeats that come out even, and as many taps unrolled as suit a thread's results."""
         across = choices.exchange.lanes if choices.exchange else 1
         # The threads of an im2col are so short that starting their blocks counts.
         block = across * floor_power_of_two(BLOCK // across) if self.folds or choices.exchange else 2 * BLOCK
         choices = choices._replace(unrolled=0, block=block)
         mapping = self.mapping(choices)
         if mapping.repeated and mapping.repeated.loop.role != "element":
-            size, step = (
-                loops.count_of(self.problem, mapping.repeated.loop),
-                abs(cast("int", mapping.repeated.scale)),
-            )
-            choices = choices._replace(
-                repeat=max(1, min(even_part(-(-size // step), choices.repeat), size // step))
-            )
+            size = loops.count_of(self.problem, mapping.repeated.loop)
+            step = abs(cast("int", mapping.repeated.scale))
+            repeat = min(even_part(-(-size // step), choices.repeat), size // step)
+            choices = choices._replace(repeat=max(1, repeat))
             mapping = self.mapping(choices)
-        lanes = load_width(self.problem, mapping) if self.folds else 1
-        return choices._replace(unrolled=_MOST_LOADS * lanes // (mapping.width * mapping.repeat) * self.folds)
+        loaded = _MOST_LOADS * load_width(self.problem, mapping) if self.folds else 0
+        return choices._replace(unrolled=loaded // (mapping.width * mapping.repeat))
 
     def _fits(self, choices: Choices) -> bool:
         mapping, spans = self.mapping(choices), self.problem.spans
@@ -130,7 +126,7 @@ class Search:
             return mapping.width * mapping.repeat <= _MOST_COPIES
         # A loop over a row's taps has few loads in flight, and loops for each place run one after the other.
         row_looped = choices.unrolled < spans[-1].axis.most_taps <= _MOST_LOADS
-        serial = distinct_positions(mapping, looped_axes(self.problem, choices)) > 1
+        serial = mapping.positions(looped_axes(self.problem, choices)) > 1
         spoilt = choices.rotates and self._spoils_rotation(mapping)
         return mapping.width * mapping.repeat <= _MOST_SUMS and not (row_looped or serial or spoilt)
 
@@ -176,13 +172,10 @@ class Search:
 
     def _periods(self) -> list[tuple[Loop, int]]:
         """Where stride and dilation share a factor, a thread with so many cells knows which are reached."""
-        spans = enumerate(self.problem.spans if self.folds else ())
-        found = [
-            (Loop("element", dim), math.gcd(span.axis.stride, span.axis.dilation)) for dim, span in spans
-        ]
+        spans = self.problem.spans if self.folds else ()
         return [
-            (loop, each * times)
-            for loop, each in found
+            (Loop("element", dim), each * times)
+            for dim, each in enumerate(math.gcd(axis.stride, axis.dilation) for axis, *_ in spans)
             for times in (1, 2, 4)
             if 1 < each <= _MOST_SUMS // times
         ]

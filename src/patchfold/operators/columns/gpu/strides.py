@@ -1,6 +1,6 @@
-"""Which strides and sizes a kernel compiles in. Those make constant offsets, which cost no instruction.
+"""Which strides and sizes are compile-time constants (static), and which are run-time arguments.
 
-A large problem is worth a kernel for its channels and padding, though not one for its size.
+A constant offset costs no instruction, so a large problem compiles in its channels and padding.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _LONGEST_STATIC = 2**20
 
 
 class OperandStrides(NamedTuple):
-    """One operand."""
+    """The strides of one operand, each as a constant or a `RuntimeArg`."""
 
     problem: Problem
     name: str
@@ -63,11 +63,10 @@ class OperandStrides(NamedTuple):
 
 
 def dimensions_of(problem: Problem) -> list[Dimension]:
-    """Of the result."""
+    """The result's dimensions of more than one element, outermost first."""
     roles = ("tap", "window") if problem.arithmetic is None else ("element",)
-    return OperandStrides.of(problem, result_name(problem)).dimensions(
-        loops.loops_of(problem, "plane", *roles)
-    )
+    result = OperandStrides.of(problem, result_name(problem))
+    return result.dimensions(loops.loops_of(problem, "plane", *roles))
 
 
 def window_of(problem: Problem, span: Span) -> Window:

@@ -1,4 +1,4 @@
-"""Turning the wishes of `tuning` into the digits by which threads find their results."""
+"""Map thread indices to output coordinates: build a `ThreadMapping` from `Choices`, as alignment allows."""
 
 import itertools
 import math
@@ -33,7 +33,7 @@ class Dimension(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """A digit in the making."""
+    """A digit of the thread index, before its radix becomes a `Divisor`."""
 
     dimension: Dimension
     radix: int
@@ -92,13 +92,13 @@ def _stores(dimensions: list[Dimension], result: Operand, choices: Choices) -> _
         return _Stores(1)
     counts, strides = [each.size for each in dimensions], [each.stride for each in dimensions]
     low, end = byte_span(counts, strides, itemsize)
-    wish = math.gcd(choices.width, MAX_ALIGNMENT // itemsize)
-    aligned = math.gcd(wish, (result.misalignment + result.offset + low) // itemsize)
+    wanted = math.gcd(choices.width, MAX_ALIGNMENT // itemsize)
+    aligned = math.gcd(wanted, (result.misalignment + result.offset + low) // itemsize)
     in_rows = math.gcd(aligned, counts[-1], *(stride // itemsize for stride in strides[:-1]))
-    if choices.always_shifts and wish > 1 and min(strides) > 0:
-        return _Stores(wish, slack=wish - 1)
-    if choices.shifts and in_rows < wish <= counts[-1] // 2 and min(strides) > 0:
-        return _Stores(wish, slack=wish - in_rows)
+    if choices.always_shifts and wanted > 1 and min(strides) > 0:
+        return _Stores(wanted, slack=wanted - 1)
+    if choices.shifts and in_rows < wanted <= counts[-1] // 2 and min(strides) > 0:
+        return _Stores(wanted, slack=wanted - in_rows)
     dense = end - low == math.prod(counts) * itemsize
     if in_rows < aligned and dense and not (choices.fastest or choices.exchange):
         return _Stores(aligned, flat=True)
@@ -131,7 +131,7 @@ def _parts(
     }
     if dimensions and not stores.flat:
         scales[dimensions[-1]] *= stores.width
-    wishes = [(each, radix) for loop, radix in choices.fastest for each in dimensions if each.loop == loop]
+    leading = [(each, radix) for loop, radix in choices.fastest for each in dimensions if each.loop == loop]
     parts, phases, step = [], [], 1
     if choices.exchange is not None:
         loop, lanes, apart = choices.exchange
@@ -139,7 +139,7 @@ def _parts(
         parts.append(_Part(each, lanes, scales[each] * apart, fixed=True))
         phases = [_Part(each, apart, scales[each], fixed=True)] * (apart > 1)
         scales[each] *= lanes * apart
-    for each, radix in wishes:
+    for each, radix in leading:
         parts.append(_Part(each, radix, scales[each], fixed=True))
         scales[each] *= radix
     for each in reversed(dimensions):
@@ -154,7 +154,7 @@ def _parts(
 
 
 def _may_slide(dimension: Dimension, reach: int) -> bool:
-    """A col2im has no need to along an axis, since its loads there are checked anyway."""
+    """Along a spatial axis a col2im need not slide, since its loads there are predicated anyway."""
     return dimension.loop.role != "element" and dimension.stride >= 0 and reach <= dimension.size
 
 
@@ -172,26 +172,19 @@ def _may_overrun(part: _Part, parts: list[_Part], width: int, flat: bool) -> boo
 
 def vector_depth(problem: Problem, sides: tuple[str, ...]) -> int:
     """How many elements of the last plane can be accessed at once, if it is dense on both sides."""
-    if not problem.planes or problem.planes[-1][1:3] != (
-        problem.image.dtype.itemsize,
-        problem.cols.dtype.itemsize,
-    ):
+    dense = problem.image.dtype.itemsize, problem.cols.dtype.itemsize
+    if not problem.planes or problem.planes[-1][1:3] != dense:
         return 1
     rest = problem._replace(planes=problem.planes[:-1])
-    return math.gcd(
-        problem.planes[-1].size,
-        *(rest.alignment(side) // getattr(rest, side).dtype.itemsize for side in sides),
-    )
+    aligned = (rest.alignment(side) // getattr(rest, side).dtype.itemsize for side in sides)
+    return math.gcd(problem.planes[-1].size, *aligned)
 
 
 def load_width(problem: Problem, mapping: ThreadMapping) -> int:
-    """How many neighbours of a col2im take the same taps, and lie side by side in the columns."""
+    """A col2im's vector load: how many neighbours take the same taps, and are adjacent in the columns."""
     along_depth = mapping.along is not None and mapping.along.loop == Loop("plane", len(problem.planes) - 1)
-    return (
-        math.gcd(mapping.width, vector_depth(problem, ("cols",)))
-        if along_depth and mapping.phase is None
-        else 1
-    )
+    depth = vector_depth(problem, ("cols",)) if along_depth and mapping.phase is None else 1
+    return math.gcd(mapping.width, depth)
 
 
 def looped_axes(problem: Problem, choices: Choices) -> int:
@@ -204,16 +197,5 @@ def looped_axes(problem: Problem, choices: Choices) -> int:
 
 
 def even_part(size: int, most: int) -> int:
-    """The length of parts of up to ``most`` that wastes least."""
+    """The length, up to ``most``, that cuts ``size`` into the fewest parts with the least waste."""
     return -(-size // -(-size // most))
-
-
-def distinct_positions(mapping: ThreadMapping, rank: int) -> int:
-    """How many of a thread's results differ on the first ``rank`` axes."""
-
-    def differ(step: Digit | None) -> bool:
-        return rank > 0 and (step is None or (step.loop.role != "plane" and step.loop.dim < rank))
-
-    return (mapping.width if differ(mapping.along) else 1) * (
-        mapping.repeat if differ(mapping.repeated) else 1
-    )

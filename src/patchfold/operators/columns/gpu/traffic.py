@@ -1,4 +1,4 @@
-"""What a sharing of the work asks of each part of a GPU, counted without running it."""
+"""Estimate a thread mapping's memory traffic and instruction counts, the inputs of the cost model."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from patchfold.codegen.loops import Loop
 from patchfold.core.tiles import cut_up
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu.kernels.fold import UNROLLED_ROUNDS
-from patchfold.operators.columns.gpu.thread_mapping import distinct_positions, load_width, looped_axes
+from patchfold.operators.columns.gpu.thread_mapping import load_width, looped_axes
 from patchfold.operators.columns.gpu.tuning import BURST, LINE, SECTOR, WARP, Choices
 from patchfold.operators.columns.problem import Problem
 
@@ -23,29 +23,29 @@ _Box: TypeAlias = list[tuple[float, float]]  # of (count, stride)
 
 
 class Memory(NamedTuple):
-    """Over a whole launch, as `Instructions` are."""
+    """Memory traffic, summed over a launch."""
 
-    least_bytes: float  # bytes that any kernel must move
-    dram_bytes: float  # bytes that this one reads
-    l2_lines: float  # from the L2 cache
-    evicted_sectors: float  # sectors that are loaded while the L1 cache is too crowded to keep them
-    l1_lines: float  # from the L1 cache
+    least_bytes: float  # that any kernel must move
+    dram_bytes: float  # that this one reads
+    l2_lines: float  # loaded from the L2 cache
+    evicted_sectors: float  # loaded while the L1 cache is too crowded to keep them
+    l1_lines: float  # loaded from the L1 cache
     written_lines: float
     end_stores: float  # of single elements, at the ends of shifted rows
     end_lines: float
-    exchanged_words: float  # words, through shared memory
+    exchanged_words: float  # through shared memory
 
 
 class Instructions(NamedTuple):
-    """Each counts once for a warp."""
+    """Warp-level instructions and stalls, summed over a launch."""
 
-    guarded_loads: float  # loads that check a plane
+    guarded_loads: float  # predicated on a plane's bounds
     index_steps: float  # a digit decoded, or a step of finding an axis's taps
     iterations: float  # of loops, and their starts
-    weight_loads: float  # that are loaded
+    weight_loads: float
     stalls: float  # times that a warp waits for memory
-    held_loads: float  # registers that are held meanwhile, which leave room for fewer warps
-    held_sums: float  # sums, likewise
+    held_loads: float  # registers that wait for a load, and so lower occupancy
+    held_sums: float  # accumulators, likewise
     looped_values: float  # that are converted and added in a loop, and so cannot be loaded ahead
 
 
@@ -109,15 +109,11 @@ class _Counter:
 
     def instructions(self) -> Instructions:
         problem, mapping, warps, rounds = self.problem, self.mapping, self.warps, self.rounds
-        apart, arithmetic = distinct_positions(mapping, len(problem.spans)), problem.arithmetic
+        apart, arithmetic = mapping.positions(len(problem.spans)), problem.arithmetic
         doubles = arithmetic is not None and arithmetic.accumulator.itemsize == 8
         turns = self.rotates and arithmetic is not None and arithmetic.accumulator.kind == "f"
         own, each = mapping.width * mapping.repeat, 1 + turns + _WIDENING * (doubles and self.read_size < 8)
-        serial = (
-            distinct_positions(mapping, self.looped)
-            if problem.pad_mode == "constant" or not self.folds
-            else apart
-        )
+        serial = mapping.positions(self.looped) if problem.pad_mode == "constant" or not self.folds else apart
         together = min(rounds, UNROLLED_ROUNDS) if self.looped == len(problem.spans) else 1
         stalls = warps * rounds / together * serial
         return Instructions(
@@ -154,19 +150,19 @@ class _Counter:
     def _taps(self) -> tuple[float, float]:
         """How many taps a result tries, and in how many rounds of loops."""
         axes = [span.axis for span in self.problem.spans] if self.folds else []
-        rounds = written_out = 1.0
+        rounds = unrolled = 1.0
         for dim, axis in enumerate(axes):
             loop, common = Loop("element", dim), math.gcd(axis.stride, axis.dilation)
             spanned = math.prod(each.number for each in self.warp if each.loop == loop)
             if dim < self.looped:  # A warp goes round as often as the busiest of its lanes.
                 rounds *= min(axis.most_taps, axis.windows, spanned * axis.kernel * axis.windows / axis.reach)
             else:
-                written_out *= axis.most_taps
+                unrolled *= axis.most_taps
             if self.problem.pad_mode != "constant":  # It goes round again if any of them has a mirror.
                 rounds *= 1 + axis.padded * min(1, (axis.before + axis.overhang + spanned) / axis.size)
             elif self.mapping.multiple(loop) % common == 0:  # The cells between are left out.
-                written_out /= common
-        return rounds * written_out, rounds
+                unrolled /= common
+        return rounds * unrolled, rounds
 
     def _storing(self) -> list[_Range]:
         """What a warp stores at once."""

@@ -1,4 +1,4 @@
-"""How to share a result among threads: rules about sizes and strides, measured on an H100."""
+"""Rules that choose vector width, results per thread and block shape from strides. Measured on an H100."""
 
 import functools
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from patchfold.operators.columns import loops
 from patchfold.operators.columns.problem import Problem
 
 SECTOR, LINE = 32, 128  # bytes that are fetched together, and that are looked up together
-MOST_BYTES = 16  # in one access
+MOST_BYTES = 16  # in one vector load or store
 BURST = 64  # bytes that memory delivers at once
 WARP, BLOCK = 32, 256  # threads
 # A thread needs about this many loads under way to hide the latency of memory.
@@ -20,7 +20,7 @@ SEARCHED = "a searched thread mapping"  # as `turn_down` names it
 
 
 class Exchange(NamedTuple):
-    """The first digit, which a block transposes with the next ones before it stores."""
+    """A transpose through shared memory: threads load along this loop, and store along the result's rows."""
 
     loop: Loop
     lanes: int
@@ -28,21 +28,21 @@ class Exchange(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """Wishes; the planner narrows them to what alignment allows."""
+    """The tuning parameters of a thread mapping. `map_threads` narrows them to what alignment allows."""
 
     width: int  # neighbouring results for each thread
-    repeat: int = 1
+    repeat: int = 1  # vectors for each thread, along `repeated`
     repeated: Loop | None = None
     fastest: tuple[tuple[Loop, int], ...] = ()  # the first digits and radices, if not in the result's order
-    streaming: bool = False
-    unrolled: int = 32  # the most taps that are written out
+    streaming: bool = False  # stores are marked evict-first
+    unrolled: int = 32  # the most taps that are unrolled
     block: int = BLOCK
     rotates: bool = False  # see `Fold`
     exchange: Exchange | None = None  # in place of `fastest`
-    apart: int = 1  # the repeats
+    apart: int = 1  # the least step between repeats
     looped: int = 0  # the first axes that are loops in any case, which skip the taps that do not land
-    shifts: bool = False  # rows that are no multiple of the width; see `mapping`
-    always_shifts: bool = False  # and the others too
+    shifts: bool = False  # aligns the stores of rows that are no multiple of the width; see `mapping`
+    always_shifts: bool = False  # and of all other rows, so that sizes share a kernel
 
 
 # One thread for each element, and loops over the taps.
@@ -55,7 +55,7 @@ def is_large(problem: Problem) -> bool:
 
 @functools.lru_cache(1)
 def _bytes_of(problem: Problem) -> int:
-    """Each stride of a plan asks."""
+    """Cached, since planning asks once for each stride."""
     return problem.image_bytes + problem.cols_bytes
 
 
@@ -80,9 +80,9 @@ def for_unfold(problem: Problem, order: list[Loop]) -> Choices:
         return Choices(max(2, _per_word(itemsize)), 8, windows[-1], streaming=True, block=512)
     densest = min(order, key=lambda loop: abs(loops.image_stride(problem, loop)))
     if step >= SECTOR > abs(loops.image_stride(problem, densest)) and densest.role == "plane":
-        return Choices(
-            MOST_BYTES // max(itemsize, 4), fastest=_patch(problem, inner, densest), streaming=True
-        )
+        # A block covers a 2-D patch of the transpose, with whole sectors on both sides.
+        patch = (inner, 4), (densest, min(16, loops.count_of(problem, densest)))
+        return Choices(MOST_BYTES // max(itemsize, 4), fastest=patch, streaming=True)
     # A warp's load costs a cycle for each cache line that it spans, so spread sources go narrow.
     width = MOST_BYTES // itemsize if step <= itemsize else min(4, max(_per_word(itemsize), SECTOR // step))
     # Four planes share one decoding; wide elements have little of it to share.
@@ -94,20 +94,16 @@ def for_fold(problem: Problem, order: list[Loop]) -> Choices:
     """``order`` is the result's, outermost first."""
     if not order:
         return Choices(1)
-    if problem.pad_mode != "constant":  # The loops over mirrors would be written out for every neighbour.
+    if problem.pad_mode != "constant":  # The loops over mirrors would be unrolled for every neighbour.
         return Choices(1, unrolled=16)
     itemsize, inner = problem.cols.dtype.itemsize, order[-1]
     steps = {loop: cols_step(problem, loop) for loop in order}
     densest = min(order, key=steps.__getitem__)
     if steps[inner] >= SECTOR and steps[densest] < steps[inner] and steps[densest] <= LINE:
         # A warp reads along the columns, and a block covers enough of the image to use what it has fetched.
-        following = [
-            (loop, 8) for loop in order[::-1] if loop.role == "element" and loop not in (inner, densest)
-        ]
+        rest = [(loop, 8) for loop in order[::-1] if loop.role == "element" and loop not in (inner, densest)]
         radix = min(16, loops.count_of(problem, densest))
-        return Choices(
-            4, fastest=((densest, radix), (inner, 32 // floor_power_of_two(radix)), *following[:1])
-        )
+        return Choices(4, fastest=((densest, radix), (inner, 32 // floor_power_of_two(radix)), *rest[:1]))
     if inner.role == "plane" and steps[inner] == itemsize and loops.count_of(problem, inner) % 2 == 0:
         return Choices(MOST_BYTES // itemsize)
     if inner.role == "plane" and steps[inner] == itemsize and _has_long_rows_of_pixels(problem, inner):
@@ -141,11 +137,6 @@ def cols_step(problem: Problem, loop: Loop) -> int:
     # Where windows are far apart, neighbours are mostly taps of one window; otherwise they are windows.
     by_taps = span.axis.windows == 1 or (span.axis.stride >= 8 and abs(span.tap) < abs(span.window))
     return abs(span.tap if by_taps and span.axis.kernel > 1 else span.window)
-
-
-def _patch(problem: Problem, written: Loop, read: Loop) -> tuple[tuple[Loop, int], ...]:
-    """A block as a patch of a transposition, with whole sectors on both sides."""
-    return (written, 4), (read, min(16, loops.count_of(problem, read)))
 
 
 def _outermost_plane(order: list[Loop]) -> Loop | None:

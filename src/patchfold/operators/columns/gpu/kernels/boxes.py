@@ -1,4 +1,4 @@
-"""Moving a box of an operand between the device's memory and a block's own, in aligned chunks of 16 bytes.
+"""Copy a box of an operand between global and shared memory, in coalesced, aligned chunks of 16 bytes.
 
     memory   |..aa|aaaa|a...|....|...b|bbbb|bb..|       two runs of seven elements
     tile     |..aa|aaaa|a...|...b|bbbb|bb..|
@@ -52,7 +52,7 @@ class Box(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        """Of the tile."""
+        """The size of the tile in shared memory."""
         last = sum((side.length - 1) * side.pitch for side in self.across)
         return -(-(last + self.run + self.chunk - self.aligned) // self.chunk)
 
@@ -76,7 +76,7 @@ class BoxPosition(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """From the start of its first chunk."""
+    """A contiguous piece of the box. Indices count from the start of its first chunk."""
 
     memory: Index
     tile: Index
@@ -86,12 +86,12 @@ class _Run(NamedTuple):
 
 
 class BoxCopier:
-    """Of one block's box."""
+    """Emits the loads or the stores of one block's box."""
 
-    def __init__(self, b: KernelBuilder, box: Box, buffer: Buffer, place: BoxPosition) -> None:
-        self.b, self.box, self.buffer, self.place = b, box, buffer, place
+    def __init__(self, b: KernelBuilder, box: Box, buffer: Buffer, position: BoxPosition) -> None:
+        self.b, self.box, self.buffer, self.position = b, box, buffer, position
         self.ragged = box.aligned < box.chunk
-        self.phase = (place.corner + box.misalignment) % box.chunk if self.ragged else 0
+        self.phase = (position.corner + box.misalignment) % box.chunk if self.ragged else 0
         self.shared = b.tile(buffer, box.chunks)
 
     @property
@@ -112,7 +112,7 @@ class BoxCopier:
         for run, at, inside in self._chunks(0):
             with self.b.when(inside):
                 self._copy(self.shared, run.tile + at, self.buffer, run.memory + at, self.box.chunk)
-        handover = self.place.handover
+        handover = self.position.handover
         for run, at in self._ends(self.ragged and (handover is None or handover.is_first | handover.is_last)):
             self._copy(self.shared, run.tile + at, self.buffer, run.memory + at, self.box.aligned)
 
@@ -120,16 +120,14 @@ class BoxCopier:
         self.b.store(target, Address(place), self.b.load(source, Address(start), count), True, count=count)
 
     def _is_near_an_end(self) -> Condition:
-        box, corner = self.box, self.place.corner
-        low, end = byte_span(
-            [side.length for side in box.across], [side.stride for side in box.across], box.run
-        )
+        box, corner = self.box, self.position.corner
+        low, end = byte_span([x.length for x in box.across], [x.stride for x in box.across], box.run)
         head, tail = -box.misalignment % box.chunk, (box.misalignment + box.extent) % box.chunk
         early = (head > 0 or box.strays) and corner < head - low
         return early | ((tail > 0 or box.strays) and corner > box.extent - tail - end)
 
     def _run(self, number: Value) -> _Run:
-        (memory, skipped, lengths, _), tile = self.place, self.phase
+        (memory, skipped, lengths, _), tile = self.position, self.phase
         counts: list[Condition] = []
         for at, (loop, length, stride, pitch) in enumerate(self.box.across):
             is_last = math.prod(side.length for side in self.box.across[at + 1 :]) == 1
@@ -145,7 +143,7 @@ class BoxCopier:
 
     def _owned(self, memory: Index) -> tuple[Index, Index]:
         """The part to move of the run that starts at this element."""
-        b, (_, skipped, _, handover) = self.b, self.place
+        b, (_, skipped, _, handover) = self.b, self.position
         start, stop = total(skipped.get(side.loop, 0) * side.stride for side in self.box.within), self.box.run
         if self.box.strays:
             return b.maximum(-memory, 0), b.minimum(self.box.extent - memory, stop)
@@ -159,18 +157,15 @@ class BoxCopier:
         return b.select(is_first, 0, next_sector(start)), b.select(is_last, stop, next_sector(stop - overlap))
 
     def _chunks(self, slack: Index) -> Iterator[tuple[_Run, Value, Condition]]:
-        """Written out: this thread's chunks, and whether each lies in its run but for ``slack`` elements."""
+        """Unrolled: this thread's chunks, and whether each lies in its run but for ``slack`` elements."""
         b, box = self.b, self.box
         each = -(-(box.run + box.chunk - box.aligned) // box.chunk)
-        for first in range(0, box.runs * each, b.block):
+        count = box.runs * each
+        for first in range(0, count, b.block):
             number = b.lane() + first
             run, at = self._run(number // each), (number % each if box.runs > 1 else number) * box.chunk
             inside = (at >= run.start - slack) & (at + box.chunk <= run.stop + slack)
-            yield (
-                run,
-                at,
-                inside & run.exists & (first + b.block <= box.runs * each or number < box.runs * each),
-            )
+            yield run, at, inside & run.exists & (first + b.block <= count or number < count)
 
     def _ends(self, needed: Condition) -> Iterator[tuple[_Run, Value]]:
         """Loop over this thread's pieces of the chunks that a run does not fill."""

@@ -5,7 +5,7 @@
               tap 0  a a a a . .
     image              ^ one thread
 
-The innermost taps are written out with predicated loads, so that many are in flight at once. They
+The innermost taps are unrolled with predicated loads, so that many are in flight at once. They
 share a pointer, as do the results of a thread that lie whole strides apart.
 
 In "rows", the same tap of neighbouring elements lies in different windows, a cache line each. So the taps of
@@ -27,11 +27,11 @@ from patchfold.codegen.values import Condition, Index, Value, every, product, to
 from patchfold.codegen.walks import Contribution, Lattice, Spanning
 from patchfold.operators.columns.folding import Folder, FoldTypes, Tally
 
-# Rounds that the compiler writes out of an innermost loop with too many taps to write out whole.
+# The unroll factor of an innermost loop that has too many taps to unroll fully.
 UNROLLED_ROUNDS = 8
 
 _Taps: TypeAlias = tuple[Contribution, ...]  # one on each of the first axes
-# What one tap adds to each lane of some targets, and its weight's part of their divisor.
+# What one tap adds to each neighbour of some targets, and its weight's part of their divisor.
 _Entries: TypeAlias = tuple[list[Value], Value | None]
 
 
@@ -58,7 +58,7 @@ class Fold(NamedTuple):
     types: FoldTypes
     pad_mode: str
     axes: tuple[FoldAxis, ...]
-    looped: int  # how many of the first axes are loops rather than written out
+    looped: int  # how many of the first axes are loops rather than unrolled
     load_width: int  # neighbours that take the same taps, and are loaded together
     rotates: bool
     cols: tuple[tuple[Loop, Index], ...]  # the planes' strides
@@ -80,7 +80,7 @@ class Fold(NamedTuple):
         # Targets share the loops of the axes on which they agree, and mirrors are loops on every axis.
         for group in _agreeing(targets, self.looped if self.pad_mode == "constant" else len(self.axes)):
             self._gather(b, folder, group)
-        return [self._finish(b, points, sums) for points, sums in zip(repeats, tallies, strict=True)]
+        return [self._epilogue(b, points, sums) for points, sums in zip(repeats, tallies, strict=True)]
 
     def _is_missed(self, point: Point) -> bool:
         """Whether it is known already that no tap reaches it, since stride and dilation share a factor."""
@@ -104,18 +104,16 @@ class Fold(NamedTuple):
         element = [group[0].point(Loop("element", dim)) for dim in range(len(self.axes))]
         mirrored = self.pad_mode != "constant"
         for cell in axes.cells(b, element, [axis.shape for axis in self.axes], self.pad_mode):
-            own = (
-                [_Target(point, [Tally(folder) for _ in sums]) for point, sums in group]
-                if mirrored
-                else group
-            )
+            own = group
+            if mirrored:
+                own = [_Target(point, [Tally(folder) for _ in sums]) for point, sums in group]
             for outer in self._loops(b, cell, ()):
                 for place in _agreeing(own, len(self.axes)):
                     cells = [
                         (each, 0) if mirrored else self._cell(place[0].point, dim)
                         for dim, each in enumerate(cell)
                     ]
-                    self._add_written_out(b, folder, outer, cells, place)
+                    self._add_unrolled(b, folder, outer, cells, place)
             for whole, part in zip(_tallies(group), _tallies(own), strict=True) if mirrored else ():
                 whole.absorb(part)
 
@@ -140,7 +138,7 @@ class Fold(NamedTuple):
             yield from self._loops(b, cell, (*outer, each))
         b.unroll_loops = 1
 
-    def _add_written_out(
+    def _add_unrolled(
         self,
         b: KernelBuilder,
         folder: Folder,
@@ -185,42 +183,29 @@ class Fold(NamedTuple):
         for each, axis in zip(taps, self.axes, strict=True):
             first = Address(axis.first_entry + each.tap * axis.tap + each.window * axis.window)
             entry = entry.plus(first.moved(each.more_taps, axis.tap).moved(each.more_windows, axis.window))
-            tap = tap.plus(
-                Address(axis.first_weight + each.tap * axis.weight).moved(each.more_taps, axis.weight)
-            )
+            first = Address(axis.first_weight + each.tap * axis.weight)
+            tap = tap.plus(first.moved(each.more_taps, axis.weight))
         # A load that is skipped gives zero bits: an entry of 0 with a weight of 0, which a sum ignores.
         weight = None if self.types.weights is None else folder.weight(*self._read(b, "weights", tap, valid))
         # A valid tap is an entry of the columns, even for a position outside the image.
-        planes = [loop for loop, _ in self.cols]
-        values = [
-            folder.contribution(bits, weight)
-            for point, _ in place
-            for bits in self._read(
-                b,
-                "cols",
-                entry.plus(point.address(self.cols)),
-                valid & point.exists_along(planes),
-                self.load_width,
-            )
-        ]
+        planes, values = [loop for loop, _ in self.cols], []
+        for point, _ in place:
+            address, guard = entry.plus(point.address(self.cols)), valid & point.exists_along(planes)
+            loaded = self._read(b, "cols", address, guard, self.load_width)
+            values += [folder.contribution(bits, weight) for bits in loaded]
         if folder.arithmetic.selects:
             values = [b.select(valid, value, folder.identity) for value in values]
         return values, None if weight is None else folder.share(weight)
 
-    def _finish(self, b: KernelBuilder, points: list[Point], tallies: list[Tally]) -> list[list[Value]]:
+    def _epilogue(self, b: KernelBuilder, points: list[Point], tallies: list[Tally]) -> list[list[Value]]:
         image, first = self.buffers[0], points[0].address(self.image)
         words = []
         for at, (point, tally) in enumerate(zip(points, tallies, strict=True)):
-            bias = (
-                None
-                if self.types.bias is None
-                else self._read(b, "bias", point.address(self.bias), point.exists)[0]
-            )
-            old = (
-                self._read(b, "image", first.moved(at), point.exists)[0]
-                if self.types.arithmetic.accumulate
-                else None
-            )
+            bias = old = None
+            if self.types.bias is not None:
+                (bias,) = self._read(b, "bias", point.address(self.bias), point.exists)
+            if self.types.arithmetic.accumulate:
+                (old,) = self._read(b, "image", first.moved(at), point.exists)
             words.append(words_of([tally.finish(bias, old)], image.itemsize))
         return words
 
@@ -231,9 +216,8 @@ def _agreeing(targets: list[_Target], rank: int) -> list[list[_Target]]:
     for target in targets:
         base, moved, *_ = target.point
         loops = (Loop("element", dim) for dim in range(rank))
-        groups.setdefault(tuple((id(base.get(loop)), moved.get(loop, 0)) for loop in loops), []).append(
-            target
-        )
+        key = tuple((id(base.get(loop)), moved.get(loop, 0)) for loop in loops)
+        groups.setdefault(key, []).append(target)
     return list(groups.values())
 
 

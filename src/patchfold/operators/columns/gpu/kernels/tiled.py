@@ -1,4 +1,4 @@
-"""Either operation, a tile at a time, in the shared memory of a block.
+"""im2col or col2im through shared-memory tiles, so that global loads and stores are both coalesced.
 
     input  ==long runs==>  tile  --single elements-->  tile  ==long runs==>  result
 
@@ -6,7 +6,7 @@ The L2 cache serves a short piece no faster than a whole line, and is slow to wr
 sees only long runs, however the two sides are laid out. The middle step is an `Unfold` or a `Fold` of a small
 problem. Every tile is whole: the last along a loop slides back.
 
-A col2im's tile needs all taps of the windows around it. Along a *skewed* axis it holds only elements that lie
+A col2im's tile needs a halo: all taps of the windows around it. Along a *skewed* axis it holds only elements
 whole strides apart, which take the same few taps; and it loads each tap from just the windows that it needs:
 
     tap 2   . c c c . .
@@ -29,7 +29,7 @@ from patchfold.operators.columns.gpu.kernels.unfold import UnfoldAxis
 
 
 class Cut(NamedTuple):
-    """A loop of the result."""
+    """How one loop of the result is cut into tiles."""
 
     loop: Loop
     size: int
@@ -67,8 +67,8 @@ class Tiled(NamedTuple):
         source = BoxCopier(
             b, self.source, cols if image.written else image, BoxPosition(read, {}, block.lengths)
         )
-        place = BoxPosition(written, block.skipped, block.lengths, block.handover)
-        result = BoxCopier(b, self.result, image if image.written else cols, place)
+        position = BoxPosition(written, block.skipped, block.lengths, block.handover)
+        result = BoxCopier(b, self.result, image if image.written else cols, position)
         source.load()
         b.barrier()
         tiles = (result.tile, source.tile) if image.written else (source.tile, result.tile)
@@ -78,7 +78,7 @@ class Tiled(NamedTuple):
 
 
 class _Block:
-    """Where its tile lies. The loops of the input are added as each axis is asked for."""
+    """Where a block's tile lies. The loops of the input are added as each axis is asked for."""
 
     def __init__(self, b: KernelBuilder, tiled: Tiled) -> None:
         self.b, self.axes = b, tiled.axes
@@ -97,20 +97,17 @@ class _Block:
                 self.handover = Handover(tiled.sector, overlap, tile < 1, tile >= cut.tiles - 1)
 
     def axis(self, dim: int, part: FoldAxis | UnfoldAxis) -> FoldAxis | UnfoldAxis:
-        """As this tile has it."""
+        """The axis as the kernel inside this tile sees it."""
         if isinstance(part, UnfoldAxis):
             return part._replace(shape=self._unfolded(dim, part.shape))
-        return (
-            self._skewed(dim, part)
-            if self.axes[dim].skewed
-            else part._replace(shape=self._folded(dim, part.shape))
-        )
+        if self.axes[dim].skewed:
+            return self._skewed(dim, part)
+        return part._replace(shape=self._folded(dim, part.shape))
 
     def _unfolded(self, dim: int, part: Window) -> Window:
         b, corner, (axis, step, _), element = self.b, self.corner, self.axes[dim], Loop("element", dim)
-        first = (
-            corner[Loop("window", dim)] * axis.stride + corner[Loop("tap", dim)] * axis.dilation - axis.before
-        )
+        window, tap = corner[Loop("window", dim)], corner[Loop("tap", dim)]
+        first = window * axis.stride + tap * axis.dilation - axis.before
         if not axis.padded:
             corner[element] = first
             return part._replace(before=0)
@@ -126,10 +123,8 @@ class _Block:
     def _folded(self, dim: int, part: Window) -> Window:
         """The first window starts no later than the tile."""
         b, axis = self.b, self.axes[dim].axis
-        cell, spare = (
-            self.corner[Loop("element", dim)] + axis.before,
-            axis.windows - cast("int", part.windows),
-        )
+        cell = self.corner[Loop("element", dim)] + axis.before
+        spare = axis.windows - cast("int", part.windows)
         first = b.ceil_div(cell - (max(axis.extent, axis.stride) - 1), axis.stride)
         self.corner[Loop("window", dim)] = window = b.minimum(first, spare) if spare else 0
         return part._replace(before=cell - window * axis.stride)

@@ -1,4 +1,4 @@
-"""im2col: each thread finds the sources of a few neighbouring entries, and stores them as one.
+"""im2col: each thread gathers a few neighbouring entries of the columns, and stores them as one vector.
 
 image     . a b c d .        loads scatter, and the cache gathers them
 columns  [. a b c][a b c d][b c d .]
@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from patchfold.codegen import axes
 from patchfold.codegen.axes import Window
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder
-from patchfold.codegen.gpu.mapping import Point, ThreadMapping
+from patchfold.codegen.gpu.mapping import Point, Results, ThreadMapping
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import U32, Index, Value
 
@@ -30,13 +30,11 @@ class Unfold(NamedTuple):
     pad_words: tuple[Index, ...]
 
     def emit(self, b: KernelBuilder) -> None:
-        # All loads come before the first store, so that they are in flight together.
-        self.mapping.fill(
-            b,
-            self.buffers[1],
-            self.cols,
-            lambda repeats: [[self._load(b, each) for each in row] for row in repeats],
-        )
+        def results(repeats: list[list[Point]]) -> Results:
+            """All loads come before the first store, so that they are in flight together."""
+            return [[self._load(b, each) for each in row] for row in repeats]
+
+        self.mapping.fill(b, self.buffers[1], self.cols, results)
 
     def _load(self, b: KernelBuilder, point: Point) -> list[Value]:
         index: Index = 0

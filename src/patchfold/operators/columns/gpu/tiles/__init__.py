@@ -1,1 +1,1 @@
-"""Planning `Tiled`: which tiles, and how a block shares one among its threads."""
+"""Planning `Tiled`: the shape of the shared-memory tile, and the thread mapping within it."""

@@ -1,4 +1,4 @@
-"""Sharing the problem of one tile among a block's threads, with few instructions and few bank conflicts."""
+"""Map a block's threads onto a shared-memory tile, with few instructions and few bank conflicts."""
 
 import collections
 import itertools
@@ -10,19 +10,13 @@ from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import I32
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu.strides import dimensions_of
-from patchfold.operators.columns.gpu.thread_mapping import (
-    Dimension,
-    distinct_positions,
-    even_part,
-    looped_axes,
-    map_threads,
-)
+from patchfold.operators.columns.gpu.thread_mapping import Dimension, even_part, looped_axes, map_threads
 from patchfold.operators.columns.gpu.tuning import BLOCK, WARP, Choices
 from patchfold.operators.columns.problem import Problem
 
 _BANKS = 32
 _REPEATS = (4, 8, 16)
-# That a thread of a col2im writes out. An axis with more taps is a loop.
+# That a thread of a col2im unrolls. An axis with more taps is a loop.
 _MOST_LOADS = 64
 # Of the repeats with the fewest instructions, so many are tried for their conflicts.
 _REPEATS_TRIED = 3
@@ -40,7 +34,7 @@ class TileMapping(NamedTuple):
 
 
 def sharings(part: Problem) -> list[TileMapping]:
-    """Those worth a look: a few ways to repeat, with a warp's lanes along each dimension."""
+    """The candidate thread mappings: a few ways to repeat, with a warp's lanes along each dimension."""
     dimensions = dimensions_of(part)
     plain = [_mapped(part, dimensions, choices, conflicts=False) for choices in _repeats(part, dimensions)]
     plain.sort(key=lambda each: each.instructions * max(each.threads, BLOCK))
@@ -93,16 +87,16 @@ def _unfold_instructions(part: Problem, mapping: ThreadMapping) -> float:
 
 
 def _fold_instructions(part: Problem, mapping: ThreadMapping, choices: Choices) -> float:
-    """Finding the taps, checking each, loading and adding each entry, and finishing."""
+    """Finding the taps, checking each, loading and adding each entry, and the epilogue."""
     assert part.arithmetic is not None
     axes, looped = [span.axis for span in part.spans], looped_axes(part, choices)
-    apart, serial = distinct_positions(mapping, len(axes)), distinct_positions(mapping, looped)
+    apart, serial = mapping.positions(len(axes)), mapping.positions(looped)
     finding = sum(3 if axis.stride == 1 else 8 if axis.dilation == 1 else 14 for axis in axes) + 15 * looped
     checking = (1.5 + 4 * (part.weights is not None)) * apart
     adding = (2.5 + (part.weights is not None) + (part.cols.dtype.itemsize == 2)) * mapping.repeat
-    finishing = 3 * mapping.repeat + part.arithmetic.divides * (6 * mapping.repeat + 8 * apart)
+    epilogue = 3 * mapping.repeat + part.arithmetic.divides * (6 * mapping.repeat + 8 * apart)
     mirroring = 1 if part.pad_mode == "constant" else 1.5 ** len(axes)
-    return mirroring * (finding * serial + _taps(part) * (checking + adding)) + finishing
+    return mirroring * (finding * serial + _taps(part) * (checking + adding)) + epilogue
 
 
 def _coordinates(mapping: ThreadMapping, thread: int) -> dict[Loop, int]:
@@ -126,6 +120,6 @@ def _source(part: Problem, coordinates: dict[Loop, int]) -> int:
 
 
 def _passes(addresses: list[int], itemsize: int) -> int:
-    """That a warp's access takes: a bank delivers one word in each."""
+    """The passes that a warp's access to shared memory takes: a bank delivers one word in each."""
     words = {address // 4 + part for address in addresses for part in range(max(1, itemsize // 4))}
     return max(collections.Counter(word % _BANKS for word in words).values())

@@ -1,4 +1,4 @@
-"""Whether tiles are the faster way for a large problem, and which, by a model of their time."""
+"""Pick a shared-memory tile by a cost model, or none if the direct kernel is predicted to be as fast."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from patchfold.operators.columns.problem import Problem
 
 # Of an H100's multiprocessor: its shared memory, and the most blocks that it runs at once.
 _SHARED_BYTES, _MOST_BLOCKS = 228 * 2**10, 2048 // BLOCK
-# As in `search`: memory, the L2 cache, arithmetic, the banks, and waiting.
+# Cycles for each count, fitted as in `search`: memory, the L2 cache, arithmetic, shared memory, and latency.
 _CYCLES = (
     {"tiles": 70.0, "dram_bytes": 0.067, "read_runs": 1.1, "written_bytes": 0.012, "ragged_runs": 11.0},
     {"l2_bytes": 0.044, "read_runs": 1.5},
@@ -24,28 +24,28 @@ _CYCLES = (
 )
 # The two models are not closer than this, and where they tie the direct kernel is mostly the faster.
 _DIRECT_BIAS = 0.95
-# Sharing a tile out takes milliseconds, and seldom beats the rough estimate by more than this.
+# Mapping threads onto a tile takes milliseconds, and seldom beats the rough estimate by more than this.
 _ROUGHNESS = 1.3
 # Bytes of shared memory that the driver takes for each block.
 _RESERVED = 2**10
 
 
 class Counts(NamedTuple):
-    """Over a whole launch. Instructions count once for each warp."""
+    """The cost model's inputs, summed over a launch. Instructions count once for each warp."""
 
     tiles: float
-    dram_bytes: float  # bytes
-    l2_bytes: float  # bytes, from the L2 cache
+    dram_bytes: float
+    l2_bytes: float  # read from the L2 cache
     read_runs: float
     written_bytes: float
     ragged_runs: float
-    instructions: float  # of the small problems
-    bank_passes: float  # of those over the banks
-    latency: float  # a thread's instructions, over how many blocks share a multiprocessor
+    instructions: float  # that work on the tiles in shared memory
+    bank_passes: float  # of their accesses, conflicts included
+    latency: float  # a thread's instructions, over the occupancy in blocks
 
 
 def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, banks.TileMapping] | None:
-    """None unless they promise to take clearly fewer cycles than ``to_beat``."""
+    """None unless a tile is predicted to take clearly fewer cycles than ``to_beat``."""
     if not suits(problem):
         return None
     to_beat *= _DIRECT_BIAS
@@ -57,9 +57,9 @@ def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, ban
         if rough_cycles(tile) < _ROUGHNESS * to_beat
         for each in banks.sharings(tile.part)
     ]
-    time, tile, sharing = min(found, key=lambda each: each[0], default=(math.inf, None, None))
-    if tile and sharing and time < to_beat:
-        return tile, sharing
+    time, tile, mapped = min(found, key=lambda each: each[0], default=(math.inf, None, None))
+    if tile and mapped and time < to_beat:
+        return tile, mapped
     slower = "the cost model predicts no clear gain over working in global memory"
     turn_down(
         "Tiled", slower if tiles else f"no tile fits the {shared_bytes} bytes of a block's shared memory"
@@ -75,10 +75,8 @@ def wholes(problem: Problem) -> list[Whole]:
     dense = [
         dim for dim in fit if spans[dim].axis.stride == 1 or spans[dim].image > problem.image.dtype.itemsize
     ]
-    return [
-        Whole(problem, skewed)
-        for skewed in dict.fromkeys([(), tuple(outer), tuple(sorted({*outer, *dense}))])
-    ]
+    skews = dict.fromkeys([(), tuple(outer), tuple(sorted({*outer, *dense}))])
+    return [Whole(problem, skewed) for skewed in skews]
 
 
 def suits(problem: Problem) -> bool:
@@ -95,7 +93,7 @@ def suits(problem: Problem) -> bool:
 
 
 def rough_cycles(tile: Tile) -> float:
-    """Before it is known how threads share the tile, from what `banks` finds for most."""
+    """An estimate that needs no thread mapping: it assumes a typical one."""
     whole, results = tile.whole, tile.written.length * tile.written.number
     taps = math.prod(span.axis.most_taps for span in whole.problem.spans) if whole.folds else 1
     longest = max(tile.lengths[loop] // unit for loop, unit in whole.units.items())

@@ -1,4 +1,4 @@
-"""Finding the tile that moves the fewest bytes in the longest runs."""
+"""Grow a tile greedily within a budget of shared memory, from starts with long contiguous runs."""
 
 import itertools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _SPARE = 256
 
 
 def cheapest(whole: Whole, budget: int, cost: Callable[[Tile], float]) -> Tile | None:
-    """Of those that take about ``budget`` bytes of shared memory, or fewer."""
+    """The cheapest tile found that takes about ``budget`` bytes of shared memory, or fewer."""
     least, starts = _least(whole), {}
     for read, written in itertools.product(_RUNS, repeat=2) if _bytes(least) <= budget else ():
         tile = _with_runs(_with_runs(least, False, written, budget), True, read, budget)
@@ -24,12 +24,10 @@ def cheapest(whole: Whole, budget: int, cost: Callable[[Tile], float]) -> Tile |
 
 
 def _least(whole: Whole) -> Tile:
-    """Where the padding repeats the image, a col2im takes whole axes."""
+    """The smallest tile. Where the padding repeats the image, a col2im takes whole axes."""
     mirrored = whole.folds and whole.problem.pad_mode != "constant"
-    return Tile(
-        whole,
-        {loop: size if mirrored and loop.role == "element" else 1 for loop, size in whole.sizes.items()},
-    )
+    advances = {loop: n if mirrored and loop.role == "element" else 1 for loop, n in whole.sizes.items()}
+    return Tile(whole, advances)
 
 
 def _bytes(tile: Tile) -> float:
@@ -39,7 +37,7 @@ def _bytes(tile: Tile) -> float:
 
 
 def _grown(tile: Tile, loop: Loop, factor: float) -> Tile:
-    """Tiles come out even."""
+    """The tile, longer along one loop by about ``factor``, so that tiles divide the loop evenly."""
     size, unit, old = tile.whole.sizes[loop], tile.whole.units[loop], tile.advances[loop]
     units = -(-size // unit)
     wanted = min(units, max(old // unit + 1, int(old * factor) // unit))
@@ -50,7 +48,7 @@ def _grown(tile: Tile, loop: Loop, factor: float) -> Tile:
 
 
 def _with_runs(tile: Tile, of_source: bool, size: int, budget: int) -> Tile:
-    """Whose runs on one side take ``size`` bytes, if the budget allows."""
+    """The tile, grown until its runs on one side take ``size`` bytes, if the budget allows."""
     whole = tile.whole
     layout = whole.source if of_source else whole.result
     while (

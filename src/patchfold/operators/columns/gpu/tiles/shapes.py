@@ -1,4 +1,4 @@
-"""A tile of the result, and all that follows from it: the input's box, the cuts, and the small problem."""
+"""The geometry of a tile: its input box with the halo, its pitches in shared memory, and the tile grid."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _OVERLAPS_IN_A_RUN = 4
 
 
 class Runs(NamedTuple):
-    """The pieces of memory that a box lies in."""
+    """The contiguous pieces of global memory that a box lies in."""
 
     length: int  # elements
     number: int
@@ -28,7 +28,7 @@ class Runs(NamedTuple):
 
 
 class Tile:
-    """Given by how far one tile lies from the next along each loop of the result."""
+    """``advances`` are the distances from one tile to the next, along each loop of the result."""
 
     def __init__(self, whole: Whole, advances: Mapping[Loop, int]) -> None:
         self.whole, self.advances = whole, advances
@@ -41,26 +41,22 @@ class Tile:
         self.read, self.written = self._runs(whole.source), self._runs(whole.result)
 
     def _overlaps(self) -> dict[Loop, int]:
-        """Along the result's runs, if they would end within a sector."""
+        """How far tiles overlap along the result's runs, if they would end within a sector."""
         whole, runs = self.whole, self._runs(self.whole.result)
         if not runs.dimensions:
             return {}
         loop, size, stride, _ = whole.result.dimensions[runs.dimensions - 1]
         missing = whole.sector - self._aligned(whole.result, runs, whole.sector)
-        overlap = (
-            -(-missing // (stride * whole.units[loop])) * whole.units[loop] if missing > 0 and stride else 0
-        )
+        unit = whole.units[loop]
+        overlap = -(-missing // (stride * unit)) * unit if missing > 0 and stride else 0
         fits = 0 < overlap * _OVERLAPS_IN_A_RUN <= self.advances[loop] < size - overlap
         return {loop: overlap} if fits else {}
 
     def _add_windows(self, dim: int) -> None:
-        """All those that reach a tile, from one that starts no later than it does."""
+        """The windows that reach a col2im's tile, halo included, from one that starts no later."""
         axis, element = self.whole.problem.spans[dim].axis, Loop("element", dim)
         if dim in self.whole.skewed:
-            self.lengths[Loop("tap", dim)], self.lengths[Loop("window", dim)] = (
-                axis.most_taps,
-                self.lengths[element],
-            )
+            self.lengths |= {Loop("tap", dim): axis.most_taps, Loop("window", dim): self.lengths[element]}
             return
         length, back = self.lengths[element], max(axis.extent, axis.stride) - 1
         # The worst cell to start at; but tiles of whole strides all lie like the first, or like the last.
@@ -127,12 +123,12 @@ class Tile:
 
     @functools.cached_property
     def bytes(self) -> int:
-        """Of shared memory."""
+        """The shared memory that a block needs."""
         return CHUNK * sum(self.box(layout).chunks for layout in (self.whole.source, self.whole.result))
 
     @functools.cached_property
     def number(self) -> int:
-        """Of tiles."""
+        """The number of tiles, and so of blocks."""
         return math.prod([*(self._cut(loop).tiles for loop in self.advances), *self.whole.phases.values()])
 
     def _cut(self, loop: Loop) -> Cut:
@@ -173,10 +169,8 @@ class Tile:
             for dim in self.whole.skewed if layout is self.whole.source else ():
                 pitches[Loop("tap", dim)] += problem.spans[dim].axis.dilation * pitches[Loop("window", dim)]
             strides = [pitches[loop] for loop in loops.loops_of(problem, *ROLES[layout.name])]
-            dtype = getattr(problem, layout.name).dtype
-            problem = problem.moved(
-                layout.name, Operand(dtype, 0, box.aligned * layout.itemsize % CHUNK), strides
-            )
+            operand = Operand(getattr(problem, layout.name).dtype, 0, box.aligned * layout.itemsize % CHUNK)
+            problem = problem.moved(layout.name, operand, strides)
         return problem
 
     def _axis(self, dim: int, axis: Axis) -> Axis:

@@ -1,4 +1,4 @@
-"""A problem as tiles see it: each operand as dimensions in the order of memory."""
+"""The whole problem before it is tiled: each operand's dimensions in memory order."""
 
 import math
 from typing import NamedTuple
