@@ -5,7 +5,8 @@
 
 `measure` times candidate kernels of large random problems, and stores each time with the counts that the
 model weighs. `fit` prints new weights, and compares them with the source's on problems that they were not
-fitted to. Measure again after changing a kernel or a count.
+fitted to. Measure again after changing a kernel or a count. The stored times are from an H100 80GB HBM3,
+with driver 580.178.04 and NVRTC 13.0.
 """
 
 import argparse
@@ -237,7 +238,7 @@ def fit(path: Path) -> None:
             sep="\n",
         )
         print(")\n")
-    print("| model, weights | kernels | calls | median error | 90% | mean regret | 90% | worst |")
+    print("| model, weights | kernels | calls | median error | 90% | geomean regret | 90% | worst |")
     print("|---" + "|--:" * 7 + "|")
     cycles, calls = (np.concatenate([each[name] for each in tables.values()]) for name in ("cycles", "call"))
     bias = np.repeat([1, choosing._DIRECT_BIAS], [len(each["call"]) for each in tables.values()])
