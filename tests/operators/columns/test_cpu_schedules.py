@@ -18,6 +18,7 @@ import patchfold as pf
 from patchfold import recipes
 from patchfold.codegen import runtime_args
 from patchfold.codegen.cpu import target
+from patchfold.core import decisions
 from patchfold.devices.cpu import backend as cpu
 from patchfold.devices.cpu import jit
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
@@ -582,6 +583,28 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
         for _ in range(10):  # The fault would need a thread to start on a short tile.
             check(lambda *args, **more: plan.col2im(*args, reduce="mean", **more), cols, old)
     assert schedules[0].planes[-1].tiling.tile is not None
+
+
+@pytest.mark.parametrize(
+    ("tuning", "options", "fold", "note"),
+    [
+        (Tuning(), {}, {}, "not UnfoldFlat: the image and the columns total less than 16 MiB"),
+        (FLAT, {"stride": 2}, {}, "not UnfoldFlat: the stride along a row is less than 3"),
+        (SMALL, {}, {}, "not FoldBlocks: the windows do not tile the image exactly"),
+        (SMALL, {}, {}, "not FoldPlanes: there are fewer than 256 planes"),
+        (SMALL, {"stride": 2, "dilation": 2}, {"accumulate": True}, "not ClearGaps: bias, fill or"),
+        (FLAT, {"stride": (1, 3)}, {"reduce": "max"}, "not FoldPhases: it has no max"),
+        (Tuning(thin_border=99), {"padding": 1, "pad_mode": "wrap"}, {}, "not FoldMirrors: the border is"),
+        (SMALL, {}, {"algorithm": "gcd"}, 'not FoldTiles: algorithm="gcd" asks for a classic kernel'),
+    ],
+)
+def test_planners_say_why_they_turn_a_schedule_down(tuning, options, fold, note):
+    plan = pf.plan((2, 2, 12, 39), 3, **options)
+    image = np.ones(plan.shape, np.float32)
+    with forced(tuning) as schedules, decisions.recorded() as notes:
+        plan.col2im(plan.im2col(image), out=image, **fold)
+    assert any(each.startswith(note) for each in notes)
+    assert not any(each.startswith(f"not {type(ran).__name__}:") for each in notes for ran in schedules)
 
 
 def test_random_calls_with_tiny_tiles(level):

@@ -9,10 +9,11 @@ from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.cpu.writer import BUFFER_BYTES, BURST_BYTES
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.core.decisions import turn_down
 from patchfold.core.tiles import shrink, tile_count
 from patchfold.core.view import byte_span, contiguous_strides
 from patchfold.operators.columns.cpu.kernels.fold_blocks import BlockDimension, FoldBlocks
-from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes
+from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem
 from patchfold.operators.columns.simplify import Block, as_blocks
@@ -28,13 +29,19 @@ _PREFETCH_BYTES = 4096
 def plan(problem: Problem, tuning: Tuning) -> CpuJob | None:
     """A job, if the problem comes down to planes, of which one is dense on both sides."""
     types, blocks = FoldTypes.of(problem), as_blocks(problem)
-    if not blocks or (problem.weights is not None and types.needs_divisor):
+    if not blocks:
+        turn_down("FoldBlocks", "the windows do not tile the image exactly")
         return None
-    block = blocks[-1]
-    if (block.image, block.cols) != (types.image.itemsize, types.cols.itemsize) or block.size < _LEAST_BLOCK:
-        return None
-    planes = _ordered(blocks, tuning.ordered_piece)
-    if tuning.is_large(problem) and _outruns_read_ahead(planes, blocks) and not types.arithmetic.accumulate:
+    block, planes, large = blocks[-1], _ordered(blocks, tuning.ordered_piece), tuning.is_large(problem)
+    dense = (block.image, block.cols) == (types.image.itemsize, types.cols.itemsize)
+    outruns = large and _outruns_read_ahead(planes, blocks) and not types.arithmetic.accumulate
+    objections = {
+        "it does not divide by weights": problem.weights and types.needs_divisor,
+        "no dimension is contiguous in both the image and the columns": not dense,
+        f"contiguous blocks are shorter than {_LEAST_BLOCK} elements": block.size < _LEAST_BLOCK,
+        "short blocks lie too far apart in the columns to be prefetched": outruns,
+    }
+    if ruled_out("FoldBlocks", objections):
         return None
     counts = {Loop("plane", dim): plane.size for dim, plane in enumerate(planes)}
     tiles, steps = dict(counts), [(loop, 1) for loop in counts]
@@ -44,7 +51,6 @@ def plan(problem: Problem, tuning: Tuning) -> CpuJob | None:
     ]
     pieces = contiguous_bytes(inward, block.image)
     burst = sum(size <= BURST_BYTES for size in pieces)
-    large = tuning.is_large(problem)
     streaming = not types.arithmetic.accumulate and tuning.streams(problem, pieces[-1])
     lowest, end = byte_span(*problem.dimensions("cols"), block.cols)
     paces = contiguous_strides([plane.size for plane in planes], block.cols)

@@ -6,7 +6,7 @@ Planners are imported as they are needed: all of them together would be a third 
 from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.codegen.cpu.target import Target
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.narrowing import without_idle_taper
 from patchfold.operators.columns.problem import Problem
 from patchfold.operators.columns.simplify import simplify
@@ -27,16 +27,15 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
 
 
 def _unfold(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
-    # With no dense dimension in the result, every store is a single element anyway.
     innermost = loops.column_order(problem)[-1:]
     dense = any(abs(loops.cols_stride(problem, loop)) == problem.cols.dtype.itemsize for loop in innermost)
-    if tuning.elementwise or not dense:
+    if tuning.elementwise or ruled_out("UnfoldTiles", {"the result has no contiguous dimension": not dense}):
         from patchfold.operators.columns.cpu.planning import general
 
         return general.unfold(problem)
     from patchfold.operators.columns.cpu.planning import unfold
 
-    if tuning.is_large(problem):
+    if not tuning.is_too_small(problem, "UnfoldFlat"):
         from patchfold.operators.columns.cpu.planning import unfold_flat
 
         if flat := unfold_flat.plan(problem, target, tuning):

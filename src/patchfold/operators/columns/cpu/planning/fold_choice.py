@@ -6,17 +6,16 @@ from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.codegen.cpu.target import Target
 from patchfold.core.geometry import Axis
 from patchfold.operators.columns.cpu.planning import blocks, fold, general
-from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.narrowing import as_bits, by_halving, in_half_words, narrowed
 from patchfold.operators.columns.problem import Problem
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
-    if problem.algorithm == "scatter":
-        return [(problem, general.scatter(problem))]
-    if problem.algorithm != "auto" or tuning.elementwise:
-        return [(problem, general.fold(problem))]
+    classic = {f'algorithm="{problem.algorithm}" asks for a classic kernel': problem.algorithm != "auto"}
+    if ruled_out("FoldTiles", classic) or tuning.elementwise:
+        return [(problem, (general.scatter if problem.algorithm == "scatter" else general.fold)(problem))]
     problem = narrowed(problem, divides_exactly=True)
     return (_fold if problem.pad_mode == "constant" else _fold_mirrored)(problem, target, tuning)
 
@@ -24,7 +23,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     """With constant padding."""
     problem = by_halving(in_half_words(as_bits(problem)))
-    if not tuning.is_large(problem):
+    if tuning.is_too_small(problem, "ClearGaps"):
         return _fold_all(problem, target, tuning)
     from patchfold.operators.columns.cpu.planning import gaps
 
@@ -33,11 +32,11 @@ def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Proble
 
 
 def _fold_all(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
-    if FoldTypes.of(problem).two_words:
+    if ruled_out("FoldTiles", {"exact sums need more than 64 bits": FoldTypes.of(problem).two_words}):
         return [(problem, general.fold(problem))]
     if direct := blocks.plan(problem, tuning):
         return [(problem, direct)]
-    if tuning.is_large(problem):
+    if not tuning.is_too_small(problem, "FoldPlanes", "FoldPhases"):
         from patchfold.operators.columns.cpu.planning import phases, planes
 
         if most := planes.plan(problem, target, tuning):
@@ -55,7 +54,8 @@ def _fold_mirrored(problem: Problem, target: Target, tuning: Tuning) -> list[tup
     interior = [_unmirrored(span.axis, problem.pad_mode) for span in problem.spans]
     inside = math.prod(len(kept) / span.axis.size for kept, span in zip(interior, problem.spans, strict=True))
     entries = (1 - inside) * max(1, problem.cols_elements / problem.image_elements)
-    if entries > tuning.thin_border and (whole := mirrors.plan(problem, target, tuning)):
+    thin = {"the border is thin enough to sum an element at a time": entries <= tuning.thin_border}
+    if not ruled_out("FoldMirrors", thin) and (whole := mirrors.plan(problem, target, tuning)):
         return [(problem, whole)]
     if not all(interior):
         return [(problem, general.fold(problem))]

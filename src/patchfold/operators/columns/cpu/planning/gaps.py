@@ -8,7 +8,7 @@ from patchfold.codegen.cpu.writer import BUFFER_BYTES
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.geometry import Axis
 from patchfold.operators.columns.cpu.kernels.gaps import ClearGaps
-from patchfold.operators.columns.cpu.planning.tuning import Tuning, contiguous_bytes
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, contiguous_bytes, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem
 from patchfold.operators.columns.simplify import simplify
@@ -19,11 +19,16 @@ _DIVIDED_STEP, _DIVIDED_SLICE = 3, 48
 
 def split(problem: Problem, tuning: Tuning) -> tuple[list[tuple[Problem, CpuJob]], Problem]:
     """Jobs that clear the slices which nothing reaches, and the problem of the others."""
-    assert problem.arithmetic is not None
-    if problem.bias is not None or problem.arithmetic.accumulate or problem.arithmetic.fill:
+    arithmetic, jobs = FoldTypes.of(problem).arithmetic, []
+    gapped = [dim for dim, span in enumerate(problem.spans) if _reached_slices(span.axis).step > 1]
+    adds = problem.bias or arithmetic.accumulate or arithmetic.fill
+    objections = {
+        "stride and dilation have no common factor": not gapped,
+        "bias, fill or accumulate must reach the gaps": adds,
+    }
+    if ruled_out("ClearGaps", objections):
         return [], problem
-    jobs = []
-    for dim in sorted(range(len(problem.spans)), key=lambda dim: -problem.spans[dim].image):
+    for dim in sorted(gapped, key=lambda dim: -problem.spans[dim].image):
         if job := _clearing(problem, dim, tuning):
             jobs.append((problem, job))
             problem = _reached(problem, dim)
@@ -40,13 +45,18 @@ def _clearing(problem: Problem, dim: int, tuning: Tuning) -> CpuJob | None:
     itemsize = problem.image.dtype.itemsize
     spares_divisions = FoldTypes.of(problem).arithmetic.divides and reached.step >= _DIVIDED_STEP
     least = min(tuning.cleared_slice, _DIVIDED_SLICE * itemsize) if spares_divisions else tuning.cleared_slice
-    if reached.step == 1 or len(reached) < 2 or span.image < least:
-        return None
     others = list(zip(*problem.dimensions("image"), strict=True))
     del others[len(problem.planes) + dim]
     others.sort(key=lambda other: abs(other[1]))
     inner = [(count, count, stride) for count, stride in others if abs(stride) < span.image]
-    if [itemsize, *contiguous_bytes(inner, itemsize)][len(inner) :] != [span.image]:
+    dense = [itemsize, *contiguous_bytes(inner, itemsize)][len(inner) :] == [span.image]
+    along = f"along the axis of {span.axis.size} elements"
+    objections = {
+        f"{along}, the windows reach fewer than two slices": len(reached) < 2,
+        f"{along}, a slice is shorter than {least} bytes": span.image < least,
+        f"{along}, a slice is not contiguous": not dense,
+    }
+    if ruled_out("ClearGaps", objections):
         return None
     outer, period, gaps = others[len(inner) :][::-1], reached.step * span.image, len(reached) + 1
     at_once = max(1, tuning.tile // period)

@@ -10,7 +10,7 @@ from patchfold.core.tiles import tile_count
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_mirrors import FoldMirrors, MirroredAxis
 from patchfold.operators.columns.cpu.planning import fold
-from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem
 
@@ -27,32 +27,30 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     )
     sparse = padded.image_elements > max(_MOST_CELLS * problem.image_elements, problem.cols_elements)
     types = FoldTypes.of(problem)
-    if sparse or types.two_words or types.needs_divisor:
-        return None
-    if not all(_suits(axis, problem.pad_mode) for axis in axes):
+    copies = [_copies(axis, problem.pad_mode) for axis in axes]
+    objections = {
+        "the padding is much larger than the image": sparse or any(b - a >= _MOST_COPIES for a, b in copies),
+        "exact sums need more than 64 bits": types.two_words,
+        "it does only sums with no fill": types.needs_divisor,
+        "the padding is negative": any(axis.before < 0 for axis in axes),
+        "a padded axis has only one element": any(axis.size <= 1 and axis.padded for axis in axes),
+    }
+    if ruled_out("FoldMirrors", objections):
         return None
     # The cells' sums and the elements' totals share the cache.
     halved = tuning._replace(small_tile=tuning.small_tile // 2)
     tiles = fold.tiles_of(padded, target, halved, carries=False)
     counts, sizes, mirrored = dict(tiles.counts), dict(tiles.sizes), []
-    for loop, axis in zip(loops.loops_of(problem, "element"), axes, strict=True):
+    for loop, axis, ends in zip(loops.loops_of(problem, "element"), axes, copies, strict=True):
         multiple = tiles.strategy.phases if tiles.strategy.fused and loop == tiles.strategy.row else 1
         whole = tiles.is_whole(loop)
         counts[loop] = axis.size
         sizes[loop] = axis.size if whole else min(axis.size, sizes[loop] - multiple + 1)
         tiling = Tiling(RuntimeArg(axis.size), None if whole else RuntimeArg(sizes[loop]))
-        first, last = _copies(axis, problem.pad_mode)
-        mirrored.append(
-            MirroredAxis(tiling, RuntimeArg(axis.before), RuntimeArg(first), RuntimeArg(last), multiple)
-        )
+        mirrored.append(MirroredAxis(tiling, RuntimeArg(axis.before), *ends, multiple))
     layout, scratch_bytes = fold.schedule_of(tiles, counts, sizes)
     schedule = FoldMirrors(layout, problem.pad_mode, tuple(mirrored), RuntimeArg(scratch_bytes))
     return CpuJob(schedule, tile_count(counts, sizes), scratch_bytes + tiles.pitches()[1] + 2 * LINE)
-
-
-def _suits(axis: Axis, pad_mode: str) -> bool:
-    first, last = _copies(axis, pad_mode)
-    return axis.before >= 0 and (axis.size > 1 or not axis.padded) and last - first < _MOST_COPIES
 
 
 def _padded(axis: Axis) -> Axis:
@@ -61,7 +59,7 @@ def _padded(axis: Axis) -> Axis:
     return axis._replace(size=size, before=0, after=axis.reach - size)
 
 
-def _copies(axis: Axis, pad_mode: str) -> tuple[int, int]:
+def _copies(axis: Axis, pad_mode: str) -> tuple[RuntimeArg, RuntimeArg]:
     """The numbers of the first and last copy of the image; under "edge" each cell of the padding is one."""
     length = 1 if pad_mode == "edge" else max(1, axis.size - (pad_mode == "reflect"))
-    return -math.ceil(axis.before / length), math.ceil(max(axis.overhang, 0) / length)
+    return RuntimeArg(-math.ceil(axis.before / length)), RuntimeArg(math.ceil(max(axis.overhang, 0) / length))

@@ -19,7 +19,13 @@ from patchfold.operators.columns.cpu.kernels.fold_phases import (
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.flat import Flat
 from patchfold.operators.columns.cpu.planning.fold_strategy import MOST_FUSED_PHASES
-from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, round_up
+from patchfold.operators.columns.cpu.planning.tuning import (
+    Baking,
+    Tuning,
+    contiguous_bytes,
+    round_up,
+    ruled_out,
+)
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem
 
@@ -32,13 +38,18 @@ _TRAFFIC_TILES = 2
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     """A job, if the problem suits."""
     arithmetic, axes = FoldTypes.of(problem).arithmetic, [span.axis for span in problem.spans]
-    if arithmetic.selects or arithmetic.accumulate or problem.bias:
-        return None
-    if any(axis.dilation > 1 or axis.before < 0 for axis in axes) or not (flat := Flat.of(problem)):
+    if not (flat := Flat.of(problem, "FoldPhases")):
         return None
     row = flat.problem.spans[-1].axis
-    if flat.channels == 1 and row.stride < row.kernel and row.stride <= MOST_FUSED_PHASES:
-        return None  # The tiled schedule sums those taps in registers.
+    fusable = flat.channels == 1 and row.stride < row.kernel and row.stride <= MOST_FUSED_PHASES
+    objections = {
+        "it has no max, min, bias or accumulate": arithmetic.selects or arithmetic.accumulate or problem.bias,
+        "the kernel is dilated": any(axis.dilation > 1 for axis in axes),
+        "the padding is negative": any(axis.before < 0 for axis in axes),
+        "FoldTiles sums overlapping taps at so small a stride in registers": fusable,
+    }
+    if ruled_out("FoldPhases", objections):
+        return None
     planner = _Planner(flat, target, tuning)
     return planner.job() if planner.cut() else None
 
@@ -59,7 +70,8 @@ class _Planner:
     def cut(self) -> bool:
         """Whether there is a tile that fits, and is worth using."""
         budgets = self.tuning.tile, 2 * self.tuning.tile
-        return costs.fit(self.sizes, budgets, self._excess, self._cost) <= self.tuning.poor_tile
+        poor = costs.fit(self.sizes, budgets, self._excess, self._cost) > self.tuning.poor_tile
+        return not ruled_out("FoldPhases", {"no tile that fits the cache moves long enough runs": poor})
 
     def _box(self) -> list[tuple[int, int]]:
         """A tile's cells and phases along each axis."""

@@ -11,7 +11,7 @@ from patchfold.core.view import contiguous_strides
 from patchfold.operators.columns.cpu.kernels.fold_planes import MASKS_OFFSET, FoldPlanes
 from patchfold.operators.columns.cpu.kernels.fold_taps import most_shift
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
-from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.problem import Problem
 
 # Every tap has its own code.
@@ -43,41 +43,32 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     lanes = at_a_time * width
     loads = problem.spans[0].axis.size * rows.most_taps * row.kernel * vectors
     at_once = strategy.baking.tiny and problem.planes[0].image <= BURST_BYTES and loads <= _MOST_WRITTEN_OUT
-    if (lanes + 1 + axis.before + axis.size) * problem.cols.dtype.itemsize > problem.planes[0].cols:
-        return None  # Loads would pass more than one plane.
+    overrun = (lanes + 1 + axis.before + axis.size) * problem.cols.dtype.itemsize > problem.planes[0].cols
+    if ruled_out("FoldPlanes", {"a vector load would overrun the next plane": overrun}):
+        return None
     tile = max(1, tuning.tile // problem.planes[0].cols)
-    schedule = FoldPlanes(
-        strategy.types,
-        Tiling(RuntimeArg(planes), RuntimeArg(tile)),
-        rows,
-        row._replace(before=axis.before),
-        lanes,
-        at_once,
-    )
+    tiling = Tiling(RuntimeArg(planes), RuntimeArg(tile))
+    schedule = FoldPlanes(strategy.types, tiling, rows, row._replace(before=axis.before), lanes, at_once)
     masks = (axis.size + lanes + most_shift(row) + 1) * strategy.itemsize + 2 * LINE
     return CpuJob(schedule, -(-planes // tile), MASKS_OFFSET + masks)
 
 
 def _suits(strategy: Strategy, tuning: Tuning) -> bool:
     problem, types = strategy.problem, strategy.types
-    if len(problem.planes) != 1 or len(problem.spans) != 2 or problem.planes[0].size < _LEAST_PLANES:
-        return False
-    axes = [span.axis for span in problem.spans]
-    dense = all(
-        strides == contiguous_strides(shape, dtype.itemsize)
-        for (shape, strides), dtype in (
-            (problem.dimensions("image"), types.image),
-            (problem.dimensions("cols"), types.cols),
-        )
-    )
-    return (
-        dense
-        and strategy.fused
-        and strategy.phases <= 2
-        and axes[1].dilation <= math.prod(axis.windows for axis in axes)  # No load starts before its plane.
-        and not types.needs_divisor
-        and not (types.arithmetic.accumulate or problem.weights or problem.bias)
-        and math.prod(axis.kernel for axis in axes) <= _MOST_TAPS
-        # Larger planes make each tap a stream long enough for the tiled schedule.
-        and math.prod(axis.windows for axis in axes) * types.cols.itemsize <= tuning.stream
-    )
+    axes, planes = [span.axis for span in problem.spans], math.prod(plane.size for plane in problem.planes)
+    windows, taps = math.prod(axis.windows for axis in axes), math.prod(axis.kernel for axis in axes)
+    arrays = (problem.dimensions("image"), types.image), (problem.dimensions("cols"), types.cols)
+    dense = all(strides == contiguous_strides(shape, dtype.itemsize) for (shape, strides), dtype in arrays)
+    extras = types.needs_divisor or types.arithmetic.accumulate or problem.weights or problem.bias
+    objections = {
+        "the windows do not slide along exactly two axes": len(axes) != 2,
+        f"there are fewer than {_LEAST_PLANES} planes": planes < _LEAST_PLANES,
+        'the arrays are not contiguous, channels first and "columns"': len(problem.planes) != 1 or not dense,
+        "it does only plain sums, with no weights, bias, fill or accumulate": extras,
+        f"the kernel has more than {_MOST_TAPS} taps": taps > _MOST_TAPS,
+        "the stride along a row is more than 2": strategy.phases > 2,
+        "the taps of a row do not overlap enough to be summed in registers": not strategy.fused,
+        "the dilation would start a load before its plane": axes[-1].dilation > windows,
+        "the planes are large enough for FoldTiles to stream": windows * types.cols.itemsize > tuning.stream,
+    }
+    return not ruled_out("FoldPlanes", objections)

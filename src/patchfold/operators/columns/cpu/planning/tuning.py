@@ -1,6 +1,6 @@
 """The thresholds that plans depend on, and the helpers that all planners use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from patchfold.codegen.axes import Window
@@ -8,6 +8,7 @@ from patchfold.codegen.cpu.frame import Tiling
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.core.decisions import turn_down
 from patchfold.operators.columns.problem import Problem, Span
 
 
@@ -56,6 +57,12 @@ class Tuning(NamedTuple):
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
 
+    def is_too_small(self, problem: Problem, *schedules: str) -> bool:
+        """For schedules that only a large problem gains from; they are turned down if so."""
+        for schedule in () if (large := self.is_large(problem)) else schedules:
+            turn_down(schedule, f"the image and the columns total less than {self.streaming >> 20} MiB")
+        return not large
+
     def has_short_rows(self, problem: Problem, major: Loop) -> bool:
         windows = problem.spans[major.dim].axis.windows
         return major.role == "window" and windows <= self.few_windows and self.is_large(problem)
@@ -102,6 +109,13 @@ class Baking(NamedTuple):
         axis = span.axis
         size, before, windows = map(self.size, (axis.size, axis.before, axis.windows))
         return Window(axis.kernel, axis.stride, axis.dilation, size, before, windows)
+
+
+def ruled_out(schedule: str, objections: Mapping[str, object]) -> bool:
+    """Whether any objection holds. The first that does is the reason that `Plan.explain` gives."""
+    if reason := next((reason for reason, holds in objections.items() if holds), None):
+        turn_down(schedule, reason)
+    return reason is not None
 
 
 def round_up(size: int, multiple: int) -> int:

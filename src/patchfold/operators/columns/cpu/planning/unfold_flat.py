@@ -13,7 +13,7 @@ from patchfold.operators.columns.cpu.kernels.unfold_flat import FlatAxis, FlatPl
 from patchfold.operators.columns.cpu.pad_value import PadValue
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.flat import Flat
-from patchfold.operators.columns.cpu.planning.tuning import Tuning, round_up
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, round_up, ruled_out
 from patchfold.operators.columns.problem import Problem
 
 # The tiled schedule has one pass fewer, and stages overlapping windows only once. It is the faster unless a
@@ -26,7 +26,7 @@ _WINDOWS, _FIELDS = Loop("window", 0), Loop("tap", -1)
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     """A job, if the problem suits."""
-    if not ((flat := Flat.of(problem)) and _pays(problem, flat.channels)):
+    if not ((flat := Flat.of(problem, "UnfoldFlat")) and _pays(problem, flat.channels)):
         return None
     planner = _Planner(flat, target, tuning)
     return planner.job() if planner.cut() else None
@@ -35,9 +35,12 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
 def _pays(problem: Problem, channels: int) -> bool:
     *outer, row = (span.axis for span in problem.spans)
     if channels > 1 and channels * problem.image.dtype.itemsize <= _SMALL_PIXEL_BYTES:
-        return row.stride >= _SPARSE_STRIDE
-    apart = all(axis.kernel <= axis.stride for axis in (*outer, row))
-    return bool(outer) and row.windows <= (_FEW_WINDOWS if apart else _VERY_FEW_WINDOWS)
+        objections = {f"small pixels need a stride of {_SPARSE_STRIDE} or more": row.stride < _SPARSE_STRIDE}
+    else:
+        most = _FEW_WINDOWS if all(x.kernel <= x.stride for x in (*outer, row)) else _VERY_FEW_WINDOWS
+        objections = {f"a row of more than {most} windows fills its vectors already": row.windows > most}
+        objections["with one axis, the windows are one range already"] = not outer
+    return not ruled_out("UnfoldFlat", objections)
 
 
 class _Planner:
@@ -53,7 +56,8 @@ class _Planner:
     def cut(self) -> bool:
         """Whether there is a matrix that fits, and is worth using."""
         budgets = self.tuning.small_tile // 2, self.tuning.tile // 2  # It is in scratch both ways round.
-        return costs.fit(self.matrix, budgets, self._excess, self._cost) <= self.tuning.poor_tile
+        poor = costs.fit(self.matrix, budgets, self._excess, self._cost) > self.tuning.poor_tile
+        return not ruled_out("UnfoldFlat", {"no tile that fits the cache moves long enough runs": poor})
 
     @property
     def _whole_rows(self) -> bool:
