@@ -30,9 +30,8 @@ Condition: TypeAlias = "Value | bool"
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[["Value", Number], "Value"]:
     def apply(self: "Value", other: Number) -> "Value":
-        return (
-            self.builder.apply(symbol, other, self) if reflected else self.builder.apply(symbol, self, other)
-        )
+        left, right = (other, self) if reflected else (self, other)
+        return self.builder.apply(symbol, left, right)
 
     return apply
 
@@ -126,11 +125,8 @@ class Builder(ABC):
         """``number`` as a value with the kind and lanes of ``like``, or else as an index."""
         if isinstance(number, Value):
             return number if like is None else self.spread(number, like.lanes)
-        return (
-            self.constant(number, like.kind, like.lanes)
-            if like is not None
-            else self.constant(number, self.index)
-        )
+        kind, lanes = (self.index, 1) if like is None else (like.kind, like.lanes)
+        return self.constant(number, kind, lanes)
 
     def _matched(self, left: Number, right: Number) -> tuple[Value, Value]:
         values = [operand for operand in (left, right) if isinstance(operand, Value)]
@@ -226,6 +222,11 @@ def total(terms: Iterable[Index]) -> Index:
     for term in terms:
         result = result + term
     return result
+
+
+def dot(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
+    """The offset of an element. Strides beyond the last index are ignored."""
+    return total(index * stride for index, stride in zip(indices, strides, strict=False))
 
 
 def product(factors: Iterable[Index]) -> Index:

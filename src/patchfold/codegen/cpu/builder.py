@@ -88,14 +88,14 @@ class VectorBuilder(Builder):
 
     def constant(self, number: float, kind: Kind, lanes: int = 1) -> Value:
         scalar = float(number) if kind.family == "float" else int(number)
-        return Value(
-            self, ir.Constant(_type(kind, lanes), scalar if lanes == 1 else [scalar] * lanes), kind, lanes
-        )
+        return self._literal([scalar] * lanes, kind)
 
     def lane_numbers(self, kind: Kind, lanes: int) -> Value:
-        return Value(
-            self, ir.Constant(_type(kind, lanes), list(range(lanes)) if lanes > 1 else 0), kind, lanes
-        )
+        return self._literal(list(range(lanes)), kind)
+
+    def _literal(self, numbers: Sequence[float], kind: Kind) -> Value:
+        lanes = len(numbers)
+        return Value(self, ir.Constant(_type(kind, lanes), numbers if lanes > 1 else numbers[0]), kind, lanes)
 
     def pointer(self, address: Value) -> Value:
         """The same number, marked as an address. LLVM only simplifies the addressing of loops if it is."""
@@ -136,9 +136,8 @@ class VectorBuilder(Builder):
             name = "sitofp" if old.family == "int" else "uitofp"
         else:
             name = "trunc" if kind.bits <= old.bits else "sext" if old.family == "int" else "zext"
-        return Value(
-            self, getattr(self.code, name)(value.handle, _type(kind, value.lanes)), kind, value.lanes
-        )
+        converted = getattr(self.code, name)(value.handle, _type(kind, value.lanes))
+        return Value(self, converted, kind, value.lanes)
 
     def reinterpret(self, value: Value, kind: Kind) -> Value:
         lanes = value.lanes * value.kind.bits // kind.bits
@@ -229,16 +228,12 @@ class VectorBuilder(Builder):
         return [Value(self, self.code.extract_element(value.handle, lane), value.kind) for lane in lanes]
 
     def _as_vector(self, value: Value) -> Any:
-        return (
-            value.handle
-            if value.lanes > 1
-            else self.code.bitcast(value.handle, ir.VectorType(value.handle.type, 1))
-        )
+        handle = value.handle
+        return handle if value.lanes > 1 else self.code.bitcast(handle, ir.VectorType(handle.type, 1))
 
     def _shuffle(self, first: Any, second: Any, picks: Sequence[int]) -> Any:
-        return self.code.shuffle_vector(
-            first, second, ir.Constant(ir.VectorType(_type(I32), len(picks)), list(picks))
-        )
+        mask = ir.Constant(ir.VectorType(_type(I32), len(picks)), list(picks))
+        return self.code.shuffle_vector(first, second, mask)
 
     def _pointer(self, address: Index, pointee: Any) -> Any:
         address = self.value(address)

@@ -63,9 +63,8 @@ def _swapped(b: VectorBuilder, bits: Value, dtype: DType) -> Value:
     if dtype.isnative:
         return bits
     last = dtypes.part_type(dtype).itemsize - 1
-    return b.shuffle([bits.bits_as(U8)], [at ^ last for at in range(bits.lanes * dtype.itemsize)]).bits_as(
-        bits.kind
-    )
+    picks = [at ^ last for at in range(bits.lanes * dtype.itemsize)]
+    return b.shuffle([bits.bits_as(U8)], picks).bits_as(bits.kind)
 
 
 def cover(
@@ -101,9 +100,8 @@ def cover(
         with b.either(count >= lanes, likely=True) as (long, short):
             with long:
                 vectors(lanes)
-            with (
-                short
-            ):  # A quarter of the width each time keeps the code small; two lanes gain nothing over one.
+            # A quarter of the width each time keeps the code small; two lanes gain nothing over one.
+            with short:
                 cover(b, count, lanes // 4 if lanes >= 16 else 1, body, peek)
 
 

@@ -130,6 +130,28 @@ class LineWriter(_Streamer):
         self._store_part(line, self.carried.get(), self.skip.get(), stop)
 
 
+class RunWriter:
+    """Writes contiguous runs through a `LineWriter` if ``streaming``, and else ``lanes`` at a time."""
+
+    def __init__(self, b: VectorBuilder, buffer: Index, dtype: DType, lanes: int, streaming: bool) -> None:
+        self.b, self.dtype, self.lanes = b, dtype, lanes
+        self.lines = LineWriter(b, buffer, dtype) if streaming else None
+
+    def write(self, address: Index, count: Index, produce: Produce) -> None:
+        def store(start: Index, width: int, _: Value | None) -> None:
+            size = self.dtype.itemsize
+            memory.store(self.b, address + start * size, self.dtype, produce(start, width), size)
+
+        if self.lines is not None:
+            self.lines.write(address, count, produce)
+        else:
+            memory.cover(self.b, count, self.lanes, store)
+
+    def close(self) -> None:
+        if self.lines is not None:
+            self.lines.close()
+
+
 class BurstWriter(_Streamer):
     """For shorter runs: each is stored in a buffer over the last one's overshoot, and streamed from there.
 

@@ -109,12 +109,7 @@ def deepened(problem: Problem, most: int) -> Problem:
 
 def interleaved(problem: Problem) -> Problem:
     """The problem with its innermost plane merged into the last axis, as in a row of RGB pixels."""
-    if (
-        not problem.spans
-        or not problem.planes
-        or problem.weights is not None
-        or problem.pad_mode != "constant"
-    ):
+    if not (problem.spans and problem.planes) or problem.weights or problem.pad_mode != "constant":
         return problem
     span, (depth, image, cols, bias) = problem.spans[-1], problem.planes[-1]
     if span.axis.dilation > 1 or bias or (span.image, span.tap) != (depth * image, depth * cols):

@@ -50,12 +50,8 @@ def _with_free_inner_loops(problem: Problem, order: list[Loop]) -> list[Loop]:
 
 def _has_column_of_pixels(problem: Problem, order: list[Loop], major: Loop) -> bool:
     """Whether the taps go down the image, and each is a run of its own. The lone tap across then leads."""
-    last = problem.spans[-1]
-    down = (
-        major.role == "tap"
-        and last.axis.kernel == 1
-        and abs(last.image) < abs(problem.spans[major.dim].image)
-    )
+    last, span = problem.spans[-1], problem.spans[major.dim]
+    down = major.role == "tap" and last.axis.kernel == 1 and abs(last.image) < abs(span.image)
     return down and order[-1].role == "plane" and count_of(problem, order[-1]) >= SHORTEST_ROW
 
 

@@ -79,10 +79,8 @@ class UnfoldElementwise(NamedTuple):
                     inside.append(b.within(position, shape.size))
                 else:
                     position = axes.source(b, position, shape.size, self.pad_mode, shape.near)
-                source, target = (
-                    source + position * axis.image,
-                    target + tap * axis.tap + window * axis.window,
-                )
+                source += position * axis.image
+                target = target + tap * axis.tap + window * axis.window
             element = b.variable(padding)
             with b.when(every(inside)):
                 element.set(memory.load(b, source, self.image))
@@ -114,7 +112,7 @@ class FoldElementwise(NamedTuple):
             element = [at[Loop("element", index)] for index in range(len(self.axes))]
             cols = frame.cols + total(index * plane.cols for index, plane in planes)
             tally = Tally(folder, lanes)
-            for cell in self._cells(b, element):
+            for cell in axes.cells(b, element, [axis.shape for axis in self.axes], self.pad_mode):
                 own = tally if self.pad_mode == "constant" else Tally(folder, lanes)
                 for entry, weight_at in self._entries(b, cell, cols, frame.weights):
                     weight = None
@@ -137,9 +135,6 @@ class FoldElementwise(NamedTuple):
         if across is None or across.dim != dim:
             return index
         return b.minimum(index * across.lanes, across.size - across.lanes)
-
-    def _cells(self, b: VectorBuilder, element: list[Index]) -> Iterator[list[Index]]:
-        return axes.cells(b, element, [axis.shape for axis in self.axes], self.pad_mode)
 
     def _entries(
         self,

@@ -12,7 +12,7 @@ from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Tiling, locate
 from patchfold.codegen.cpu.readahead import ReadAhead
 from patchfold.codegen.cpu.writer import BURST_BYTES, BurstWriter
-from patchfold.codegen.values import Index, Value, total
+from patchfold.codegen.values import Index, Value, dot
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.folding import Folder, FoldTypes
 
@@ -43,10 +43,8 @@ class FoldBlocks(NamedTuple):
             pieces = locate(b, item, [dimension.tiling for dimension in self.dimensions])
             counts, outer = [piece.size for piece in pieces], len(pieces) - self.burst
             for rounds in b.nest(counts[:outer]):
-                at = [
-                    piece.start + index
-                    for piece, index in zip(pieces, (*rounds, *[0] * self.burst), strict=True)
-                ]
+                indices = (*rounds, *[0] * self.burst)
+                at = [piece.start + index for piece, index in zip(pieces, indices, strict=True)]
                 for first, length in self._pieces(b, counts[outer]):
                     moved = [*at[:outer], at[outer] + first, *at[outer + 1 :]]
                     if self.read_ahead_from is not None:
@@ -57,11 +55,8 @@ class FoldBlocks(NamedTuple):
 
     def _pieces(self, b: VectorBuilder, count: Index) -> Iterable[tuple[Index, Index]]:
         """Of the outermost dimension of a burst."""
-        return (
-            memory.pieces(b, count, BURST_BYTES // 2 // self.types.image.itemsize)
-            if self.long
-            else [(0, count)]
-        )
+        length = BURST_BYTES // 2 // self.types.image.itemsize
+        return memory.pieces(b, count, length) if self.long else [(0, count)]
 
     def _write(
         self,
@@ -83,10 +78,7 @@ class FoldBlocks(NamedTuple):
                 self._finish_block(b, counts[-1], cols, bias, weights, target + self._offset("image", step))
 
     def _offset(self, side: str, indices: list[Index]) -> Index:
-        return total(
-            index * getattr(dimension, side)
-            for index, dimension in zip(indices, self.dimensions, strict=True)
-        )
+        return dot(indices, [getattr(dimension, side) for dimension in self.dimensions])
 
     def _finish_block(
         self, b: VectorBuilder, count: Index, cols: Index, bias_at: Index, weights: Index, image: Index
@@ -106,18 +98,13 @@ class FoldBlocks(NamedTuple):
             if types.weights is not None:
                 bits = memory.load(b, weights + start * block.weight, types.weights, width, block.weight)
                 weight = folder.weight(bits)
-            entry = folder.contribution(
-                memory.load(b, cols + start * block.cols, types.cols, width, block.cols), weight
-            )
-            bias = (
-                None
-                if types.bias is None
-                else memory.load(b, bias_at + start * block.bias, types.bias, width, block.bias)
-            )
+            bits = memory.load(b, cols + start * block.cols, types.cols, width, block.cols)
+            entry, bias = folder.contribution(bits, weight), None
+            if types.bias is not None:
+                bias = memory.load(b, bias_at + start * block.bias, types.bias, width, block.bias)
             # A sum starts from +0, which turns -0 into +0. A mean, max or min of one entry is that same sum.
             bits = folder.finish(entry + 0, None, bias, old)
             memory.store(b, image + start * block.image, types.image, bits, block.image)
 
-        memory.cover(
-            b, count, b.lanes_of(max(2, min(types.image.itemsize, types.cols.itemsize))), finish, peek
-        )
+        lanes = b.lanes_of(max(2, min(types.image.itemsize, types.cols.itemsize)))
+        memory.cover(b, count, lanes, finish, peek)

@@ -10,7 +10,7 @@ of phases. It can therefore hold many windows however large they are, and read t
 from one row of windows to the next.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from patchfold.codegen.cpu import memory
@@ -18,17 +18,12 @@ from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, locate
 from patchfold.codegen.cpu.readahead import NextTile
 from patchfold.codegen.cpu.transposing import Block, Matrix, transpose
-from patchfold.codegen.cpu.writer import LineWriter
-from patchfold.codegen.values import U32, Index, Value, total
+from patchfold.codegen.cpu.writer import RunWriter
+from patchfold.codegen.values import U32, Index, Value, dot, total
 from patchfold.core import dtypes
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.folding import Folder, FoldTypes
-
-
-class PhasedPlane(NamedTuple):
-    size: Index
-    image: Index
-    cols: Index
+from patchfold.operators.columns.problem import Plane
 
 
 class PhasedAxis(NamedTuple):
@@ -76,7 +71,7 @@ class _Taps(NamedTuple):
 
 class FoldPhases(NamedTuple):
     types: FoldTypes
-    planes: tuple[PhasedPlane, ...]
+    planes: tuple[Plane, ...]
     axes: tuple[PhasedAxis, ...]
     channels: int  # in the last axis
     block: Block
@@ -100,7 +95,7 @@ class FoldPhases(NamedTuple):
                     adder.sum(tile, frame.scratch + self.scratch.divisors, shares=True)
             adder.sum(tile, frame.scratch + self.scratch.totals, shares=False)
             finisher.finish(tile)
-        finisher.close()
+        finisher.writer.close()
 
     def _tile(self, b: VectorBuilder, item: Index) -> _Tile:
         """Tiles follow the image; but planes that can share their divisors follow each other."""
@@ -183,12 +178,10 @@ class _Adder:
             if not shares:
                 staged = self._stage(taps.cols + first_tap * self.row.tap, windows[0], fields, partial)
             pitches = [axis.window * self.row.phases.most for axis in axes]
-            staged = staged + total(
-                x.start * pitch for x, pitch in zip(windows[1:], pitches[1:], strict=True)
-            )
+            staged = staged + dot([piece.start for piece in windows[1:]], pitches[1:])
             for at in b.nest([piece.size for piece in windows[:-1]]):
-                source = staged + _dot(at, pitches)
-                target = totals + _dot(at, [axis.cell_pitch for axis in axes])
+                source = staged + dot(at, pitches)
+                target = totals + dot(at, [axis.cell_pitch for axis in axes])
                 self._add_row(windows[-1].size * self.row.phases.most, source, target, shares)
 
     def _stage(self, cols: Index, windows: Piece, fields: Index, partial: bool) -> Index:
@@ -199,10 +192,8 @@ class _Adder:
                 self.partial_fields.set(fields)
                 memory.fill(b, staged, schedule.scratch.staged_bytes, b.constant(0, U32))
         block, pitch = schedule.block, self.row.tap
-        source, length = (
-            cols + windows.start * schedule.axes[0].window,
-            windows.size * schedule.axes[0].window,
-        )
+        step = schedule.axes[0].window
+        source, length = cols + windows.start * step, windows.size * step
 
         def prefetch(record: Index, field: Index) -> None:
             along, width = record * self.entry_size, block.records * self.entry_size
@@ -248,9 +239,8 @@ class _Adder:
                     value = folder.share(weight)
                 else:
                     address = staged + (first + start) * self.entry_size
-                    value = folder.contribution(
-                        memory.load(b, address, dtype, width, self.entry_size), weight
-                    )
+                    bits = memory.load(b, address, dtype, width, self.entry_size)
+                    value = folder.contribution(bits, weight)
                 b.store(totals + (first + start) * self.itemsize, old + value)
 
             length = b.minimum(count - first, schedule.period) if tabled else count
@@ -260,12 +250,9 @@ class _Adder:
 class _Finisher:
     def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: FoldPhases, folder: Folder) -> None:
         self.b, self.frame, self.schedule, self.folder = b, frame, schedule, folder
-        self.writer = LineWriter(b, frame.scratch, schedule.types.image) if schedule.streaming else None
         self.itemsize = folder.kind.bits // 8
-
-    def close(self) -> None:
-        if self.writer is not None:
-            self.writer.close()
+        lanes = b.lanes_of(self.itemsize)
+        self.writer = RunWriter(b, frame.scratch, schedule.types.image, lanes, schedule.streaming)
 
     def finish(self, tile: _Tile) -> None:
         b, row, (cells, phases) = self.b, self.schedule.axes[-1], (tile.cells[-1], tile.phases[-1])
@@ -302,15 +289,4 @@ class _Finisher:
             divisors = b.load(at + scratch.divisors, kind, width) if types.needs_divisor else None
             return self.folder.finish(b.load(at + scratch.totals, kind, width), divisors, None, None)
 
-        def store(start: Index, width: int, _: Value | None) -> None:
-            size = types.image.itemsize
-            memory.store(b, image + start * size, types.image, finished(start, width), size)
-
-        if self.writer is not None:
-            self.writer.write(image, count, finished)
-        else:
-            memory.cover(b, count, b.lanes_of(self.itemsize), store)
-
-
-def _dot(indices: Sequence[Index], pitches: Sequence[Index]) -> Index:
-    return total(index * pitch for index, pitch in zip(indices, pitches, strict=False))
+        self.writer.write(image, count, finished)

@@ -7,7 +7,7 @@
 The masks are those of `fold_taps`. Loads pass the end of a plane, so the last one is not this schedule's.
 """
 
-import contextlib
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from patchfold.codegen.axes import Window
@@ -42,31 +42,22 @@ class FoldPlanes(NamedTuple):
         cells = row.size // row.stride + self.lanes + most_shift(row)
         fill_masks(b, frame.scratch + MASKS_OFFSET, folder.kind, first_window, cells, row.windows)
         plane_bytes = rows.kernel * row.kernel * rows.windows * row.windows * self.types.cols.itemsize
-        row_pace = plane_bytes // rows.size
+        row_pace, unroll = plane_bytes // rows.size, 64 if self.at_once else 1
         for item in frame.claimed(b):
             (piece,) = locate(b, item, [self.planes])
             for plane in b.loop(piece.start, piece.start + piece.size):
                 cols, image = frame.cols + plane * plane_bytes, frame.image + plane * rows.size * row_bytes
-                whole = (
-                    writer.burst(image, rows.size * row_bytes)
-                    if self.at_once
-                    else contextlib.nullcontext(image)
-                )
+                whole = writer.burst(image, rows.size * row_bytes) if self.at_once else nullcontext(image)
                 with whole as target:
-                    for y in b.loop(0, rows.size, unroll=64 if self.at_once else 1):
+                    for y in b.loop(0, rows.size, unroll=unroll):
                         if not (self.at_once and y):
                             ahead.reach(cols + plane_bytes + y * row_pace)
-                        for x in b.loop(0, row.size, group, unroll=64 if self.at_once else 1):
-                            bits = folder.finish(
-                                self._sums(b, frame, folder, cols, y, x // row.stride), None, None, None
-                            )
+                        for x in b.loop(0, row.size, group, unroll=unroll):
+                            sums = self._sums(b, frame, folder, cols, y, x // row.stride)
+                            bits = folder.finish(sums, None, None, None)
                             place = target + y * row_bytes + x * itemsize
                             size = b.minimum(group, row.size - x) * itemsize
-                            with (
-                                contextlib.nullcontext(place)
-                                if self.at_once
-                                else writer.burst(place, size) as slot
-                            ):
+                            with nullcontext(place) if self.at_once else writer.burst(place, size) as slot:
                                 memory.store(b, slot, self.types.image, bits, itemsize)
         writer.close()
 
@@ -81,19 +72,13 @@ class FoldPlanes(NamedTuple):
         for each in rows.lattice.candidates(b, y + rows.before):
             tap_row, window_row = each.tap + each.more_taps, each.window + each.more_windows
             with b.when(each.valid, likely=True):
-                first = (
-                    cols
-                    + tap_row * row.kernel * tap_bytes
-                    + (window_row * row.windows + row.before // row.stride + cell) * itemsize
-                )
+                first = cols + tap_row * row.kernel * tap_bytes
+                first += (window_row * row.windows + row.before // row.stride + cell) * itemsize
                 for tap in reversed(range(row.kernel)):
                     shift, phase = divmod(tap * row.dilation - row.before % row.stride, row.stride)
-                    entries = memory.load(
-                        b, first + tap * tap_bytes - shift * itemsize, self.types.cols, lanes, itemsize
-                    )
-                    mask_at = (
-                        frame.scratch + MASKS_OFFSET + (most_shift(row) - shift + cell) * (bits.bits // 8)
-                    )
-                    kept = folder.contribution(entries, None).bits_as(bits) & b.load(mask_at, bits, lanes)
+                    source = first + tap * tap_bytes - shift * itemsize
+                    entries = memory.load(b, source, self.types.cols, lanes, itemsize)
+                    mask = frame.scratch + MASKS_OFFSET + (most_shift(row) - shift + cell) * (bits.bits // 8)
+                    kept = folder.contribution(entries, None).bits_as(bits) & b.load(mask, bits, lanes)
                     totals[phase].set(totals[phase].get() + kept.bits_as(folder.kind))
         return b.interleave([total.get() for total in totals])

@@ -75,18 +75,14 @@ class RowFinisher:
 
     def finish(self, tile: Tile) -> None:
         layout, frame = self.layout, self.frame
-        row = _Row(
-            frame.image,
-            frame.bias,
-            frame.scratch + layout.scratch.totals,
-            frame.scratch + layout.scratch.divisors,
-        )
+        totals, divisors = frame.scratch + layout.scratch.totals, frame.scratch + layout.scratch.divisors
+        row = _Row(frame.image, frame.bias, totals, divisors)
         dimensions: dict[Loop, _Dimension] = {}
         for dim, (plane, piece) in enumerate(zip(layout.planes, tile.planes, strict=True)):
             loop = Loop("plane", dim)
             row = row.advanced(piece.start, _Row(plane.image, plane.bias, 0, 0))
-            divisors = plane.pitch if loop == layout.depth else 0
-            dimensions[loop] = piece.size, _Row(plane.image, plane.bias, plane.pitch, divisors)
+            divisor_pitch = plane.pitch if loop == layout.depth else 0
+            dimensions[loop] = piece.size, _Row(plane.image, plane.bias, plane.pitch, divisor_pitch)
         for dim, (axis, piece, cells) in enumerate(zip(layout.axes, tile.elements, tile.cells, strict=True)):
             row = row.advanced(piece.start, _Row(axis.image, 0, 0, 0))
             if dim != layout.row_axis or layout.phases == 1:
@@ -170,9 +166,8 @@ class RowFinisher:
         return Source(buffer, words, cell_pitch, phase_pitch, size)
 
     def _load(self, address: Index, width: int, step: Index) -> Value:
-        return memory.load(self.b, address, self.layout.types.arithmetic.accumulator, width, step).bits_as(
-            self.folder.kind
-        )
+        words = self.layout.types.arithmetic.accumulator
+        return memory.load(self.b, address, words, width, step).bits_as(self.folder.kind)
 
     def _result(self, at: _Row, width: int, steps: _Row, old: Value | None = None) -> Value:
         types = self.layout.types
@@ -195,9 +190,8 @@ class RowFinisher:
             return memory.load(b, row.image + start * steps.image, types.image, width, steps.image)
 
         def store(start: Index, width: int, old: Value | None) -> None:
-            memory.store(
-                b, row.image + start * steps.image, types.image, finished(start, width, old), steps.image
-            )
+            target = row.image + start * steps.image
+            memory.store(b, target, types.image, finished(start, width, old), steps.image)
 
         if self.layout.next_row is not None:
             for offset in b.loop(0, count * steps.image, LINE):

@@ -68,9 +68,8 @@ class RunAdder:
         start, stop = self._range(loop, tile, cursor)
         descends = loop.role == "tap" and loop.dim not in cursor.cells
         around_run = not rest and loop.role == "plane"
-        for rounds in (
-            self._in_groups(stop) if around_run and isinstance(stop, int) else self.b.loop(start, stop)
-        ):
+        grouped = self._in_groups(stop) if around_run and isinstance(stop, int) else None
+        for rounds in grouped or self.b.loop(start, stop):
             index = start + stop - 1 - rounds if descends else rounds
             inside = self._advanced(cursor, loop, index, tile)
             pace = self.layout.reading.pace
@@ -126,11 +125,8 @@ class RunAdder:
             return Cursor(cols, totals + index * plane.pitch, weight, cells)
         axis = layout.axes[loop.dim]
         if loop.role == "tap":
-            cols, weight, cell = (
-                cols + index * axis.tap,
-                weight + index * axis.weight,
-                index * axis.shape.dilation,
-            )
+            cols, weight = cols + index * axis.tap, weight + index * axis.weight
+            cell = index * axis.shape.dilation
         else:
             cols, cell = cols + index * axis.window, index * axis.shape.stride
         if loop.dim not in cells:
@@ -151,12 +147,8 @@ class RunAdder:
             self._add_run(count, cursor, shares)
             return
         for start, length in memory.pieces(self.b, count, PIECE_BYTES // layout.types.cols.itemsize):
-            piece = Cursor(
-                cursor.cols + start * cols_step,
-                cursor.totals + start * totals_step,
-                cursor.weight + start * weight_step,
-                {},
-            )
+            cols, totals = cursor.cols + start * cols_step, cursor.totals + start * totals_step
+            piece = Cursor(cols, totals, cursor.weight + start * weight_step, {})
             self.ahead.reach(piece.cols)
             self._add_run(length, piece, shares)
 
@@ -178,9 +170,8 @@ class RunAdder:
         def peek(start: Index, width: int) -> Value:
             if self.layout.alone:
                 return b.constant(self._identity(shares), kind, width)
-            return memory.load(b, cursor.totals + start * totals_step, words, width, totals_step).bits_as(
-                kind
-            )
+            address = cursor.totals + start * totals_step
+            return memory.load(b, address, words, width, totals_step).bits_as(kind)
 
         def values(start: Index, width: int) -> Value:
             entries, weights = cursor.cols + start * cols_step, cursor.weight + start * weight_step

@@ -27,9 +27,8 @@ class StagingAdder(RunAdder):
         super().__init__(b, frame, layout, folder)
         assert layout.staging is not None
         self.staging = layout.staging
-        self.inner = (TapAdder if layout.fused else RunAdder)(
-            b, frame, _as_staged(layout, layout.staging), folder
-        )
+        inner = TapAdder if layout.fused else RunAdder
+        self.inner = inner(b, frame, _as_staged(layout, layout.staging), folder)
 
     def begin(self, tile: Tile) -> None:
         self.inner.begin(tile)
@@ -69,9 +68,8 @@ class StagingAdder(RunAdder):
         def prefetch(record: Index, entry: Index) -> None:
             along, width = entry * dtype.itemsize, block.fields * dtype.itemsize
             if self.ahead is None:
-                self.following.block(
-                    records.address + record * pitch, block.records, pitch, along, width, length
-                )
+                first = records.address + record * pitch
+                self.following.block(first, block.records, pitch, along, width, length)
             else:  # As far as if the same bytes had been read in order; with groups, a whole row further.
                 groups = done * dtype.itemsize + (0 if staging.group is None else pitch)
                 in_order = groups * (stop - start) + record * length + along * block.records

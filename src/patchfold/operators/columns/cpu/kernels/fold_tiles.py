@@ -100,11 +100,8 @@ class FoldTiles(FoldLayout):
         moved: Condition = False
         for axis, cells, last in zip(self.axes, tile.cells, last_places, strict=True):
             shape, end = axis.shape, cells.first + axis.tiling.most
-            interior = (
-                (cells.first >= shape.extent - 1)
-                & (end <= shape.windows * shape.stride)
-                & (end <= cells.stop)
-            )
+            interior = (cells.first >= shape.extent - 1) & (end <= shape.windows * shape.stride)
+            interior &= end <= cells.stop
             place = b.select(interior, -1 - cells.first % shape.stride, cells.first)
             moved = moved | last.get().differs(place)
             last.set(place)

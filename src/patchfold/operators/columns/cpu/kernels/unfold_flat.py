@@ -16,18 +16,13 @@ from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, locate
 from patchfold.codegen.cpu.readahead import NextTile
 from patchfold.codegen.cpu.transposing import Block, Matrix, transpose
-from patchfold.codegen.cpu.writer import LineWriter
+from patchfold.codegen.cpu.writer import RunWriter
 from patchfold.codegen.values import Condition, Index, Value, total
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.pad_value import PadValue
-
-
-class FlatPlane(NamedTuple):
-    size: Index
-    image: Index
-    cols: Index
+from patchfold.operators.columns.problem import Plane
 
 
 class FlatAxis(NamedTuple):
@@ -55,7 +50,7 @@ class _Tile(NamedTuple):
 class UnfoldFlat(NamedTuple):
     image: DType
     cols: DType
-    planes: tuple[FlatPlane, ...]
+    planes: tuple[Plane, ...]
     axes: tuple[FlatAxis, ...]
     channels: int  # in the last axis
     fields: int  # how many of its taps are transposed at once
@@ -77,7 +72,7 @@ class UnfoldFlat(NamedTuple):
                 outer = [piece.start + step for piece, step in zip(tile.taps, steps, strict=False)]
                 for done in b.loop(0, taps.size, self.fields):
                     copier.copy(tile, [*outer, taps.start + done], b.minimum(self.fields, taps.size - done))
-        copier.close()
+        copier.writer.close()
 
     def _tile(self, b: VectorBuilder, frame: ColumnsFrame, item: Index) -> _Tile:
         planes = [Tiling(plane.size, 1) for plane in self.planes]
@@ -102,20 +97,15 @@ class _Copier:
         self.words, self.itemsize = dtypes.native(schedule.image), schedule.image.itemsize
         self.lanes, self.following = b.lanes_of(self.itemsize), NextTile(b, None)
         self.record = self.row.stride if schedule.whole_rows else schedule.fields  # in elements
-        self.writer = LineWriter(b, frame.scratch, schedule.cols) if schedule.streaming else None
-
-    def close(self) -> None:
-        if self.writer is not None:
-            self.writer.close()
+        self.writer = RunWriter(b, frame.scratch, schedule.cols, self.lanes, schedule.streaming)
 
     def copy(self, tile: _Tile, taps: list[Index], fields: Index) -> None:
         """Every window of a tile, for one tap of each axis and so many more of the last."""
         b, schedule, itemsize = self.b, self.schedule, self.itemsize
         records = Matrix(self.frame.scratch + schedule.records, self.record * itemsize, self.words)
         for source, exists, first in self._rows(tile, taps, 0, tile.image, True, 0):
-            self._stage_windows(
-                tile.windows[-1], taps[-1], source, exists, records.address + first * records.pitch
-            )
+            staged = records.address + first * records.pitch
+            self._stage_windows(tile.windows[-1], taps[-1], source, exists, staged)
         length = tile.windows[0].size * schedule.axes[0].window
         turned = Matrix(self.frame.scratch + schedule.transposed, length, self.words)
         counts = length // itemsize, b.maximum(fields, schedule.block.fields)
@@ -142,9 +132,8 @@ class _Copier:
                 inside = exists & b.within(position, axis.size)
             else:
                 position = axes.source(b, position, axis.size, self.schedule.pad_mode, axis.near)
-            yield from self._rows(
-                tile, taps, dim + 1, image + position * axis.image, inside, row * windows.size + step
-            )
+            source = image + position * axis.image
+            yield from self._rows(tile, taps, dim + 1, source, inside, row * windows.size + step)
 
     def _stage_windows(
         self, windows: Piece, tap: Index, row: Index, exists: Condition, staged: Index
@@ -166,10 +155,8 @@ class _Copier:
 
         def copy(at: Index, width: int, _: Value | None) -> None:
             self.following.touch(source + at * itemsize)
-            b.store(
-                target + at * itemsize,
-                memory.load(b, source + at * itemsize, self.schedule.image, width, itemsize),
-            )
+            place = target + at * itemsize
+            b.store(place, memory.load(b, source + at * itemsize, self.schedule.image, width, itemsize))
 
         self._pad(position, start, row, staged)
         memory.cover(b, stop - start, self.lanes, copy)
@@ -195,10 +182,4 @@ class _Copier:
         def produce(start: Index, width: int) -> Value:
             return memory.load(b, source + start * itemsize, self.words, width, itemsize)
 
-        def store(start: Index, width: int, _: Value | None) -> None:
-            memory.store(b, target + start * itemsize, self.schedule.cols, produce(start, width), itemsize)
-
-        if self.writer is not None:
-            self.writer.write(target, count, produce)
-        else:
-            memory.cover(b, count, self.lanes, store)
+        self.writer.write(target, count, produce)

@@ -88,9 +88,8 @@ class Stager:
         self.lanes = b.lanes_of(self.dtype.itemsize)
         self.ahead = ReadAhead(b) if stage.reads_ahead else None
         # The rows of a tiny plane are a load and a store each, too little for a loop or for pacing.
-        self.tiny = (
-            isinstance(stage.axes[-1].cells, int) and stage.depth is None and stage.pad_mode == "constant"
-        )
+        known_row = isinstance(stage.axes[-1].cells, int)
+        self.tiny = known_row and stage.depth is None and stage.pad_mode == "constant"
         # Where the last tile began on each axis; none begins at the lowest int.
         self.last_origins = [b.variable(b.value(-(2**63))) for _ in stage.axes]
 
@@ -147,9 +146,8 @@ class Stager:
             yield image, tile
             return
         axis = plan.axes[at]
-        for cell in b.loop(
-            0, axis.cells, unroll=_UNROLLED_ROWS if self.tiny and at == len(plan.axes) - 2 else 1
-        ):
+        unroll = _UNROLLED_ROWS if self.tiny and at == len(plan.axes) - 2 else 1
+        for cell in b.loop(0, axis.cells, unroll=unroll):
             for phase in b.loop(0, axis.phases):
                 position = origins[at] + phase * axis.phase_step + cell * axis.cell_step
                 with b.when(self.mirrored or b.within(position, axis.size)):
@@ -235,9 +233,8 @@ class Stager:
 
         def prefetch(record: Index, field: Index) -> None:
             along, width, length = (n * (step * self.dtype.itemsize) for n in (field, block.fields, fields))
-            self.following.block(
-                source + record * records.pitch, block.records, records.pitch, along, width, length
-            )
+            first = source + record * records.pitch
+            self.following.block(first, block.records, records.pitch, along, width, length)
 
         target = Matrix(staged, pitch, dtypes.native(self.dtype))
         transpose(b, block, (cells, fields), records, target, True, step, prefetch)
@@ -252,9 +249,8 @@ class Stager:
             self.following.block(source + field * pitch, block.fields, pitch, along, width, length)
 
         records = Matrix(staged, self.plan.axes[-1].cell_pitch, dtypes.native(self.dtype))
-        transpose(
-            self.b, block, (cells, depth), records, Matrix(source, pitch, self.dtype), False, 1, prefetch
-        )
+        fields = Matrix(source, pitch, self.dtype)
+        transpose(self.b, block, (cells, depth), records, fields, False, 1, prefetch)
 
     def _copy(self, count: Index, source: Index, step: Index, staged: Index) -> None:
         b, itemsize = self.b, self.dtype.itemsize

@@ -19,7 +19,7 @@ from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, locate
 from patchfold.codegen.cpu.readahead import NextTile
 from patchfold.codegen.cpu.writer import OVERSHOOT, BurstWriter, LineWriter, Produce
-from patchfold.codegen.values import Index, Value, ceil_power_of_two, total
+from patchfold.codegen.values import Index, Value, ceil_power_of_two, product, total
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
@@ -71,12 +71,10 @@ class _Copier:
         self.lanes = b.lanes_of(self.itemsize)
         self.source_type = schedule.image if schedule.stage is None else dtypes.native(schedule.image)
         self.writer: BurstWriter | LineWriter | None = None
-        if schedule.streaming:
-            self.writer = (
-                BurstWriter(b, frame.scratch)
-                if schedule.burst
-                else LineWriter(b, frame.scratch, schedule.cols)
-            )
+        if schedule.streaming and schedule.burst:
+            self.writer = BurstWriter(b, frame.scratch)
+        elif schedule.streaming:
+            self.writer = LineWriter(b, frame.scratch, schedule.cols)
 
     def close(self) -> None:
         if self.writer is not None:
@@ -85,7 +83,7 @@ class _Copier:
     def copy(self, pieces: list[Piece], source: Index, target: Index) -> None:
         counts = [piece.size for piece in pieces]
         outer = range(len(counts) - self.schedule.run)
-        length = _product(counts[outer.stop :])
+        length = product(counts[outer.stop :])
         if isinstance(self.writer, BurstWriter):
             self._copy_bursts(self.writer, counts, source, target)
             return
@@ -117,7 +115,7 @@ class _Copier:
         first, group = len(counts) - self.schedule.burst, self.schedule.group
         levels = zip(counts[first:], self.levels[first:], strict=True)
         lowest = total((count - 1) * level.cols for count, level in levels if level.backward)
-        size = _product(counts[first:]) * self.itemsize
+        size = product(counts[first:]) * self.itemsize
         for rows, place in self._loops(counts, range(first - (group > 1)), source, target, _UNROLLED_COPIES):
             if group == 1:
                 with writer.burst(place + lowest, size) as burst:
@@ -133,7 +131,7 @@ class _Copier:
     def _copy_short_runs(self, counts: list[Index], source: Index, target: Index) -> None:
         """The levels of one burst. A run in scratch is rounded up to whole vectors."""
         inner = range(len(counts) - self.schedule.burst, len(counts) - self.schedule.run)
-        length = _product(counts[inner.stop :])
+        length = product(counts[inner.stop :])
         width = min(self.lanes, ceil_power_of_two(length)) if isinstance(length, int) else self.lanes
         for row, slot in self._loops(counts, inner, source, target, self._copies(length)):
             row, slot, step = self._oriented(length, row, slot)
@@ -151,13 +149,8 @@ class _Copier:
     def _store(
         self, produce: Produce, place: Index, start: Index, width: int, _: Value | None = None
     ) -> None:
-        memory.store(
-            self.b,
-            place + start * self._cols_step,
-            self.schedule.cols,
-            produce(start, width),
-            self._cols_step,
-        )
+        step = self._cols_step
+        memory.store(self.b, place + start * step, self.schedule.cols, produce(start, width), step)
 
     @property
     def _cols_step(self) -> Index:
@@ -181,21 +174,11 @@ class _Copier:
         if not which:
             yield source, target
             return
-        level, count, inside = (
-            self.levels[which[0]],
-            counts[which[0]],
-            _product([counts[at] for at in which[1:]]),
-        )
+        level, count = self.levels[which[0]], counts[which[0]]
+        inside = product(counts[at] for at in which[1:])
         unroll = _UNROLLED_COPIES // (inside * copies) if isinstance(inside, int) else 0
         for rounds in self.b.loop(0, count, unroll=max(1, unroll)):
             index = count - 1 - rounds if level.backward else rounds
             yield from self._loops(
                 counts, which[1:], source + level.source_offset(index), target + index * level.cols, copies
             )
-
-
-def _product(counts: list[Index]) -> Index:
-    result: Index = 1
-    for count in counts:
-        result = result * count
-    return result

@@ -46,9 +46,7 @@ def plan(problem: Problem, tuning: Tuning) -> CpuJob | None:
     counts = {Loop("plane", dim): plane.size for dim, plane in enumerate(planes)}
     tiles, steps = dict(counts), [(loop, 1) for loop in counts]
     shrink(tiles, steps, lambda: math.prod(tiles.values()) * types.image.itemsize <= tuning.tile)
-    inward = [(plane.size, tile, plane.image) for plane, tile in zip(planes, tiles.values(), strict=True)][
-        ::-1
-    ]
+    inward = [(x.size, tile, x.image) for x, tile in zip(planes, tiles.values(), strict=True)][::-1]
     pieces = contiguous_bytes(inward, block.image)
     burst = sum(size <= BURST_BYTES for size in pieces)
     streaming = not types.arithmetic.accumulate and tuning.streams(problem, pieces[-1])
@@ -68,18 +66,10 @@ def plan(problem: Problem, tuning: Tuning) -> CpuJob | None:
     ]
     if block.size == inward[0][1] <= _MOST_BAKED_BLOCK:
         dimensions[-1] = dimensions[-1]._replace(tiling=Tiling(block.size))
-    reads_ahead = large and (burst > 0 or streaming) and end - lowest == problem.cols_bytes
     prefetch = _prefetch(planes) if types.arithmetic.accumulate else None
-    reads_ahead = reads_ahead and prefetch is None
-    schedule = FoldBlocks(
-        types,
-        tuple(dimensions),
-        max(burst, 1),
-        streaming,
-        streaming and not burst,
-        RuntimeArg(lowest) if reads_ahead else None,
-        prefetch,
-    )
+    reads_ahead = large and (burst > 0 or streaming) and end - lowest == problem.cols_bytes and not prefetch
+    ahead_from, long = RuntimeArg(lowest) if reads_ahead else None, streaming and not burst
+    schedule = FoldBlocks(types, tuple(dimensions), max(burst, 1), streaming, long, ahead_from, prefetch)
     return CpuJob(schedule, tile_count(counts, tiles), BUFFER_BYTES)
 
 

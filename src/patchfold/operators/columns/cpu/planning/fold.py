@@ -81,9 +81,8 @@ def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
         return Reading(distance=_PREFETCH_BYTES, cached=True)
     if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
         return Reading(pace)
-    piece, _ = cut_up(
-        ((n, strategy.cols(x)) for x, n in entries.items()), strategy.types.cols.itemsize, LINE - 1
-    )
+    read = [(count, strategy.cols(loop)) for loop, count in entries.items()]
+    piece, _ = cut_up(read, strategy.types.cols.itemsize, LINE - 1)
     if piece >= tuning.stream:
         return Reading(distance=_STREAM_PREFETCH_BYTES)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
@@ -144,9 +143,7 @@ def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> b
     # A line overshoots its run, which a table of biases does not allow.
     if depth is not None and problem.planes[depth.dim].bias:
         return False
-    outer = [
-        loop for loop in loops.loops_of(problem, "plane", "element") if loop not in (depth, strategy.row)
-    ]
+    outer = [x for x in loops.loops_of(problem, "plane", "element") if x not in (depth, strategy.row)]
     inward = [*([] if depth is None else [depth]), strategy.row, *reversed(outer)]
     pieces = contiguous_bytes([(counts[x], sizes[x], strategy.image(x)) for x in inward], itemsize)
     return (
@@ -163,24 +160,15 @@ def _next_row(tiles: Tiles) -> RuntimeArg | None:
     """A row goes to every channel in turn, which makes more streams than the hardware follows."""
     strategy, problem = tiles.strategy, tiles.problem
     scattered = strategy.depth is not None and strategy.finishes_along is None
-    if not (
-        scattered
-        and tiles.tuning.is_large(problem)
-        and strategy.row_span.image == problem.image.dtype.itemsize
-    ):
+    row, step = strategy.row, strategy.row_span.image
+    if not (scattered and tiles.tuning.is_large(problem) and step == problem.image.dtype.itemsize):
         return None
-    row = strategy.row.dim
-    return RuntimeArg(
-        problem.spans[row - 1].image if row else tiles.sizes[strategy.row] * strategy.row_span.image
-    )
+    return RuntimeArg(problem.spans[row.dim - 1].image if row.dim else tiles.sizes[row] * step)
 
 
 def _plane(tiles: Tiles, loop: Loop, pitch: int) -> TiledPlane:
-    plane, baking, is_depth = (
-        tiles.problem.planes[loop.dim],
-        tiles.strategy.baking,
-        loop == tiles.strategy.depth,
-    )
+    plane, baking = tiles.problem.planes[loop.dim], tiles.strategy.baking
+    is_depth = loop == tiles.strategy.depth
     tiling = baking.tiling(loop, plane.size, tiles.sizes[loop], is_depth or loop == tiles.order[-1])
     image, cols, bias = map(baking.step, plane[1:])
     return TiledPlane(tiling, image, cols, bias, pitch if is_depth else RuntimeArg(pitch))

@@ -4,7 +4,6 @@ import math
 
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.cpu.transposing import Block
-from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.operators.columns import loops
@@ -13,7 +12,7 @@ from patchfold.operators.columns.cpu.kernels.fold_taps import most_shift
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.fold_staging import StagePlanner
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
-from patchfold.operators.columns.cpu.planning.tuning import Tuning, off_page, round_up
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, off_page, round_up, scratch_offsets
 
 # Taller windows have long enough rows of taps to be clipped, and would not fit a tile.
 _CARRIED_EXTENT = 16
@@ -84,12 +83,8 @@ class Tiles:
         strategy, order, carry = self.strategy, self.strategy.natural, self.carry()
         rounds: dict[Loop, float] = {loop: size for loop, size in self.sizes.items() if loop.role == "plane"}
         for dim, span in enumerate(self.problem.spans):
-            axis, size, tap, window = (
-                span.axis,
-                self.sizes[Loop("element", dim)],
-                Loop("tap", dim),
-                Loop("window", dim),
-            )
+            axis, size = span.axis, self.sizes[Loop("element", dim)]
+            tap, window = Loop("tap", dim), Loop("window", dim)
             own = axis.windows * size / axis.size
             if size == axis.size or order.index(tap) < order.index(window) or (carry and carry.dim == dim):
                 reaching = max(own, 1)
@@ -141,9 +136,8 @@ class Tiles:
             return self._merging(across, word, finished)
         cells = self.sizes[strategy.row]
         block = Block.of(cells, self.sizes[across], word, strategy.target.vector_bytes, self.is_whole(across))
-        return Relay(
-            across, block or Block(1, 1), strategy.baking.size(off_page(cells * word)), finished, None
-        )
+        pitch = strategy.baking.size(off_page(cells * word))
+        return Relay(across, block or Block(1, 1), pitch, finished, None)
 
     def _merging(self, across: Loop | None, word: int, finished: bool) -> Relay:
         """Of the phases, of a plane that the image has innermost, or of both."""
@@ -228,25 +222,16 @@ class Tiles:
         """The parts of scratch, and its size."""
         strategy, (pitches, tile_bytes) = self.strategy, self.pitches()
         planes = [pitch for loop, pitch in pitches.items() if loop.role == "plane" and loop != strategy.depth]
-        plane_bytes, phase_pitch = (
-            min(planes, default=tile_bytes),
-            pitches[strategy.row] * self._phase_cells(),
-        )
+        plane_bytes = min(planes, default=tile_bytes)
+        phase_pitch = pitches[strategy.row] * self._phase_cells()
         relay = self.relay()
         across = self.sizes[relay.across] if relay and relay.across else 1
         row_bytes = (self._phase_cells() * strategy.itemsize + 2 * LINE) * strategy.phases * across
         row_bytes = round_up(row_bytes, LINE) if relay or strategy.phases > 1 else 0
         masks = phase_pitch + most_shift(strategy.row_shape) * strategy.itemsize if strategy.fused else 0
-        slack = OVERSHOOT * strategy.itemsize  # around each part, for vectors that pass its ends
-        offsets = [BUFFER_BYTES + slack]
-        for part in (
-            masks,
-            2 * row_bytes,
-            plane_bytes * strategy.types.needs_divisor,
-            tile_bytes,
-            self.stage.room(),
-        ):
-            offsets.append(offsets[-1] + round_up(part, LINE) + slack)
+        divisor_bytes = plane_bytes * strategy.types.needs_divisor
+        parts = masks, 2 * row_bytes, divisor_bytes, tile_bytes, self.stage.room()
+        offsets = scratch_offsets(parts, strategy.itemsize)
         size = strategy.baking.size
         scratch = Scratch(
             masks=offsets[0],

@@ -35,9 +35,8 @@ def unfold(problem: Problem) -> CpuJob:
     problem, nest = nest_of(problem)
     grid, items = _grid({loop: range(loops.count_of(problem, loop)) for loop in nest.order})
     types = problem.image.dtype, problem.cols.dtype
-    return CpuJob(
-        UnfoldElementwise(*types, problem.pad_mode, PadValue.of(problem), *_strides(problem), grid), items
-    )
+    schedule = UnfoldElementwise(*types, problem.pad_mode, PadValue.of(problem), *_strides(problem), grid)
+    return CpuJob(schedule, items)
 
 
 def fold(problem: Problem, box: Sequence[range] | None = None) -> CpuJob:
@@ -56,11 +55,8 @@ def fold(problem: Problem, box: Sequence[range] | None = None) -> CpuJob:
         ranges[Loop("plane", across.dim)] = range(-(-plane.size // across.lanes))
         dense = zip(plane[1:3], (types.image, types.cols), strict=True)
         image, cols = (step if step == dtype.itemsize else RuntimeArg(step) for step, dtype in dense)
-        planes = (
-            *planes[: across.dim],
-            planes[across.dim]._replace(image=image, cols=cols),
-            *planes[across.dim + 1 :],
-        )
+        strides = planes[across.dim]._replace(image=image, cols=cols)
+        planes = (*planes[: across.dim], strides, *planes[across.dim + 1 :])
     grid, items = _grid(ranges)
     return CpuJob(FoldElementwise(types, problem.pad_mode, planes, axes, grid, across), items)
 
@@ -85,13 +81,8 @@ def scatter(problem: Problem) -> CpuJob:
     types, sizes = FoldTypes.of(problem), [span.axis.size for span in problem.spans]
     itemsize, counts = types.arithmetic.accumulator.itemsize, [plane.size for plane in problem.planes]
     pitches, plane_bytes = contiguous_strides(sizes, itemsize), math.prod(sizes) * itemsize
-    schedule = Scatter(
-        types,
-        *_strides(problem),
-        tuple(map(RuntimeArg, counts)),
-        tuple(map(RuntimeArg, pitches)),
-        RuntimeArg(plane_bytes),
-    )
+    shape = tuple(map(RuntimeArg, counts)), tuple(map(RuntimeArg, pitches))
+    schedule = Scatter(types, *_strides(problem), *shape, RuntimeArg(plane_bytes))
     return CpuJob(schedule, math.prod(counts), plane_bytes + LINE)
 
 

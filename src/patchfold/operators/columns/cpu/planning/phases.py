@@ -3,19 +3,13 @@
 import math
 
 from patchfold.codegen.cpu.frame import CpuJob, Tiling
-from patchfold.codegen.cpu.target import LINE, Target
+from patchfold.codegen.cpu.target import Target
 from patchfold.codegen.cpu.transposing import Block
-from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.tiles import tile_count
 from patchfold.core.view import contiguous_strides
-from patchfold.operators.columns.cpu.kernels.fold_phases import (
-    FoldPhases,
-    PhasedAxis,
-    PhasedPlane,
-    PhasedScratch,
-)
+from patchfold.operators.columns.cpu.kernels.fold_phases import FoldPhases, PhasedAxis, PhasedScratch
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.flat import Flat
 from patchfold.operators.columns.cpu.planning.fold_strategy import MOST_FUSED_PHASES
@@ -23,11 +17,11 @@ from patchfold.operators.columns.cpu.planning.tuning import (
     Baking,
     Tuning,
     contiguous_bytes,
-    round_up,
     ruled_out,
+    scratch_offsets,
 )
 from patchfold.operators.columns.folding import FoldTypes
-from patchfold.operators.columns.problem import Problem
+from patchfold.operators.columns.problem import Plane, Problem
 
 # The table of weights repeats for about so many elements, which hides the start of the loop over it.
 _TABLE = 256
@@ -113,7 +107,7 @@ class _Planner:
         scratch, scratch_bytes = self._scratch(period)
         schedule = FoldPhases(
             types=self.types,
-            planes=tuple(PhasedPlane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
+            planes=tuple(Plane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
             axes=tuple(self._axis(dim, pitches[2 * dim : 2 * dim + 2]) for dim in range(len(box))),
             channels=self.channels,
             block=self._block(),
@@ -154,27 +148,16 @@ class _Planner:
         inward = []
         for span, (cells, phases) in zip(problem.spans[::-1], box[::-1], strict=True):
             whole = phases == span.axis.stride
-            inward.append(
-                (span.axis.size, min(span.axis.size, cells * phases if whole else phases), span.image)
-            )
+            size = span.axis.size
+            inward.append((size, min(size, cells * phases if whole else phases), span.image))
         piece = contiguous_bytes(inward, itemsize)[-1]
         aligned = problem.alignment("image") >= itemsize
         return aligned and piece >= self.tuning.scattered_piece and self.tuning.streams(problem, piece)
 
     def _scratch(self, period: int) -> tuple[PhasedScratch, int]:
         tile_bytes, staged_bytes = self._elements() * self.itemsize, self._staged_bytes()
-        slack = OVERSHOOT * self.itemsize  # around each part, for vectors that pass its ends
-        offsets = [BUFFER_BYTES + slack]
-        parts = (
-            tile_bytes,
-            tile_bytes * self.types.needs_divisor,
-            staged_bytes,
-            staged_bytes,
-            period * self.itemsize,
-        )
-        for part in parts:
-            offsets.append(offsets[-1] + round_up(part, LINE) + slack)
-        totals, divisors, whole, partial, table, end = map(RuntimeArg, offsets)
-        return PhasedScratch(
-            totals, divisors, RuntimeArg(tile_bytes), whole, partial, RuntimeArg(staged_bytes), table
-        ), end
+        divisor_bytes, table_bytes = tile_bytes * self.types.needs_divisor, period * self.itemsize
+        parts = tile_bytes, divisor_bytes, staged_bytes, staged_bytes, table_bytes
+        totals, divisors, whole, partial, table, end = map(RuntimeArg, scratch_offsets(parts, self.itemsize))
+        tile, staged = RuntimeArg(tile_bytes), RuntimeArg(staged_bytes)
+        return PhasedScratch(totals, divisors, tile, whole, partial, staged, table), end

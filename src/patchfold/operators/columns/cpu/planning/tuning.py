@@ -1,11 +1,13 @@
 """The thresholds that plans depend on, and the helpers that all planners use."""
 
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 from patchfold.codegen.axes import Window
 from patchfold.codegen.cpu.frame import Tiling
 from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.decisions import turn_down
@@ -122,13 +124,16 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def scratch_offsets(parts: Iterable[int], itemsize: int) -> list[int]:
+    """Where parts of so many bytes start, and where the last ends, with room for vectors to overshoot."""
+    slack = OVERSHOOT * itemsize
+    return list(accumulate((round_up(part, LINE) + slack for part in parts), initial=BUFFER_BYTES + slack))
+
+
 def off_page(pitch: int) -> int:
     """Rows whose pitch is near a multiple of four lines would crowd into a quarter of the cache's sets."""
-    return (
-        pitch + LINE
-        if pitch >= 8 * LINE and min(pitch % (4 * LINE), -pitch % (4 * LINE)) < LINE // 2
-        else pitch
-    )
+    crowds = pitch >= 8 * LINE and min(pitch % (4 * LINE), -pitch % (4 * LINE)) < LINE // 2
+    return pitch + LINE if crowds else pitch
 
 
 def contiguous_bytes(dimensions: Iterable[tuple[int, int, int]], itemsize: int) -> list[int]:

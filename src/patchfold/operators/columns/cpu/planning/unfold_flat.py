@@ -9,12 +9,12 @@ from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.tiles import shrink
-from patchfold.operators.columns.cpu.kernels.unfold_flat import FlatAxis, FlatPlane, UnfoldFlat
+from patchfold.operators.columns.cpu.kernels.unfold_flat import FlatAxis, UnfoldFlat
 from patchfold.operators.columns.cpu.pad_value import PadValue
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.flat import Flat
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, round_up, ruled_out
-from patchfold.operators.columns.problem import Problem
+from patchfold.operators.columns.problem import Plane, Problem
 
 # The tiled schedule has one pass fewer, and stages overlapping windows only once. It is the faster unless a
 # row has so few windows that it fills no vector; or this many, and they do not overlap.
@@ -111,7 +111,7 @@ class _Planner:
         schedule = UnfoldFlat(
             image=problem.image.dtype,
             cols=problem.cols.dtype,
-            planes=tuple(FlatPlane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
+            planes=tuple(Plane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
             axes=tuple(self._axis(dim, tile) for dim, tile in enumerate(taps)),
             channels=self.channels,
             fields=fields,
