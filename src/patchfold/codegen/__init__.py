@@ -1,1 +1,1 @@
-"""What the CPU and GPU generators share: typed values, number formats, and the arithmetic of a fold."""
+"""Code generation that the CPU and GPUs share: typed values, number formats and index arithmetic."""

@@ -1,4 +1,4 @@
-"""Generated arithmetic along one axis: padding and its mirrors.
+"""Emit the index arithmetic of padding: which element a padded position repeats, and the reverse.
 
 A *position* counts from the image's first element, and a *cell* from the padding's.
 """
@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
     @staticmethod
     def of(axis: Axis, pad_mode: str) -> "Window":
-        """With all sizes late."""
+        """With all sizes as run-time arguments."""
         sizes = RuntimeArg(axis.size), RuntimeArg(axis.before), RuntimeArg(axis.windows)
         return Window(axis.kernel, axis.stride, axis.dilation, *sizes, pad_mode != "constant" and axis.near)
 

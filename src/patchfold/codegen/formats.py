@@ -1,4 +1,4 @@
-"""Between an element's stored bits and a number to compute with.
+"""Emit conversions between an element's stored bits and the type that kernels compute in.
 
 Stored bits are unsigned: 32 wide for elements of up to four bytes, else 64.
 """

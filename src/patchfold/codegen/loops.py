@@ -1,4 +1,4 @@
-"""The name of one loop of a kernel's nest."""
+"""Identify one loop of a kernel's nest by its role and dimension."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Which numbers of a schedule are compiled in, and which arrive with each launch.
+"""Split a schedule into compile-time constants and run-time arguments.
 
 A schedule is a tree of named tuples. Its planner wraps in `RuntimeArg` the numbers that should not cause a
 recompile, such as the image's size. `split` takes those out, leaving a template that keys the kernel, and
@@ -47,7 +47,7 @@ def split(schedule: Tree) -> tuple[Tree, list[int]]:
 
 
 def bind(template: Tree, argument: Callable[[int, str], Any]) -> Tree:
-    """The template with ``argument(position, field name)`` for each late number."""
+    """The template with ``argument(position, field name)`` for each run-time argument."""
     bound: Tree = _mapped(template, _Slot, lambda slot, _: argument(*slot))
     return bound
 

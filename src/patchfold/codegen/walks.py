@@ -1,6 +1,6 @@
-"""Finding the taps and windows that reach a cell: the solutions of window·stride + tap·dilation = cell.
+"""Emit loops over the taps and windows that reach a cell: window·stride + tap·dilation = cell.
 
-Both walks yield them in ascending window order, and work with numbers that are compiled in or late.
+Both walks yield them in ascending window order, and take constants or run-time arguments.
 """
 
 import math

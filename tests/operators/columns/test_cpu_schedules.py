@@ -92,7 +92,7 @@ def transposes(across):
     """While staging or finishing: with a "plane", or with the phases if None."""
 
     def matches(schedule):
-        found = schedule.stage.transposing if hasattr(schedule, "stage") else schedule.relay
+        found = schedule.stage.transposing if hasattr(schedule, "stage") else schedule.reorder
         return found is not None and (found.across and found.across.role) == across
 
     return matches
@@ -202,7 +202,7 @@ SCHEDULES = {
     "joined-phases": (
         "col2im",
         SMALL,
-        lambda schedule: schedule.relay.joined,
+        lambda schedule: schedule.reorder.joined,
         3,
         (2, 3),
         {"stride": (1, 5), "dilation": 2, "channels_last": True},
@@ -210,7 +210,7 @@ SCHEDULES = {
     "lone-entries": (
         "col2im",
         SMALL,
-        named("FoldTiles", alone=True),
+        named("FoldTiles", disjoint=True),
         3,
         3,
         {"stride": 4, "padding": 1, **ROWS},
@@ -435,7 +435,7 @@ def test_tiny_lone_runs_are_staged(dtype, fold, kernel, stride, padding):
     cols, old = random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype)
     with forced(SMALL) as schedules:
         check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
-    assert named("FoldTiles", staging=True, alone=True)(schedules[-1])
+    assert named("FoldTiles", staging=True, disjoint=True)(schedules[-1])
 
 
 @pytest.mark.parametrize(
@@ -462,7 +462,7 @@ def test_fused_taps_prefetch_the_next_channel_if_it_lies_between_them():
     cols, old = random_values(plan.cols_shape, "float16"), random_values(plan.shape, "float16")
     with forced(Tuning(streaming=0)) as schedules:
         check(plan.col2im, cols, old)
-    assert schedules[-1].reading.distance == cols.strides[1]
+    assert schedules[-1].prefetching.distance == cols.strides[1]
 
 
 @pytest.mark.parametrize(("dtype", "extreme"), [("uint8", 255), ("int8", -128), ("bool", True)])
@@ -593,7 +593,7 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
         (SMALL, {}, {}, "not FoldBlocks: the windows do not tile the image exactly"),
         (SMALL, {}, {}, "not FoldPlanes: there are fewer than 256 planes"),
         (SMALL, {"stride": 2, "dilation": 2}, {"accumulate": True}, "not ClearGaps: bias, fill or"),
-        (FLAT, {"stride": (1, 3)}, {"reduce": "max"}, "not FoldPhases: it has no max"),
+        (FLAT, {"stride": (1, 3)}, {"reduce": "max"}, "not FoldPhases: it does not support max"),
         (Tuning(thin_border=99), {"padding": 1, "pad_mode": "wrap"}, {}, "not FoldMirrors: the border is"),
         (SMALL, {}, {"algorithm": "gcd"}, 'not FoldTiles: algorithm="gcd" asks for a classic kernel'),
     ],

@@ -1,1 +1,1 @@
-"""Building vector code for LLVM."""
+"""Emit LLVM vector code: the builder, loads and stores, transposes, prefetches and streaming stores."""

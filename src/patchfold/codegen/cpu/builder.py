@@ -1,4 +1,4 @@
-"""The LLVM builder: values are vectors, and addresses behave as integers."""
+"""The `Builder` that emits LLVM IR. Values are SIMD vectors, and addresses behave as integers."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What every CPU kernel is called with, and how it takes its share of the work."""
+"""A CPU kernel's calling convention, and how threads claim tiles from a shared atomic counter."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Frame:
         *arrays, scratch, runtime_args = map(b.pointer, pointers)
         self.arrays = arrays
         self.scratch = scratch  # this thread's own, aligned to a page
-        self.runtime_args = runtime_args  # the schedule's run-time numbers
+        self.runtime_args = runtime_args  # the address of the schedule's run-time arguments
         self.items = items  # how many pieces of work there are
         self.counter = counter  # the address of the first that no thread has taken
         self.chunk = chunk  # how many to take at once

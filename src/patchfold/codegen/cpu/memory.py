@@ -1,4 +1,4 @@
-"""Moving runs of elements: any step and byte order, and never a byte outside the run."""
+"""Emit vector loads, stores and loops over a run: any stride and byte order, never out of bounds."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,22 +72,22 @@ def cover(
     count: Index,
     lanes: int,
     body: Callable[[Index, int, Any], None],
-    peek: Callable[[Index, int], Any] = lambda start, width: None,
+    load_old: Callable[[Index, int], Any] = lambda start, width: None,
 ) -> None:
-    """Emit ``body(start, width, peek(start, width))`` over exactly ``count`` elements, with no masks.
+    """Emit ``body(start, width, load_old(start, width))`` over exactly ``count`` elements, with no masks.
 
         [ vector ][ vector ][ vector ]
                                [  last  ]
 
-    The last vector overlaps its neighbour. ``peek`` reads what the body will overwrite, and for the last
+    The last vector overlaps its neighbour. ``load_old`` reads what the body will overwrite, and for the last
     vector does so first, so the shared lanes get the same value twice.
     """
 
     def vectors(width: int) -> None:
         last = count - width
-        old = peek(last, width)
+        old = load_old(last, width)
         for start in b.loop(0, last, width, unroll=UNROLLED_VECTORS - 1):
-            body(start, width, peek(start, width))
+            body(start, width, load_old(start, width))
         body(last, width, old)
 
     if isinstance(count, int):
@@ -95,14 +95,14 @@ def cover(
             vectors(min(lanes, floor_power_of_two(count)))
     elif lanes == 1:
         for start in b.loop(0, count):
-            body(start, 1, peek(start, 1))
+            body(start, 1, load_old(start, 1))
     else:
         with b.either(count >= lanes, likely=True) as (long, short):
             with long:
                 vectors(lanes)
             # A quarter of the width each time keeps the code small; two lanes gain nothing over one.
             with short:
-                cover(b, count, lanes // 4 if lanes >= 16 else 1, body, peek)
+                cover(b, count, lanes // 4 if lanes >= 16 else 1, body, load_old)
 
 
 def pieces(b: VectorBuilder, count: Index, length: int) -> Iterator[tuple[Index, Index]]:

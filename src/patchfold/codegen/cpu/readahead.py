@@ -1,4 +1,4 @@
-"""Prefetching: for a kernel that reads one long range in order, and for one that reads short pieces."""
+"""Emit software prefetches: `ReadAhead` for one sequential stream, `Prefetcher` for short runs."""
 
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.target import LINE
@@ -36,8 +36,8 @@ class ReadAhead:
             self.cursor.set(at + step)
 
 
-class NextTile:
-    """With each read, what lies ``lead`` bytes on is prefetched: mostly the same place in the next tile.
+class Prefetcher:
+    """Prefetches ``lead`` bytes ahead of each load, which is usually the same place in the next tile.
 
     That follows pieces of any length, which the hardware cannot. With no lead, nothing is prefetched.
     """
@@ -55,7 +55,7 @@ class NextTile:
         for lane in range(lanes - 1, -1, -every) if lanes > 1 else ():
             self.touch(address + lane * step)
 
-    def block(
+    def rows(
         self, address: Index, count: int, pitch: Index, along: Index, width: Index, length: Index
     ) -> None:
         """A sweep along ``count`` rows of ``length`` bytes now reads ``width`` of each, at ``along``.

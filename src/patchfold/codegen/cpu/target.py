@@ -1,4 +1,4 @@
-"""The processor that kernels are compiled for."""
+"""Detect the processor, vector width and features that kernels are compiled for."""
 
 import functools
 import os

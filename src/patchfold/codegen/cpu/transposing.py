@@ -1,4 +1,4 @@
-"""Transposing a matrix, a block at a time in registers.
+"""Emit matrix transposes, one micro-tile at a time in registers.
 
     a0 a1 a2 a3      split      a0 b0 c0 d0 e0 ..
     b0 b1 b2 b3     ------->    a1 b1 c1 d1 e1 ..
@@ -6,8 +6,8 @@
     ..               merge      a3 b3 c3 d3 e3 ..
     records                     fields
 
-A block is a vector of each of a few fields. Shuffles stay within 128 bits, where every processor has fast
-ones; the narrow loads or stores on the side of the records do the rest.
+A micro-tile is a vector of each of a few fields. Shuffles stay within 128 bits, where every processor has
+fast ones; the narrow loads or stores on the side of the records do the rest.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,14 +19,14 @@ from patchfold.codegen.values import Index, Kind, Value, floor_power_of_two
 from patchfold.core.dtypes import DType
 
 _SHUFFLED_BYTES = 16
-# Each record of a block has a load or a store of its own in the code.
+# Each record of a micro-tile has a load or a store of its own in the code.
 _MOST_RECORDS = 32
 # Whole vectors of short records are shuffled instead, at a cost that grows as the square of their fields.
 _MOST_PACKED, _PACKED_BYTES = 7, 24
 
 
-class Block(NamedTuple):
-    """Both are powers of two, except that a ``packed`` block has whole records, which follow each other."""
+class MicroTile(NamedTuple):
+    """Both are powers of two, except that a ``packed`` one has whole records, which follow each other."""
 
     records: int
     fields: int
@@ -35,14 +35,17 @@ class Block(NamedTuple):
     @staticmethod
     def of(
         records: int, fields: int, itemsize: int, vector_bytes: int, packed: bool = False
-    ) -> "Block | None":
+    ) -> "MicroTile | None":
         """The largest within so many of each; None if that is no better than single elements."""
         lanes = floor_power_of_two(max(1, min(records, vector_bytes // itemsize)))
         if packed and lanes > 1 and 1 < fields <= _MOST_PACKED and fields * itemsize <= _PACKED_BYTES:
-            return Block(lanes, fields, packed)
+            return MicroTile(lanes, fields, packed)
         records = min(lanes, _MOST_RECORDS)
         fields = floor_power_of_two(max(1, min(fields, records, _SHUFFLED_BYTES // itemsize)))
-        return Block(records, fields) if fields > 1 else None
+        return MicroTile(records, fields) if fields > 1 else None
+
+
+SCALAR = MicroTile(1, 1)
 
 
 class Matrix(NamedTuple):
@@ -53,26 +56,26 @@ class Matrix(NamedTuple):
 
 def transpose(
     b: VectorBuilder,
-    block: Block,
+    micro: MicroTile,
     counts: tuple[Index, Index],
     records: Matrix,
     fields: Matrix,
     splits: bool,
     step: int = 1,
-    before_block: Callable[[Index, Index], None] = lambda record, field: None,
+    before_each: Callable[[Index, Index], None] = lambda record, field: None,
 ) -> None:
     """``counts`` are the records and the fields. Within a record that is split, fields are ``step`` apart.
 
-    If the fields to merge are known to be fewer than a block's, zeros may be written for the rest.
+    If the fields to merge are known to be fewer than a micro-tile's, zeros may be written for the rest.
     """
     itemsize = records.dtype.itemsize
-    present = min(block.fields, counts[1]) if isinstance(counts[1], int) and not splits else block.fields
+    present = min(micro.fields, counts[1]) if isinstance(counts[1], int) and not splits else micro.fields
 
-    def blocks(size: Block) -> None:
+    def sweep(size: MicroTile) -> None:
         for record in _starts(b, counts[0], size.records):
             for field in _starts(b, counts[1], min(size.fields, present)):
-                if size == block:
-                    before_block(record, field)
+                if size == micro:
+                    before_each(record, field)
                 narrow = records.address + record * records.pitch + field * (step * itemsize)
                 wide = fields.address + field * fields.pitch + record * itemsize
                 if splits:
@@ -81,28 +84,28 @@ def transpose(
                     sources = [wide + at * fields.pitch for at in range(min(size.fields, present))]
                     _merge(b, size, sources, fields.dtype, records._replace(address=narrow))
 
-    fits = (b.value(counts[0]) >= block.records) & (b.value(counts[1]) >= present)
+    fits = (b.value(counts[0]) >= micro.records) & (b.value(counts[1]) >= present)
     with b.either(fits, likely=True) as (large, small):
         with large:
-            blocks(block)
+            sweep(micro)
         with small:
-            blocks(Block(1, 1))
+            sweep(SCALAR)
 
 
 def merge_scattered(
     b: VectorBuilder,
-    block: Block,
+    micro: MicroTile,
     counts: tuple[Index, int],
     records: Matrix,
     field_at: Callable[[Index], Index],
 ) -> None:
-    """Merge fields that are not evenly spaced. There must be a whole block of each count."""
+    """Merge fields that are not evenly spaced. There must be a whole micro-tile of each count."""
     itemsize = records.dtype.itemsize
-    for field in _starts(b, counts[1], block.fields):
-        firsts = [field_at(field + at) for at in range(block.fields)]
-        for record in _starts(b, counts[0], block.records):
+    for field in _starts(b, counts[1], micro.fields):
+        firsts = [field_at(field + at) for at in range(micro.fields)]
+        for record in _starts(b, counts[0], micro.records):
             target = records._replace(address=records.address + record * records.pitch + field * itemsize)
-            _merge(b, block, [first + record * itemsize for first in firsts], records.dtype, target)
+            _merge(b, micro, [first + record * itemsize for first in firsts], records.dtype, target)
 
 
 def _starts(b: VectorBuilder, count: Index, width: int) -> Iterator[Index]:
@@ -111,63 +114,65 @@ def _starts(b: VectorBuilder, count: Index, width: int) -> Iterator[Index]:
         yield start if width == 1 else b.minimum(start, count - width)
 
 
-def _split(b: VectorBuilder, block: Block, records: Matrix, step: int, fields: Matrix) -> None:
+def _split(b: VectorBuilder, micro: MicroTile, records: Matrix, step: int, fields: Matrix) -> None:
     dtype, kind = records.dtype, memory.bits_kind(records.dtype)
-    if block.packed:
-        whole_records = memory.load(b, records.address, dtype, block.records * block.fields, dtype.itemsize)
-        for at in range(block.fields):
-            field = b.shuffle([whole_records], range(at, whole_records.lanes, block.fields))
+    if micro.packed:
+        whole_records = memory.load(b, records.address, dtype, micro.records * micro.fields, dtype.itemsize)
+        for at in range(micro.fields):
+            field = b.shuffle([whole_records], range(at, whole_records.lanes, micro.fields))
             b.store(fields.address + at * fields.pitch, field)
         return
-    addresses = [records.address + at * records.pitch for at in range(block.records)]
+    addresses = [records.address + at * records.pitch for at in range(micro.records)]
     # A short record is inserted straight from memory if it is loaded as one number.
-    whole, group = Kind("uint", kind.bits * block.fields), _group(block, dtype)
+    whole, group = Kind("uint", kind.bits * micro.fields), _group(micro, dtype)
     as_numbers = step == 1 and dtype.isnative and whole.bits <= 64
     vectors = []
-    for held in _places(block, group):
+    for held in _places(micro, group):
         if as_numbers:
             vectors.append(b.pack([b.load(addresses[at], whole) for at in held]).bits_as(kind))
         else:
             loaded = [
-                memory.load(b, addresses[at], dtype, block.fields, step * dtype.itemsize) for at in held
+                memory.load(b, addresses[at], dtype, micro.fields, step * dtype.itemsize) for at in held
             ]
-            vectors.append(b.shuffle(loaded, range(block.records)))
+            vectors.append(b.shuffle(loaded, range(micro.records)))
     for at, vector in enumerate(_zipped(b, vectors, group, group)):
         b.store(fields.address + at * fields.pitch, vector)
 
 
 def fields_of(b: VectorBuilder, records: Sequence[Value], convert: Callable[[Value], Value]) -> list[Value]:
     """A vector of each field of some loaded records, which are converted on the way."""
-    block = Block(len(records), records[0].lanes)
-    held = ([records[at] for at in places] for places in _places(block, block.fields))
-    vectors = [convert(b.shuffle(each, range(block.records))) for each in held]
-    return _zipped(b, vectors, block.fields, block.fields)
+    micro = MicroTile(len(records), records[0].lanes)
+    held = ([records[at] for at in places] for places in _places(micro, micro.fields))
+    vectors = [convert(b.shuffle(each, range(micro.records))) for each in held]
+    return _zipped(b, vectors, micro.fields, micro.fields)
 
 
-def _merge(b: VectorBuilder, block: Block, fields: Sequence[Index], dtype: DType, records: Matrix) -> None:
-    vectors = [memory.load(b, address, dtype, block.records, dtype.itemsize) for address in fields]
-    vectors += [b.value(0, vectors[0])] * (block.fields - len(fields))
-    if block.packed:
+def _merge(
+    b: VectorBuilder, micro: MicroTile, fields: Sequence[Index], dtype: DType, records: Matrix
+) -> None:
+    vectors = [memory.load(b, address, dtype, micro.records, dtype.itemsize) for address in fields]
+    vectors += [b.value(0, vectors[0])] * (micro.fields - len(fields))
+    if micro.packed:
         b.store(records.address, b.interleave(vectors))
         return
-    group = _group(block, dtype)
-    for vector, held in zip(_zipped(b, vectors, group, block.fields), _places(block, group), strict=True):
+    group = _group(micro, dtype)
+    for vector, held in zip(_zipped(b, vectors, group, micro.fields), _places(micro, group), strict=True):
         for place, at in enumerate(held):
-            record = b.shuffle([vector], range(place * block.fields, (place + 1) * block.fields))
+            record = b.shuffle([vector], range(place * micro.fields, (place + 1) * micro.fields))
             b.store(records.address + at * records.pitch, record)
 
 
-def _group(block: Block, dtype: DType) -> int:
+def _group(micro: MicroTile, dtype: DType) -> int:
     """The lanes within which shuffles stay."""
-    return max(1, min(block.records, _SHUFFLED_BYTES // dtype.itemsize))
+    return max(1, min(micro.records, _SHUFFLED_BYTES // dtype.itemsize))
 
 
-def _places(block: Block, group: int) -> list[list[int]]:
+def _places(micro: MicroTile, group: int) -> list[list[int]]:
     """The records that each vector holds."""
-    each = group // block.fields
+    each = group // micro.fields
     return [
-        [first + vector * each + at for first in range(0, block.records, group) for at in range(each)]
-        for vector in range(block.fields)
+        [first + vector * each + at for first in range(0, micro.records, group) for at in range(each)]
+        for vector in range(micro.fields)
     ]
 
 

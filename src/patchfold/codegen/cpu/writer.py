@@ -1,4 +1,4 @@
-"""Writing runs to the result, past the caches if it is large.
+"""Emit streaming (non-temporal) stores for runs of any length and alignment.
 
 An ordinary store first reads its cache line from memory, which halves the rate. Streaming stores do not, but
 need whole aligned lines, while runs have any length and alignment:
@@ -27,10 +27,10 @@ _FLUSH_BYTES = 512
 # Room for a burst that starts just short of a flush, and overshoots.
 _BURST_ROOM = _FLUSH_BYTES + BURST_BYTES + 2 * LINE
 # Shared lines that wait, each beside its address and range.
-_WAITING, _SLOT = 8, 2 * LINE
+_SLOTS, _SLOT = 8, 2 * LINE
 # The start of scratch is the writer's. It lies within one page, because a store across two stalls streaming
 # stores for as long as five lines take.
-BUFFER_BYTES = _BURST_ROOM + _WAITING * _SLOT
+BUFFER_BYTES = _BURST_ROOM + _SLOTS * _SLOT
 # How far outside a run the streaming writers may ask for its elements, in elements or bytes.
 OVERSHOOT = LINE
 
@@ -42,7 +42,7 @@ class _Streamer:
     def __init__(self, b: VectorBuilder, buffer: Index) -> None:
         self.b, self.buffer, self.slots = b, buffer, buffer + _BURST_ROOM
         self.oldest = b.variable(b.value(0))
-        for slot in b.loop(0, _WAITING * _SLOT, _SLOT):
+        for slot in b.loop(0, _SLOTS * _SLOT, _SLOT):
             b.store(self.slots + slot + LINE, b.constant(0, I64, 4))
 
     def _store_part(self, line: Index, content: Value, start: Index, stop: Index) -> None:
@@ -50,13 +50,13 @@ class _Streamer:
         b, slot = self.b, self.slots + self.oldest.get()
         with b.when(b.value(start) < stop):
             b.prefetch(line)
-            self._settle(slot)
+            self._store_slot(slot)
             b.store(slot, content)
             for at, number in enumerate((line, start, stop)):
                 b.store(slot + (LINE + 8 * at), b.number(b.value(number)))
-            self.oldest.set((self.oldest.get() + _SLOT) & (_WAITING * _SLOT - 1))
+            self.oldest.set((self.oldest.get() + _SLOT) & (_SLOTS * _SLOT - 1))
 
-    def _settle(self, slot: Index) -> None:
+    def _store_slot(self, slot: Index) -> None:
         b = self.b
         line, start, stop = (b.load(slot + (LINE + 8 * at), I64) for at in range(3))
 
@@ -71,8 +71,8 @@ class _Streamer:
             b.store_where(line, b.load(slot, U8, LINE), (numbers >= start.to(U8)) & (numbers < stop.to(U8)))
 
     def close(self) -> None:
-        for slot in self.b.loop(0, _WAITING * _SLOT, _SLOT):
-            self._settle(self.slots + slot)
+        for slot in self.b.loop(0, _SLOTS * _SLOT, _SLOT):
+            self._store_slot(self.slots + slot)
         self.b.fence()
 
 

@@ -1,4 +1,4 @@
-"""The combine step and the epilogue that every col2im schedule shares."""
+"""Emit col2im's arithmetic, for the CPU and GPUs: the reduction of entries, and the epilogue."""
 
 import math
 import sys
@@ -53,6 +53,8 @@ class FoldTypes(NamedTuple):
 
 
 class Folder:
+    """Emits the steps of a reduction: decode and weight an entry, combine it, and run the epilogue."""
+
     def __init__(self, b: Builder, types: FoldTypes) -> None:
         self.b, self.types, self.arithmetic = b, types, types.arithmetic
         self.kind = formats.number_kind(self.arithmetic.accumulator)
@@ -107,7 +109,7 @@ class Folder:
         old: Value | None,
         high: Value | None = None,
     ) -> Value:
-        """The bits to store: divide, add the bias and the old element (as bits), saturate, round once."""
+        """The epilogue: divide, add the bias and the old element (as bits), saturate, round once."""
         b, types = self.b, self.types
         if self.arithmetic.moves:  # A sum starts from +0, so it is never -0.
             negative_zero = total.equals(1 << (self.kind.bits - 1))

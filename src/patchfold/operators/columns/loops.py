@@ -1,4 +1,4 @@
-"""The loops that a problem has, with their counts and strides."""
+"""List a problem's loops, with their trip counts, strides and order in memory."""
 
 from patchfold.codegen.loops import Loop
 from patchfold.operators.columns.problem import Problem

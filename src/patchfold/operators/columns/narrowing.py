@@ -1,4 +1,4 @@
-"""Cheaper arithmetic that provably gives the same bits."""
+"""Switch a col2im to narrower accumulators or cheaper arithmetic where the bits provably stay the same."""
 
 import math
 
@@ -83,7 +83,7 @@ def _for_integers(problem: Problem, arithmetic: Arithmetic, most: int, divides_e
     return narrow._replace(quotient=np.dtype(np.float32 if single else np.float64))
 
 
-def in_half_words(problem: Problem) -> Problem:
+def with_int16_sums(problem: Problem) -> Problem:
     """Few enough bytes are summed in 16 bits, of which a vector holds twice as many."""
     arithmetic = problem.arithmetic
     if arithmetic is None or arithmetic.accumulator != np.int32 or problem.cols.dtype.itemsize > 1:
@@ -94,7 +94,7 @@ def in_half_words(problem: Problem) -> Problem:
     return problem._replace(arithmetic=arithmetic._replace(accumulator=np.dtype(np.int16)))
 
 
-def by_halving(problem: Problem) -> Problem:
+def with_mean_as_shift(problem: Problem) -> Problem:
     """With at most two entries on an element along each axis, a mean of bytes is a shift.
 
     Wider integers gain nothing from it.
@@ -110,7 +110,7 @@ def by_halving(problem: Problem) -> Problem:
     return problem._replace(arithmetic=arithmetic._replace(halvings=counts.count(2)))
 
 
-def as_bits(problem: Problem) -> Problem:
+def as_bit_copy(problem: Problem) -> Problem:
     """A col2im that only moves narrow elements keeps them as they are stored; see `Arithmetic.moves`."""
     arithmetic, dtype = problem.arithmetic, dtypes.native(problem.cols.dtype)
     if (

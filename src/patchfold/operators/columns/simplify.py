@@ -1,4 +1,4 @@
-"""Rewriting a problem with as few dimensions as possible, so that fewer schedules serve more calls."""
+"""Merge and split a problem's dimensions into a canonical form, so that few schedules serve all calls."""
 
 import math
 from typing import NamedTuple, TypeVar

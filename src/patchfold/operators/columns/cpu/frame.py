@@ -1,4 +1,4 @@
-"""The arrays that every CPU kernel of this family is called with."""
+"""Name the pointers of an im2col or col2im kernel: image, columns, weights and bias."""
 
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Frame

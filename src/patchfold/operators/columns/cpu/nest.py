@@ -1,4 +1,4 @@
-"""What the innermost loops over the columns are."""
+"""Order the loops over the columns, and find the innermost ones, which are vectorised."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The pad value as a run-time argument."""
+"""Pass the pad value as run-time arguments, so that changing it compiles nothing."""
 
 import sys
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from patchfold.operators.columns.problem import Problem
 
 
 class PadValue(NamedTuple):
-    """The bits of the pad value, as two late words."""
+    """The bits of the pad value, as two 64-bit run-time arguments."""
 
     low: Index
     high: Index

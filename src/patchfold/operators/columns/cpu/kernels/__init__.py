@@ -1,1 +1,1 @@
-"""One file for each loop structure: its schedule, and the generator that reads it."""
+"""The kernel generators. A schedule is a named tuple whose `emit` writes its loops."""

@@ -1,6 +1,6 @@
-"""The general schedules: one element at a time, for any strides, geometry and options.
+"""The fallback kernels: one element at a time, for any strides, geometry and options.
 
-for each block of up to BLOCK results along the innermost dimension:
+for each piece of up to RESULTS_PER_ITEM results along the innermost dimension:
     for each result:  find its source (im2col), or gather all that lands on it (col2im)
 """
 
@@ -20,8 +20,8 @@ from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.pad_value import PadValue
 from patchfold.operators.columns.folding import Folder, FoldTypes, Tally
 
-# Enough results to hide the divisions that locate a block.
-BLOCK = 1024
+# Enough results to hide the divisions that locate a piece.
+RESULTS_PER_ITEM = 1024
 
 
 class PlaneStrides(NamedTuple):
@@ -47,11 +47,12 @@ class Grid(NamedTuple):
     starts: tuple[Index, ...]
 
     def points(self, b: VectorBuilder, frame: ColumnsFrame) -> Iterator[dict[Loop, Index]]:
-        tilings = [*(Tiling(count, 1) for count in self.counts[:-1]), Tiling(self.counts[-1], BLOCK)]
+        *around, length = self.counts
+        tilings = [*(Tiling(count, 1) for count in around), Tiling(length, RESULTS_PER_ITEM)]
         for item in frame.claimed(b):
-            *outer, block = locate(b, item, tilings)
-            for inner in b.loop(block.start, block.start + block.size):
-                indices = [*(piece.start for piece in outer), inner]
+            *outer, piece = locate(b, item, tilings)
+            for inner in b.loop(piece.start, piece.start + piece.size):
+                indices = [*(each.start for each in outer), inner]
                 yield {
                     loop: start + at for loop, start, at in zip(self.loops, self.starts, indices, strict=True)
                 }
@@ -87,7 +88,7 @@ class UnfoldElementwise(NamedTuple):
             memory.store(b, target, self.cols, element.get())
 
 
-class Across(NamedTuple):
+class VectorPlane(NamedTuple):
     """A plane that is taken a vector at a time, so that one search for entries serves several results."""
 
     dim: int
@@ -101,12 +102,12 @@ class FoldElementwise(NamedTuple):
     planes: tuple[PlaneStrides, ...]
     axes: tuple[AxisStrides, ...]
     grid: Grid
-    across: Across | None
+    vectored: VectorPlane | None
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
         types, folder = self.types, Folder(b, self.types)
-        lanes = self.across.lanes if self.across else 1
-        step = self.planes[self.across.dim] if self.across else PlaneStrides(0, 0, 0)
+        lanes = self.vectored.lanes if self.vectored else 1
+        step = self.planes[self.vectored.dim] if self.vectored else PlaneStrides(0, 0, 0)
         for at in self.grid.points(b, frame):
             planes = [(self._first(b, at, dim), plane) for dim, plane in enumerate(self.planes)]
             element = [at[Loop("element", index)] for index in range(len(self.axes))]
@@ -131,10 +132,10 @@ class FoldElementwise(NamedTuple):
 
     def _first(self, b: VectorBuilder, at: dict[Loop, Index], dim: int) -> Index:
         """The first index along a plane. The last vector overlaps its neighbour."""
-        index, across = at[Loop("plane", dim)], self.across
-        if across is None or across.dim != dim:
+        index, vectored = at[Loop("plane", dim)], self.vectored
+        if vectored is None or vectored.dim != dim:
             return index
-        return b.minimum(index * across.lanes, across.size - across.lanes)
+        return b.minimum(index * vectored.lanes, vectored.size - vectored.lanes)
 
     def _entries(
         self,

@@ -1,4 +1,4 @@
-"""col2im of windows that tile the image exactly: each element has one entry, so blocks go straight across.
+"""col2im of windows that tile the image exactly: a copy through the epilogue, with no scratch tile.
 
 columns   | block | block | block |   ->   finish   ->   image rows
 """
@@ -85,7 +85,7 @@ class FoldBlocks(NamedTuple):
     ) -> None:
         types, folder, block = self.types, Folder(b, self.types), self.dimensions[-1]
 
-        def peek(start: Index, width: int) -> Value | None:
+        def load_old(start: Index, width: int) -> Value | None:
             if not types.arithmetic.accumulate:
                 return None
             if self.prefetch is not None:
@@ -107,4 +107,4 @@ class FoldBlocks(NamedTuple):
             memory.store(b, image + start * block.image, types.image, bits, block.image)
 
         lanes = b.lanes_of(max(2, min(types.image.itemsize, types.cols.itemsize)))
-        memory.cover(b, count, lanes, finish, peek)
+        memory.cover(b, count, lanes, finish, load_old)

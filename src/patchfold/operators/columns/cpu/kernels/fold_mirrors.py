@@ -1,4 +1,4 @@
-"""A sum under a pad mode that repeats the image: sum the padded cells, then return each to its element.
+"""col2im under reflect, symmetric, wrap or edge padding: sum the padded image, then fold its borders in.
 
     copy         -1    |       0       |    1
     cells        c  b  |  a  b  c  d  |  c  b          "reflect"
@@ -15,12 +15,12 @@ from typing import NamedTuple
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, locate
-from patchfold.codegen.cpu.readahead import NextTile
+from patchfold.codegen.cpu.readahead import Prefetcher
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Condition, Index, Value, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
-from patchfold.operators.columns.cpu.kernels.fold_layout import Cells, Tile
-from patchfold.operators.columns.cpu.kernels.fold_rows import RowFinisher
+from patchfold.operators.columns.cpu.kernels.fold_epilogue import RowEpilogue
+from patchfold.operators.columns.cpu.kernels.fold_schedule import Cells, Tile
 from patchfold.operators.columns.cpu.kernels.fold_tiles import FoldTiles
 from patchfold.operators.columns.folding import Folder
 
@@ -50,26 +50,27 @@ class FoldMirrors(NamedTuple):
     sums: Index  # where in scratch the cells are summed, laid out as the totals are
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
-        layout, folder = self.padded, Folder(b, self.padded.types)
-        adder, finisher = layout.adder(b, frame, folder), RowFinisher(b, frame, layout, folder)
-        totals, sums = frame.scratch + layout.scratch.totals, frame.scratch + self.sums
+        schedule, folder = self.padded, Folder(b, self.padded.types)
+        adder, epilogue = schedule.adder(b, frame, folder), RowEpilogue(b, frame, schedule, folder)
+        totals, sums = frame.scratch + schedule.scratch.totals, frame.scratch + self.sums
         zero, held = b.constant(0, folder.kind), b.variable(b.value(0))
         for item in frame.claimed(b):
             tile = self._tile(b, item)
-            if layout.reading.next_tile:
-                adder.following = NextTile(b, layout.offset(self._tile(b, item + 1)) - layout.offset(tile))
-            memory.fill(b, totals, layout.scratch.tile_bytes, zero)
+            if schedule.prefetching.next_tile:
+                lead = schedule.offset(self._tile(b, item + 1)) - schedule.offset(tile)
+                adder.prefetcher = Prefetcher(b, lead)
+            memory.fill(b, totals, schedule.scratch.tile_bytes, zero)
             held.set(-1)
             for copies in self._copies(b, tile, []):
                 cells = self._cells(b, tile, copies)
                 with b.when(held.get().differs(key := self._key(copies))):
                     held.set(key)
                     adder.begin(cells)
-                    memory.fill(b, sums, layout.scratch.tile_bytes, zero)
-                    adder.add(cells, sums, shares=False)
-                _Merger(b, layout, folder, tile, cells, copies).merge(totals, sums)
-            finisher.finish(tile)
-        finisher.close()
+                    memory.fill(b, sums, schedule.scratch.tile_bytes, zero)
+                    adder.add(cells, sums, for_divisor=False)
+                _CopyAdder(b, schedule, folder, tile, cells, copies).merge(totals, sums)
+            epilogue.finish(tile)
+        epilogue.close()
 
     def _tile(self, b: VectorBuilder, item: Index) -> Tile:
         order = self.padded.tile_order
@@ -129,29 +130,29 @@ class FoldMirrors(NamedTuple):
         return base, backward, first + b.select(number > 0, 1, 0), stop + b.select(number < 0, 0, 1)
 
 
-class _Merger:
+class _CopyAdder:
     """Adds the sums of one copy's cells onto the totals of their elements."""
 
     def __init__(
         self,
         b: VectorBuilder,
-        layout: FoldTiles,
+        schedule: FoldTiles,
         folder: Folder,
         tile: Tile,
         cells: Tile,
         copies: list[_Copy],
     ) -> None:
-        self.b, self.layout, self.kind = b, layout, folder.kind
+        self.b, self.schedule, self.kind = b, schedule, folder.kind
         self.tile, self.cells, self.copies = tile, cells, copies
         self.itemsize = folder.kind.bits // 8
 
     def merge(self, totals: Index, sums: Index) -> None:
-        b, layout, row = self.b, self.layout, self.layout.row_axis
-        planes = [dim for dim in range(len(layout.planes)) if Loop("plane", dim) != layout.depth]
-        axes = [dim for dim in range(len(layout.axes)) if dim != row]
+        b, schedule, row = self.b, self.schedule, self.schedule.row_axis
+        planes = [dim for dim in range(len(schedule.planes)) if Loop("plane", dim) != schedule.depth]
+        axes = [dim for dim in range(len(schedule.axes)) if dim != row]
         outer, inner = axes[:-1], axes[-1:]
         for at in b.nest([self.tile.planes[dim].size for dim in planes]):
-            plane = total(index * layout.planes[dim].pitch for dim, index in zip(planes, at, strict=True))
+            plane = total(index * schedule.planes[dim].pitch for dim, index in zip(planes, at, strict=True))
             for slab in self._places(outer, totals + plane, sums + plane):
                 self._merge_rows(inner, *slab)
 
@@ -160,7 +161,7 @@ class _Merger:
         if not axes:
             yield totals, sums
             return
-        copy, pitch = self.copies[axes[0]], self.layout.axes[axes[0]].pitch
+        copy, pitch = self.copies[axes[0]], self.schedule.axes[axes[0]].pitch
         target, source = self._offsets(axes[0], 0)
         totals, sums, step = totals + target, sums + source, copy.sign * pitch
         for index in self.b.loop(0, copy.elements.size):
@@ -168,22 +169,22 @@ class _Merger:
 
     def _offsets(self, dim: int, step: Index) -> tuple[Index, ...]:
         """Of one of a copy's elements in the totals, and of its cell in the sums."""
-        layout, copy, pitch = self.layout, self.copies[dim], self.layout.axes[dim].pitch
-        element, phases = copy.elements.start + step, layout.phases if dim == layout.row_axis else 1
+        schedule, copy, pitch = self.schedule, self.copies[dim], self.schedule.axes[dim].pitch
+        element, phases = copy.elements.start + step, schedule.phases if dim == schedule.row_axis else 1
         places = (
             element - self.tile.cells[dim].origin,
             copy.base + copy.sign * element - self.cells.cells[dim].origin,
         )
-        return tuple(at % phases * layout.scratch.phase_pitch + at // phases * pitch for at in places)
+        return tuple(at % phases * schedule.scratch.phase_pitch + at // phases * pitch for at in places)
 
     def _merge_rows(self, axes: list[int], totals: Index, sums: Index) -> None:
         """A phase may have a single cell, so it is located once for all the rows."""
-        b, layout, itemsize = self.b, self.layout, self.itemsize
-        copy, pitch = self.copies[layout.row_axis], layout.axes[layout.row_axis].pitch
-        for phase in b.loop(0, b.minimum(copy.elements.size, layout.phases)):
-            first, mirrored = self._offsets(layout.row_axis, phase)
+        b, schedule, itemsize = self.b, self.schedule, self.itemsize
+        copy, pitch = self.copies[schedule.row_axis], schedule.axes[schedule.row_axis].pitch
+        for phase in b.loop(0, b.minimum(copy.elements.size, schedule.phases)):
+            first, mirrored = self._offsets(schedule.row_axis, phase)
             rows = functools.partial(self._places, axes, totals + first, sums + mirrored)
-            count = b.ceil_div(copy.elements.size - phase, layout.phases)
+            count = b.ceil_div(copy.elements.size - phase, schedule.phases)
             with b.either(b.value(copy.sign) > 0) as (forward, backward):
                 with forward:
                     for target, source in rows():
@@ -193,16 +194,16 @@ class _Merger:
                         self._add_reversed(count, pitch, target, source)
 
     def _add_reversed(self, count: Index, pitch: Index, target: Index, source: Index) -> None:
-        if self.layout.depth is None:
+        if self.schedule.depth is None:
             self._add(count, target, source, -self.itemsize)
             return
         for cell in self.b.loop(0, count):
             self._add(pitch // self.itemsize, target + cell * pitch, source - cell * pitch, self.itemsize)
 
     def _add(self, count: Index, target: Index, source: Index, step: int) -> None:
-        b, words = self.b, self.layout.types.arithmetic.accumulator
+        b, words = self.b, self.schedule.types.arithmetic.accumulator
 
-        def peek(start: Index, width: int) -> Value:
+        def load_old(start: Index, width: int) -> Value:
             return b.load(target + start * self.itemsize, self.kind, width)
 
         def add(start: Index, width: int, old: Value | None) -> None:
@@ -210,4 +211,4 @@ class _Merger:
             cells = memory.load(b, source + start * step, words, width, step).bits_as(self.kind)
             b.store(target + start * self.itemsize, old + cells)
 
-        memory.cover(b, count, b.lanes_of(self.itemsize), add, peek)
+        memory.cover(b, count, b.lanes_of(self.itemsize), add, load_old)

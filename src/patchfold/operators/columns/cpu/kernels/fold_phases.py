@@ -16,8 +16,8 @@ from typing import NamedTuple
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, locate
-from patchfold.codegen.cpu.readahead import NextTile
-from patchfold.codegen.cpu.transposing import Block, Matrix, transpose
+from patchfold.codegen.cpu.readahead import Prefetcher
+from patchfold.codegen.cpu.transposing import Matrix, MicroTile, transpose
 from patchfold.codegen.cpu.writer import RunWriter
 from patchfold.codegen.values import U32, Index, Value, dot, total
 from patchfold.core import dtypes
@@ -74,28 +74,28 @@ class FoldPhases(NamedTuple):
     planes: tuple[Plane, ...]
     axes: tuple[PhasedAxis, ...]
     channels: int  # in the last axis
-    block: Block
+    micro: MicroTile
     period: int  # of the table of weights, in elements: a few cells
     streaming: bool
     scratch: PhasedScratch
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
         folder = Folder(b, self.types)
-        adder, finisher = _Adder(b, frame, self, folder), _Finisher(b, frame, self, folder)
+        adder, epilogue = _Adder(b, frame, self, folder), _Epilogue(b, frame, self, folder)
         last_place = b.variable(b.value(-1))
         for item in frame.claimed(b):
             tile = self._tile(b, item)
-            adder.following = NextTile(b, self._offset(self._tile(b, item + 1)) - self._offset(tile))
+            adder.prefetcher = Prefetcher(b, self._offset(self._tile(b, item + 1)) - self._offset(tile))
             if self.types.needs_divisor:
                 place = item
                 for plane in self.planes:
                     place = place // plane.size
                 with b.when(last_place.get().differs(place)):
                     last_place.set(place)
-                    adder.sum(tile, frame.scratch + self.scratch.divisors, shares=True)
-            adder.sum(tile, frame.scratch + self.scratch.totals, shares=False)
-            finisher.finish(tile)
-        finisher.writer.close()
+                    adder.sum(tile, frame.scratch + self.scratch.divisors, for_divisor=True)
+            adder.sum(tile, frame.scratch + self.scratch.totals, for_divisor=False)
+            epilogue.finish(tile)
+        epilogue.writer.close()
 
     def _tile(self, b: VectorBuilder, item: Index) -> _Tile:
         """Tiles follow the image; but planes that can share their divisors follow each other."""
@@ -119,12 +119,12 @@ class FoldPhases(NamedTuple):
 class _Adder:
     def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: FoldPhases, folder: Folder) -> None:
         self.b, self.frame, self.schedule, self.folder = b, frame, schedule, folder
-        self.row, self.following = schedule.axes[-1], NextTile(b, None)
+        self.row, self.prefetcher = schedule.axes[-1], Prefetcher(b, None)
         self.itemsize, self.entry_size = folder.kind.bits // 8, schedule.types.cols.itemsize
         self.partial_fields = b.variable(b.value(0))  # of what is staged between zeros
 
-    def sum(self, tile: _Tile, totals: Index, shares: bool) -> None:
-        """Of the entries that land on a tile; with ``shares``, of their shares of the divisors."""
+    def sum(self, tile: _Tile, totals: Index, for_divisor: bool) -> None:
+        """Sum the entries that land on a tile; with ``for_divisor``, their shares of the divisors."""
         b, schedule, row = self.b, self.schedule, self.row
         memory.fill(b, totals, schedule.scratch.tile_bytes, b.constant(0, U32))
         planes = zip(tile.planes, schedule.planes, strict=True)
@@ -135,9 +135,9 @@ class _Adder:
         for taps in self._outer_taps(tile, _Taps(cols, self.frame.weights, totals, ())):
             if not isinstance(left, int) or left > 0:
                 with b.when(left > 0):
-                    self._add_shift(tile, taps, whole, left, shares, partial=True)
+                    self._add_shift(tile, taps, whole, left, for_divisor, partial=True)
             for done in b.loop(0, whole):
-                self._add_shift(tile, taps, whole - 1 - done, fields, shares, partial=False)
+                self._add_shift(tile, taps, whole - 1 - done, fields, for_divisor, partial=False)
 
     def _outer_taps(self, tile: _Tile, taps: _Taps) -> Iterator[_Taps]:
         """Loop over those of all axes but the last."""
@@ -160,7 +160,7 @@ class _Adder:
                 yield from self._outer_taps(tile, inside)
 
     def _add_shift(
-        self, tile: _Tile, taps: _Taps, shift: Index, fields: Index, shares: bool, partial: bool
+        self, tile: _Tile, taps: _Taps, shift: Index, fields: Index, for_divisor: bool, partial: bool
     ) -> None:
         """So many taps of the last axis, from the tile's first phase on, for every window that they reach."""
         b, axes = self.b, self.schedule.axes
@@ -172,17 +172,17 @@ class _Adder:
             windows.append(Piece(start, b.minimum(lowest + cells.size, axis.windows) - start))
             totals = totals + (start - lowest) * axis.cell_pitch
         with b.when(b.value(windows[0].size) > 0):
-            if shares or self.schedule.types.weights is not None:
+            if for_divisor or self.schedule.types.weights is not None:
                 self._fill_table(taps.weight, first_tap, fields)
             staged: Index = 0
-            if not shares:
+            if not for_divisor:
                 staged = self._stage(taps.cols + first_tap * self.row.tap, windows[0], fields, partial)
             pitches = [axis.window * self.row.phases.most for axis in axes]
             staged = staged + dot([piece.start for piece in windows[1:]], pitches[1:])
             for at in b.nest([piece.size for piece in windows[:-1]]):
                 source = staged + dot(at, pitches)
                 target = totals + dot(at, [axis.cell_pitch for axis in axes])
-                self._add_row(windows[-1].size * self.row.phases.most, source, target, shares)
+                self._add_row(windows[-1].size * self.row.phases.most, source, target, for_divisor)
 
     def _stage(self, cols: Index, windows: Piece, fields: Index, partial: bool) -> Index:
         b, schedule, dtype = self.b, self.schedule, self.schedule.types.cols
@@ -191,17 +191,17 @@ class _Adder:
             with b.when(self.partial_fields.get().differs(fields)):
                 self.partial_fields.set(fields)
                 memory.fill(b, staged, schedule.scratch.staged_bytes, b.constant(0, U32))
-        block, pitch = schedule.block, self.row.tap
+        micro, pitch = schedule.micro, self.row.tap
         step = schedule.axes[0].window
         source, length = cols + windows.start * step, windows.size * step
 
         def prefetch(record: Index, field: Index) -> None:
-            along, width = record * self.entry_size, block.records * self.entry_size
-            self.following.block(source + field * pitch, block.fields, pitch, along, width, length)
+            along, width = record * self.entry_size, micro.records * self.entry_size
+            self.prefetcher.rows(source + field * pitch, micro.fields, pitch, along, width, length)
 
         records = Matrix(staged, self.row.phases.most * self.entry_size, dtypes.native(dtype))
         counts = length // self.entry_size, fields
-        transpose(b, block, counts, records, Matrix(source, pitch, dtype), False, 1, prefetch)
+        transpose(b, micro, counts, records, Matrix(source, pitch, dtype), False, 1, prefetch)
         return staged
 
     def _fill_table(self, weights: Index, first_tap: Index, fields: Index) -> None:
@@ -223,19 +223,19 @@ class _Adder:
 
             memory.cover(b, self.row.phases.most, b.lanes_of(self.itemsize), repeat)
 
-    def _add_row(self, count: Index, staged: Index, totals: Index, shares: bool) -> None:
+    def _add_row(self, count: Index, staged: Index, totals: Index, for_divisor: bool) -> None:
         b, schedule, folder = self.b, self.schedule, self.folder
         table, dtype = self.frame.scratch + schedule.scratch.table, dtypes.native(schedule.types.cols)
-        tabled = shares or schedule.types.weights is not None
+        tabled = for_divisor or schedule.types.weights is not None
         for first in b.loop(0, count, schedule.period) if tabled else [0]:
 
-            def peek(start: Index, width: int, first: Index = first) -> Value:
+            def load_old(start: Index, width: int, first: Index = first) -> Value:
                 return b.load(totals + (first + start) * self.itemsize, folder.kind, width)
 
             def add(start: Index, width: int, old: Value | None, first: Index = first) -> None:
                 assert old is not None
                 weight = b.load(table + start * self.itemsize, folder.kind, width) if tabled else None
-                if shares:
+                if for_divisor:
                     value = folder.share(weight)
                 else:
                     address = staged + (first + start) * self.entry_size
@@ -244,10 +244,10 @@ class _Adder:
                 b.store(totals + (first + start) * self.itemsize, old + value)
 
             length = b.minimum(count - first, schedule.period) if tabled else count
-            memory.cover(b, length, b.lanes_of(self.itemsize), add, peek)
+            memory.cover(b, length, b.lanes_of(self.itemsize), add, load_old)
 
 
-class _Finisher:
+class _Epilogue:
     def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: FoldPhases, folder: Folder) -> None:
         self.b, self.frame, self.schedule, self.folder = b, frame, schedule, folder
         self.itemsize = folder.kind.bits // 8

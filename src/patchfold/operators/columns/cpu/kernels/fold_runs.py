@@ -1,4 +1,4 @@
-"""Adding the columns onto a tile, one contiguous run at a time.
+"""The loop nest of `FoldTiles`, and its basic inner loop: add one contiguous run onto the totals.
 
     columns   | window 0  | window 1  | window 2  |
     totals    +-----------+
@@ -14,12 +14,12 @@ from typing import NamedTuple
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece
-from patchfold.codegen.cpu.readahead import PIECE_BYTES, NextTile, ReadAhead
+from patchfold.codegen.cpu.readahead import PIECE_BYTES, Prefetcher, ReadAhead
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Condition, Index, Value, ceil_power_of_two
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
-from patchfold.operators.columns.cpu.kernels.fold_layout import FoldLayout, Tile
+from patchfold.operators.columns.cpu.kernels.fold_schedule import FoldSchedule, Tile
 from patchfold.operators.columns.folding import Folder
 
 # Rounds of a short inner loop that are written out together.
@@ -36,29 +36,29 @@ class Cursor(NamedTuple):
 
 
 class RunAdder:
-    def __init__(self, b: VectorBuilder, frame: ColumnsFrame, layout: FoldLayout, folder: Folder) -> None:
-        self.b, self.frame, self.layout, self.folder = b, frame, layout, folder
+    def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: FoldSchedule, folder: Folder) -> None:
+        self.b, self.frame, self.schedule, self.folder = b, frame, schedule, folder
         self.itemsize = folder.kind.bits // 8
         self.lanes = b.lanes_of(self.itemsize)
-        pace, distance, _, cached = layout.reading
-        self.ahead, self.following = None if pace is None else ReadAhead(b), NextTile(b, distance, cached)
-        self._paced_outside = pace is not None and pace.loop in layout.loops[: -layout.run]
+        pace, distance, _, cached = schedule.prefetching
+        self.ahead, self.prefetcher = None if pace is None else ReadAhead(b), Prefetcher(b, distance, cached)
+        self._paced_outside = pace is not None and pace.loop in schedule.loops[: -schedule.run]
 
     def begin(self, tile: Tile) -> None:
         """Prepare for a tile."""
 
-    def add(self, tile: Tile, totals: Index, shares: bool) -> None:
-        """Add every entry that lands on the tile; with ``shares``, its share of one plane's divisors."""
-        layout = self.layout
-        if shares:  # They outlast this tile, which may be short of planes.
-            tile = tile._replace(planes=[Piece(0, plane.tiling.most) for plane in layout.planes])
-        self.add_inside(0, tile, Cursor(self.frame.cols, totals, self.frame.weights, {}), shares)
+    def add(self, tile: Tile, totals: Index, for_divisor: bool) -> None:
+        """Add every entry that lands on the tile; with ``for_divisor``, its share of one plane's divisors."""
+        schedule = self.schedule
+        if for_divisor:  # They outlast this tile, which may be short of planes.
+            tile = tile._replace(planes=[Piece(0, plane.tiling.most) for plane in schedule.planes])
+        self.add_inside(0, tile, Cursor(self.frame.cols, totals, self.frame.weights, {}), for_divisor)
 
-    def add_inside(self, outside: int, tile: Tile, cursor: Cursor, shares: bool = False) -> None:
+    def add_inside(self, outside: int, tile: Tile, cursor: Cursor, for_divisor: bool = False) -> None:
         """The same within so many loops, which the caller has opened."""
-        loops = self.layout.loops[outside : -self.layout.run]
-        for inner in self._loops([x for x in loops if not (shares and x.role == "plane")], tile, cursor):
-            self._add_innermost(tile, inner, shares)
+        loops = self.schedule.loops[outside : -self.schedule.run]
+        for inner in self._loops([x for x in loops if not (for_divisor and x.role == "plane")], tile, cursor):
+            self._add_innermost(tile, inner, for_divisor)
 
     def _loops(self, loops: list[Loop], tile: Tile, cursor: Cursor) -> Iterator[Cursor]:
         if not loops:
@@ -72,7 +72,7 @@ class RunAdder:
         for rounds in grouped or self.b.loop(start, stop):
             index = start + stop - 1 - rounds if descends else rounds
             inside = self._advanced(cursor, loop, index, tile)
-            pace = self.layout.reading.pace
+            pace = self.schedule.prefetching.pace
             if self.ahead is not None and pace is not None and loop == pace.loop:
                 rounds = tile.planes[loop.dim].start + index if loop.role == "plane" else index
                 self.ahead.reach(cursor.cols + pace.lead + rounds * pace.step)
@@ -81,7 +81,7 @@ class RunAdder:
 
     def _reaches(self, tap: Loop, tile: Tile, cursor: Cursor) -> Condition:
         """Whether any window of a tap lands on the tile; few do if it is shorter than the stride."""
-        if self.layout.axes[tap.dim].shape.stride == 1:
+        if self.schedule.axes[tap.dim].shape.stride == 1:
             return True
         start, stop = self._range(Loop("window", tap.dim), tile, cursor)
         return start < stop
@@ -98,7 +98,7 @@ class RunAdder:
         b = self.b
         if loop.role == "plane":
             return 0, tile.planes[loop.dim].size
-        axis, cells = self.layout.axes[loop.dim], tile.cells[loop.dim]
+        axis, cells = self.schedule.axes[loop.dim], tile.cells[loop.dim]
         shape = axis.shape
         count, step = (shape.kernel, shape.dilation) if loop.role == "tap" else (shape.windows, shape.stride)
         if axis.halo is not None and (loop.role == "tap" or axis.tiling.tile is None):
@@ -108,7 +108,7 @@ class RunAdder:
         else:
             nearest, farthest = 0, shape.reach - 1 - (count - 1) * step
         stop = b.minimum(b.ceil_div(cells.stop - nearest, step), count)
-        carry = self.layout.carry
+        carry = self.schedule.carry
         if tile.continues is not None and carry is not None and carry.dim == loop.dim:
             if loop.role == "tap":
                 stop = count
@@ -117,13 +117,13 @@ class RunAdder:
         return b.ceil_div(cells.first - farthest, step), stop
 
     def _advanced(self, cursor: Cursor, loop: Loop, index: Index, tile: Tile) -> Cursor:
-        layout = self.layout
+        schedule = self.schedule
         cols, totals, weight, cells = cursor
         if loop.role == "plane":
-            plane = layout.planes[loop.dim]
+            plane = schedule.planes[loop.dim]
             cols = cols + (tile.planes[loop.dim].start + index) * plane.cols
             return Cursor(cols, totals + index * plane.pitch, weight, cells)
-        axis = layout.axes[loop.dim]
+        axis = schedule.axes[loop.dim]
         if loop.role == "tap":
             cols, weight = cols + index * axis.tap, weight + index * axis.weight
             cell = index * axis.shape.dilation
@@ -132,52 +132,53 @@ class RunAdder:
         if loop.dim not in cells:
             return Cursor(cols, totals, weight, {**cells, loop.dim: cell})
         cell = cell + cells[loop.dim] - tile.cells[loop.dim].origin
-        if loop.dim == layout.row_axis and layout.phases > 1:
-            totals, cell = totals + cell % layout.phases * layout.scratch.phase_pitch, cell // layout.phases
+        if loop.dim == schedule.row_axis and schedule.phases > 1:
+            totals = totals + cell % schedule.phases * schedule.scratch.phase_pitch
+            cell = cell // schedule.phases
         return Cursor(cols, totals + cell * axis.pitch, weight, cells)
 
-    def _add_innermost(self, tile: Tile, cursor: Cursor, shares: bool) -> None:
-        layout = self.layout
+    def _add_innermost(self, tile: Tile, cursor: Cursor, for_divisor: bool) -> None:
+        schedule = self.schedule
         count: Index = 1
-        for loop in layout.loops[-layout.run :]:
+        for loop in schedule.loops[-schedule.run :]:
             start, stop = self._range(loop, tile, cursor)
             cursor, count = self._advanced(cursor, loop, start, tile), count * (stop - start)
         cols_step, totals_step, weight_step = self._steps()
-        if self.ahead is None or shares or not isinstance(cols_step, int) or self._paced_outside:
-            self._add_run(count, cursor, shares)
+        if self.ahead is None or for_divisor or not isinstance(cols_step, int) or self._paced_outside:
+            self._add_run(count, cursor, for_divisor)
             return
-        for start, length in memory.pieces(self.b, count, PIECE_BYTES // layout.types.cols.itemsize):
+        for start, length in memory.pieces(self.b, count, PIECE_BYTES // schedule.types.cols.itemsize):
             cols, totals = cursor.cols + start * cols_step, cursor.totals + start * totals_step
             piece = Cursor(cols, totals, cursor.weight + start * weight_step, {})
             self.ahead.reach(piece.cols)
-            self._add_run(length, piece, shares)
+            self._add_run(length, piece, for_divisor)
 
     def _steps(self) -> tuple[Index, Index, Index]:
         """Along a run: the step in the columns, in the totals and in the weights."""
-        layout, loop = self.layout, self.layout.loops[-1]
+        schedule, loop = self.schedule, self.schedule.loops[-1]
         if loop.role == "plane":
-            return layout.planes[loop.dim].cols, self.itemsize, 0
-        axis = layout.axes[loop.dim]
+            return schedule.planes[loop.dim].cols, self.itemsize, 0
+        axis = schedule.axes[loop.dim]
         if loop.role == "tap":
-            return axis.tap, axis.shape.dilation // layout.phases * self.itemsize, axis.weight
-        return axis.window, axis.shape.stride // layout.phases * self.itemsize, 0
+            return axis.tap, axis.shape.dilation // schedule.phases * self.itemsize, axis.weight
+        return axis.window, axis.shape.stride // schedule.phases * self.itemsize, 0
 
-    def _add_run(self, count: Index, cursor: Cursor, shares: bool) -> None:
+    def _add_run(self, count: Index, cursor: Cursor, for_divisor: bool) -> None:
         b, kind = self.b, self.folder.kind
         cols_step, totals_step, weight_step = self._steps()
-        words = self.layout.types.arithmetic.accumulator
+        words = self.schedule.types.arithmetic.accumulator
 
-        def peek(start: Index, width: int) -> Value:
-            if self.layout.alone:
-                return b.constant(self._identity(shares), kind, width)
+        def load_old(start: Index, width: int) -> Value:
+            if self.schedule.disjoint:
+                return b.constant(self._identity(for_divisor), kind, width)
             address = cursor.totals + start * totals_step
             return memory.load(b, address, words, width, totals_step).bits_as(kind)
 
         def values(start: Index, width: int) -> Value:
             entries, weights = cursor.cols + start * cols_step, cursor.weight + start * weight_step
-            if not shares and (width >= self.lanes or self.layout.reading.next_tile):
+            if not for_divisor and (width >= self.lanes or self.schedule.prefetching.next_tile):
                 self._prefetch(entries, width)
-            return self._values(entries, cols_step, weights, weight_step, width, shares)
+            return self._values(entries, cols_step, weights, weight_step, width, for_divisor)
 
         def put(start: Index, combined: Value) -> None:
             bits = combined.bits_as(memory.bits_kind(words))
@@ -185,42 +186,42 @@ class RunAdder:
 
         def add(start: Index, width: int, old: Value | None) -> None:
             assert old is not None
-            put(start, self._combine(old, values(start, width), shares))
+            put(start, self._combine(old, values(start, width), for_divisor))
 
         known = isinstance(count, int) and count > 0
-        if not (known or shares):
-            self.following.touch(cursor.cols + (count - 1) * cols_step)
-        if self.layout.alone or not (known and memory.is_dense(totals_step, self.itemsize)):
-            memory.cover(b, count, self.layout.run_lanes, add, peek)
+        if not (known or for_divisor):
+            self.prefetcher.touch(cursor.cols + (count - 1) * cols_step)
+        if self.schedule.disjoint or not (known and memory.is_dense(totals_step, self.itemsize)):
+            memory.cover(b, count, self.schedule.run_lanes, add, load_old)
             return
         # A known remainder is padded with the identity: overlapping stores would stall the next run's loads.
         assert isinstance(count, int)
         whole, left = count - count % self.lanes, count % self.lanes
         for vector in self._in_groups(whole // self.lanes):
-            add(vector * self.lanes, self.lanes, peek(vector * self.lanes, self.lanes))
+            add(vector * self.lanes, self.lanes, load_old(vector * self.lanes, self.lanes))
         if left:
             width = ceil_power_of_two(left)
-            filler = b.constant(self._identity(shares), kind, left)
+            filler = b.constant(self._identity(for_divisor), kind, left)
             padded = b.shuffle([values(whole, left), filler], [min(lane, left) for lane in range(width)])
-            put(whole, self._combine(peek(whole, width), padded, shares))
+            put(whole, self._combine(load_old(whole, width), padded, for_divisor))
 
     def _values(
-        self, entries: Index, step: Index, weights: Index, weight_step: Index, width: int, shares: bool
+        self, entries: Index, step: Index, weights: Index, weight_step: Index, width: int, for_divisor: bool
     ) -> Value:
-        b, folder, types = self.b, self.folder, self.layout.types
+        b, folder, types = self.b, self.folder, self.schedule.types
         weight = None
         if types.weights is not None:
             weight = folder.weight(memory.load(b, weights, types.weights, width, weight_step))
-        if shares:
+        if for_divisor:
             return b.spread(folder.share(weight), width)
         return folder.contribution(memory.load(b, entries, types.cols, width, step), weight)
 
     def _prefetch(self, entries: Index, width: int) -> None:
-        for at in range(0, width * self.layout.types.cols.itemsize, LINE):
-            self.following.touch(entries + at)
+        for at in range(0, width * self.schedule.types.cols.itemsize, LINE):
+            self.prefetcher.touch(entries + at)
 
-    def _identity(self, shares: bool) -> float:
-        return 0 if shares else self.folder.identity
+    def _identity(self, for_divisor: bool) -> float:
+        return 0 if for_divisor else self.folder.identity
 
-    def _combine(self, total: Value, value: Value, shares: bool) -> Value:
-        return total + value if shares else self.folder.combine(total, value)
+    def _combine(self, total: Value, value: Value, for_divisor: bool) -> Value:
+        return total + value if for_divisor else self.folder.combine(total, value)

@@ -1,4 +1,4 @@
-"""col2im by tiles: sum a tile of the image in scratch, then finish it row by row.
+"""The main col2im kernel: accumulate a tile of the image in scratch, then run the epilogue on each row.
 
     for each tile of the image:
         totals = 0
@@ -14,54 +14,55 @@ from collections.abc import Sequence
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import locate
-from patchfold.codegen.cpu.readahead import NextTile
+from patchfold.codegen.cpu.readahead import Prefetcher
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.values import U32, Condition, Index, Value, Variable, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
-from patchfold.operators.columns.cpu.kernels.fold_layout import Carry, FoldLayout, Tile
+from patchfold.operators.columns.cpu.kernels.fold_epilogue import RowEpilogue
 from patchfold.operators.columns.cpu.kernels.fold_patches import PatchAdder
-from patchfold.operators.columns.cpu.kernels.fold_rows import RowFinisher
 from patchfold.operators.columns.cpu.kernels.fold_runs import RunAdder
+from patchfold.operators.columns.cpu.kernels.fold_schedule import Carry, FoldSchedule, Tile
 from patchfold.operators.columns.cpu.kernels.fold_stage import StagingAdder
 from patchfold.operators.columns.cpu.kernels.fold_taps import TapAdder
 from patchfold.operators.columns.folding import Folder
 
 
-class FoldTiles(FoldLayout):
+class FoldTiles(FoldSchedule):
     __slots__ = ()
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
         folder = Folder(b, self.types)
         adder = self.adder(b, frame, folder)
-        finisher = RowFinisher(b, frame, self, folder)
+        epilogue = RowEpilogue(b, frame, self, folder)
         last_places = [b.variable(b.value(-(2**63))) for _ in self.axes]
         last_item = b.variable(b.value(-2))
         for item in frame.claimed(b):
             tile = self._tile(b, item)
-            if self.reading.next_tile:
-                adder.following = NextTile(b, self.offset(self._tile(b, item + 1)) - self.offset(tile))
+            if self.prefetching.next_tile:
+                adder.prefetcher = Prefetcher(b, self.offset(self._tile(b, item + 1)) - self.offset(tile))
             adder.begin(tile)
-            moved = self._moved(b, tile, last_places) if self.types.needs_divisor or self.alone else True
+            reuses = self.types.needs_divisor or self.disjoint
+            moved = self._differs_from_last(b, tile, last_places) if reuses else True
             if self.types.needs_divisor:
                 with b.when(moved):
                     divisors = frame.scratch + self.scratch.divisors
                     memory.fill(b, divisors, self.scratch.plane_bytes, b.constant(0, folder.kind))
-                    adder.add(tile, divisors, shares=True)
-                    finisher.merge_divisors(tile)
+                    adder.add(tile, divisors, for_divisor=True)
+                    epilogue.merge_divisors(tile)
             totals = frame.scratch + self.scratch.totals
             identity = b.constant(folder.identity, folder.kind)
             if self.carry is None:
                 # Lone entries replace those of the last tile, and the gaps between them stay as they are.
-                with b.when(moved if self.alone else True):
+                with b.when(moved if self.disjoint else True):
                     memory.fill(b, totals, self.scratch.tile_bytes, identity)
             else:
                 follows = last_item.get().equals(item - 1) & (tile.elements[self.carry.dim].start > 0)
                 tile = tile._replace(continues=follows)
                 last_item.set(item)
-                self._take_over(b, self.carry, totals, follows, identity)
-            adder.add(tile, totals, shares=False)
-            finisher.finish(tile)
-        finisher.close()
+                self._start_from_carry(b, self.carry, totals, follows, identity)
+            adder.add(tile, totals, for_divisor=False)
+            epilogue.finish(tile)
+        epilogue.close()
 
     def adder(self, b: VectorBuilder, frame: ColumnsFrame, folder: Folder) -> RunAdder:
         in_place = TapAdder if self.fused else PatchAdder if self.transposes else RunAdder
@@ -79,7 +80,7 @@ class FoldTiles(FoldLayout):
             offsets.append(window * axis.window + rest // axis.shape.dilation * axis.tap)
         return total(offsets)
 
-    def _take_over(
+    def _start_from_carry(
         self, b: VectorBuilder, carry: Carry, totals: Index, follows: Value, identity: Value
     ) -> None:
         """Start each plane's totals from the rows that the last tile left below its own, if it follows."""
@@ -92,7 +93,7 @@ class FoldTiles(FoldLayout):
                 b.store(start + at, b.load(start + own + at, U32, LINE // 4))
             memory.fill(b, start + kept, own + carry.rows * axis.pitch - kept, identity)
 
-    def _moved(self, b: VectorBuilder, tile: Tile, last_places: Sequence[Variable]) -> Condition:
+    def _differs_from_last(self, b: VectorBuilder, tile: Tile, last_places: Sequence[Variable]) -> Condition:
         """Whether the windows lie otherwise on this tile than on the last.
 
         Away from the borders only the position within a stride matters.

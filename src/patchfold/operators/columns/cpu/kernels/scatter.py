@@ -1,4 +1,4 @@
-"""The plain col2im: for each plane, window and tap, add the entry onto the element under it.
+"""The classic scatter col2im: for each plane, window and tap, add the entry onto the element under it.
 
 The sums go to a plane of scratch, not to the image, so that they round as every other schedule's do.
 """

@@ -14,8 +14,8 @@ from patchfold.codegen import axes
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, locate
-from patchfold.codegen.cpu.readahead import NextTile
-from patchfold.codegen.cpu.transposing import Block, Matrix, transpose
+from patchfold.codegen.cpu.readahead import Prefetcher
+from patchfold.codegen.cpu.transposing import Matrix, MicroTile, transpose
 from patchfold.codegen.cpu.writer import RunWriter
 from patchfold.codegen.values import Condition, Index, Value, total
 from patchfold.core import dtypes
@@ -55,7 +55,7 @@ class UnfoldFlat(NamedTuple):
     channels: int  # in the last axis
     fields: int  # how many of its taps are transposed at once
     whole_rows: bool  # a window is staged with all of its stride, so that a row of them is one run
-    block: Block
+    micro: MicroTile
     pad_mode: str
     pad_value: PadValue
     streaming: bool
@@ -66,7 +66,8 @@ class UnfoldFlat(NamedTuple):
         copier = _Copier(b, frame, self)
         for item in frame.claimed(b):
             tile = self._tile(b, frame, item)
-            copier.following = NextTile(b, self._origin(self._tile(b, frame, item + 1)) - self._origin(tile))
+            lead = self._origin(self._tile(b, frame, item + 1)) - self._origin(tile)
+            copier.prefetcher = Prefetcher(b, lead)
             taps = tile.taps[-1]
             for steps in b.nest([piece.size for piece in tile.taps[:-1]]):
                 outer = [piece.start + step for piece, step in zip(tile.taps, steps, strict=False)]
@@ -95,7 +96,7 @@ class _Copier:
     def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: UnfoldFlat) -> None:
         self.b, self.frame, self.schedule, self.row = b, frame, schedule, schedule.axes[-1]
         self.words, self.itemsize = dtypes.native(schedule.image), schedule.image.itemsize
-        self.lanes, self.following = b.lanes_of(self.itemsize), NextTile(b, None)
+        self.lanes, self.prefetcher = b.lanes_of(self.itemsize), Prefetcher(b, None)
         self.record = self.row.stride if schedule.whole_rows else schedule.fields  # in elements
         self.writer = RunWriter(b, frame.scratch, schedule.cols, self.lanes, schedule.streaming)
 
@@ -107,15 +108,15 @@ class _Copier:
             staged = records.address + first * records.pitch
             self._stage_windows(tile.windows[-1], taps[-1], source, exists, staged)
         length = tile.windows[0].size * schedule.axes[0].window
-        turned = Matrix(self.frame.scratch + schedule.transposed, length, self.words)
-        counts = length // itemsize, b.maximum(fields, schedule.block.fields)
-        transpose(b, schedule.block, counts, records, turned, splits=True)
+        transposed = Matrix(self.frame.scratch + schedule.transposed, length, self.words)
+        counts = length // itemsize, b.maximum(fields, schedule.micro.fields)
+        transpose(b, schedule.micro, counts, records, transposed, splits=True)
         target = tile.cols + total(tap * axis.tap for tap, axis in zip(taps, schedule.axes, strict=True))
         # Uncut, the windows of one tap are followed by those of the next.
         together = b.value(length).equals(self.row.tap)
         for field in b.loop(0, b.select(together, 1, fields)):
             count = b.select(together, fields, 1) * (length // itemsize)
-            self._write(count, turned.address + field * length, target + field * self.row.tap)
+            self._write(count, transposed.address + field * length, target + field * self.row.tap)
 
     def _rows(
         self, tile: _Tile, taps: list[Index], dim: int, image: Index, exists: Condition, row: Index
@@ -154,7 +155,7 @@ class _Copier:
         source, target = row + (position + start) * itemsize, staged + start * itemsize
 
         def copy(at: Index, width: int, _: Value | None) -> None:
-            self.following.touch(source + at * itemsize)
+            self.prefetcher.touch(source + at * itemsize)
             place = target + at * itemsize
             b.store(place, memory.load(b, source + at * itemsize, self.schedule.image, width, itemsize))
 

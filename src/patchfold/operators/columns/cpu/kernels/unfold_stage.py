@@ -1,4 +1,4 @@
-"""Staging a tile of the image in scratch: padded, in native byte order, and split into phases."""
+"""Copy a tile of the image into scratch for `UnfoldTiles`: padded, byte-swapped and split into phases."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,8 +7,8 @@ from patchfold.codegen import axes
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling
-from patchfold.codegen.cpu.readahead import PIECE_BYTES, NextTile, ReadAhead
-from patchfold.codegen.cpu.transposing import Block, Matrix, transpose
+from patchfold.codegen.cpu.readahead import PIECE_BYTES, Prefetcher, ReadAhead
+from patchfold.codegen.cpu.transposing import Matrix, MicroTile, transpose
 from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Condition, Index, Value, total
@@ -21,7 +21,7 @@ STAGE_OFFSET = BUFFER_BYTES + OVERSHOOT
 _UNROLLED_ROWS = 12
 
 
-class Level(NamedTuple):
+class LoopLevel(NamedTuple):
     """One loop over the result. Round ``i`` reads at ``i % period * source + i // period * carry``."""
 
     loop: Loop
@@ -57,31 +57,36 @@ class StagedAxis(NamedTuple):
     cell_pitch: Index
 
 
-class Transposing(NamedTuple):
+class RowTranspose(NamedTuple):
     """A row is a matrix of cells and of what lies across them, dense one way in the image only."""
 
     across: Loop | None  # a plane, or None for the phases
-    block: Block
+    micro: MicroTile
     step: int  # in the image, between the fields of a record
 
 
-class Stage(NamedTuple):
+class ImageStage(NamedTuple):
     axes: tuple[StagedAxis, ...]  # the axis of the rows last
     depth: Loop | None
     dense_rows: bool  # a row's cells and their depth are one run in the image
     size: Index
     pad_mode: str | None  # None: no tap falls on padding
     pad_value: PadValue
-    transposing: Transposing | None
+    transposing: RowTranspose | None
     reads_ahead: bool
 
 
 class Stager:
     def __init__(
-        self, b: VectorBuilder, frame: ColumnsFrame, levels: tuple[Level, ...], stage: Stage, dtype: DType
+        self,
+        b: VectorBuilder,
+        frame: ColumnsFrame,
+        levels: tuple[LoopLevel, ...],
+        stage: ImageStage,
+        dtype: DType,
     ) -> None:
-        self.following = NextTile(b, None)
-        self.b, self.frame, self.plan, self.dtype = b, frame, stage, dtype
+        self.prefetcher = Prefetcher(b, None)
+        self.b, self.frame, self.spec, self.dtype = b, frame, stage, dtype
         self.levels = {level.loop: level for level in levels}
         self.mirrored = stage.pad_mode not in (None, "constant")
         self.tile = frame.scratch + STAGE_OFFSET
@@ -93,19 +98,19 @@ class Stager:
         # Where the last tile began on each axis; none begins at the lowest int.
         self.last_origins = [b.variable(b.value(-(2**63))) for _ in stage.axes]
 
-    def stage(self, pieces: dict[Loop, Piece], following: NextTile) -> Index:
-        plan, self.following = self.plan, following
+    def stage(self, pieces: dict[Loop, Piece], prefetcher: Prefetcher) -> Index:
+        spec, self.prefetcher = self.spec, prefetcher
         origins = [
             pieces[Loop("window", axis.dim)].start * axis.stride
             + pieces[Loop("tap", axis.dim)].start * axis.dilation
             - axis.before
-            for axis in plan.axes
+            for axis in spec.axes
         ]
-        if plan.pad_mode == "constant":
+        if spec.pad_mode == "constant":
             self._fill_padding(origins)
         planes = [loop for loop in self.levels if loop.role == "plane"]
         first = self.frame.image + total(pieces[loop].start * self.levels[loop].image for loop in planes)
-        inner = plan.depth if plan.transposing is None else plan.transposing.across
+        inner = spec.depth if spec.transposing is None else spec.transposing.across
         depth = 1 if inner is None else pieces[inner].size
         outer = [(self.levels[loop], pieces[loop].size) for loop in planes if loop != inner]
         for plane, staged_plane in self._planes(outer, first, self.tile):
@@ -117,18 +122,18 @@ class Stager:
 
     def _fill_padding(self, origins: list[Index]) -> None:
         """Tiles at one place share their padding, so stepping through planes fills it once."""
-        b, plan = self.b, self.plan
+        b, spec = self.b, self.spec
         moved: Condition = False
         outside: Condition = False
-        for axis, origin, last in zip(plan.axes, origins, self.last_origins, strict=True):
+        for axis, origin, last in zip(spec.axes, origins, self.last_origins, strict=True):
             end = origin + (axis.phases - 1) * axis.phase_step + (axis.cells - 1) * axis.cell_step
             moved, outside = moved | last.get().differs(origin), outside | (origin < 0) | (end >= axis.size)
             last.set(origin)
         with b.when(moved & outside):
-            memory.fill(b, self.tile, plan.size, plan.pad_value.element(b, self.dtype))
+            memory.fill(b, self.tile, spec.size, spec.pad_value.element(b, self.dtype))
 
     def _planes(
-        self, levels: list[tuple[Level, Index]], image: Index, tile: Index
+        self, levels: list[tuple[LoopLevel, Index]], image: Index, tile: Index
     ) -> Iterator[tuple[Index, Index]]:
         if not levels:
             yield image, tile
@@ -141,12 +146,12 @@ class Stager:
         self, at: int, origins: list[Index], image: Index, tile: Index
     ) -> Iterator[tuple[Index, Index]]:
         """Loop over the rows that hold anything but constant padding, in the image's order."""
-        b, plan = self.b, self.plan
-        if at == len(plan.axes) - 1:
+        b, spec = self.b, self.spec
+        if at == len(spec.axes) - 1:
             yield image, tile
             return
-        axis = plan.axes[at]
-        unroll = _UNROLLED_ROWS if self.tiny and at == len(plan.axes) - 2 else 1
+        axis = spec.axes[at]
+        unroll = _UNROLLED_ROWS if self.tiny and at == len(spec.axes) - 2 else 1
         for cell in b.loop(0, axis.cells, unroll=unroll):
             for phase in b.loop(0, axis.phases):
                 position = origins[at] + phase * axis.phase_step + cell * axis.cell_step
@@ -158,12 +163,12 @@ class Stager:
     def _source(self, axis: StagedAxis, position: Index) -> Index:
         """The element that a position repeats. The last tile has cells past the padding, of any value."""
         b = self.b
-        element = axes.source(b, position, axis.size, str(self.plan.pad_mode), axis.near)
+        element = axes.source(b, position, axis.size, str(self.spec.pad_mode), axis.near)
         return b.minimum(b.maximum(element, 0), axis.size - 1) if axis.near else element
 
     def _stage_row(self, origin: Index, depth: Index, row: Index, tile: Index) -> None:
-        plan, axis = self.plan, self.plan.axes[-1]
-        if plan.transposing is not None and plan.transposing.across is None:
+        spec, axis = self.spec, self.spec.axes[-1]
+        if spec.transposing is not None and spec.transposing.across is None:
             self._split_row(origin, row, tile)
             return
         for phase in self.b.loop(0, axis.phases, unroll=2):
@@ -177,7 +182,7 @@ class Stager:
 
     def _split_row(self, origin: Index, row: Index, tile: Index) -> None:
         """The cells that lie inside the image in every phase are transposed, and the others go one by one."""
-        b, axis = self.b, self.plan.axes[-1]
+        b, axis = self.b, self.spec.axes[-1]
         first, _ = self._inside(origin, axis.cell_step, axis.cells)
         _, stop = self._inside(origin + (axis.phases - 1) * axis.phase_step, axis.cell_step, axis.cells)
         stop, source = b.maximum(first, stop), row + (origin + first * axis.cell_step) * axis.image
@@ -195,74 +200,74 @@ class Stager:
 
     def _inside(self, position: Index, step: int, count: Index) -> tuple[Index, Index]:
         """Of so many steps along a row, those that lie in the image."""
-        first, stop = (self.b.ceil_div(edge - position, step) for edge in (0, self.plan.axes[-1].size))
+        first, stop = (self.b.ceil_div(edge - position, step) for edge in (0, self.spec.axes[-1].size))
         return self.b.minimum(first, count), self.b.minimum(stop, count)
 
     def _other_cells(self, first: Index, stop: Index) -> Iterator[Index]:
         """Loop over the cells of a row that lie before and after a range."""
-        for rounds in self.b.loop(0, self.plan.axes[-1].cells - (stop - first)):
+        for rounds in self.b.loop(0, self.spec.axes[-1].cells - (stop - first)):
             yield self.b.select(rounds < first, rounds, rounds + (stop - first))
 
     def _stage_cells(self, cells: Index, depth: Index, source: Index, staged: Index) -> None:
-        plan, axis = self.plan, self.plan.axes[-1]
+        spec, axis = self.spec, self.spec.axes[-1]
         cell_stride = axis.cell_step * axis.image
-        if plan.transposing is not None and plan.transposing.across is not None:
-            across = self.levels[plan.transposing.across]
+        if spec.transposing is not None and spec.transposing.across is not None:
+            across = self.levels[spec.transposing.across]
             if isinstance(cells, int) and cells == 1:
                 for at in self.b.loop(0, depth):
                     self._copy(1, source + at * across.image, 0, staged + at * across.source)
-            elif across.loop == plan.depth:
+            elif across.loop == spec.depth:
                 self._merge(cells, depth, source, across.image, staged)
             else:
                 self._split(cells, depth, source, staged, across.source)
-        elif plan.depth is None:
+        elif spec.depth is None:
             self._copy(cells, source, cell_stride, staged)
-        elif plan.dense_rows:
+        elif spec.dense_rows:
             self._copy(cells * depth, source, self.dtype.itemsize, staged)
         else:
             for cell in self.b.loop(0, cells):
-                depth_stride = self.levels[plan.depth].image
+                depth_stride = self.levels[spec.depth].image
                 self._copy(depth, source + cell * cell_stride, depth_stride, staged + cell * axis.cell_pitch)
 
     def _split(self, cells: Index, fields: Index, source: Index, staged: Index, pitch: Index) -> None:
         """From cells that each hold a run of planes or phases in the image, to a run of cells for each."""
-        b, axis, transposing = self.b, self.plan.axes[-1], self.plan.transposing
+        b, axis, transposing = self.b, self.spec.axes[-1], self.spec.transposing
         assert transposing is not None
-        _, block, step = transposing
+        _, micro, step = transposing
         records = Matrix(source, axis.cell_step * axis.image, self.dtype)
 
         def prefetch(record: Index, field: Index) -> None:
-            along, width, length = (n * (step * self.dtype.itemsize) for n in (field, block.fields, fields))
+            along, width, length = (n * (step * self.dtype.itemsize) for n in (field, micro.fields, fields))
             first = source + record * records.pitch
-            self.following.block(first, block.records, records.pitch, along, width, length)
+            self.prefetcher.rows(first, micro.records, records.pitch, along, width, length)
 
         target = Matrix(staged, pitch, dtypes.native(self.dtype))
-        transpose(b, block, (cells, fields), records, target, True, step, prefetch)
+        transpose(b, micro, (cells, fields), records, target, True, step, prefetch)
 
     def _merge(self, cells: Index, depth: Index, source: Index, pitch: Index, staged: Index) -> None:
         """From a run of cells for each plane in the image, to cells that each hold a run of planes."""
-        assert self.plan.transposing is not None
-        block, itemsize = self.plan.transposing.block, self.dtype.itemsize
+        assert self.spec.transposing is not None
+        micro, itemsize = self.spec.transposing.micro, self.dtype.itemsize
 
         def prefetch(record: Index, field: Index) -> None:
-            along, width, length = (n * itemsize for n in (record, block.records, cells))
-            self.following.block(source + field * pitch, block.fields, pitch, along, width, length)
+            along, width, length = (n * itemsize for n in (record, micro.records, cells))
+            self.prefetcher.rows(source + field * pitch, micro.fields, pitch, along, width, length)
 
-        records = Matrix(staged, self.plan.axes[-1].cell_pitch, dtypes.native(self.dtype))
+        records = Matrix(staged, self.spec.axes[-1].cell_pitch, dtypes.native(self.dtype))
         fields = Matrix(source, pitch, self.dtype)
-        transpose(self.b, block, (cells, depth), records, fields, False, 1, prefetch)
+        transpose(self.b, micro, (cells, depth), records, fields, False, 1, prefetch)
 
     def _copy(self, count: Index, source: Index, step: Index, staged: Index) -> None:
         b, itemsize = self.b, self.dtype.itemsize
         lanes = self.lanes if isinstance(step, int) else min(self.lanes, 4)
         paced = self.ahead is not None and isinstance(step, int) and not self.tiny
         most = max(lanes, PIECE_BYTES // max(step, 1)) if isinstance(step, int) else 0
-        self.following.touch(source)
+        self.prefetcher.touch(source)
         for first, length in memory.pieces(b, count, most) if paced else [(0, count)]:
 
             def copy(start: Index, width: int, _: Value | None, first: Index = first) -> None:
                 at = first + start
-                self.following.vector(source + at * step, width, step)
+                self.prefetcher.vector(source + at * step, width, step)
                 b.store(staged + at * itemsize, memory.load(b, source + at * step, self.dtype, width, step))
 
             if self.ahead is not None and not self.tiny:

@@ -1,4 +1,4 @@
-"""im2col by tiles: stage a piece of the image in scratch, then copy runs from it in the result's order.
+"""The main im2col kernel: stage a tile of the image in scratch, then copy runs from it in output order.
 
     image                     scratch (stride 2: two phases)          columns
       a b c d e f   stage     . b d f        tap 0: . b d     emit    . b d | a c e | b d f
@@ -17,13 +17,13 @@ from typing import NamedTuple
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, locate
-from patchfold.codegen.cpu.readahead import NextTile
+from patchfold.codegen.cpu.readahead import Prefetcher
 from patchfold.codegen.cpu.writer import OVERSHOOT, BurstWriter, LineWriter, Produce
 from patchfold.codegen.values import Index, Value, ceil_power_of_two, product, total
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
-from patchfold.operators.columns.cpu.kernels.unfold_stage import Level, Stage, Stager
+from patchfold.operators.columns.cpu.kernels.unfold_stage import ImageStage, LoopLevel, Stager
 
 # Loops are written out while their body stays within this many vector copies.
 _UNROLLED_COPIES = 64
@@ -32,12 +32,12 @@ _UNROLLED_COPIES = 64
 class UnfoldTiles(NamedTuple):
     image: DType
     cols: DType
-    levels: tuple[Level, ...]
+    levels: tuple[LoopLevel, ...]
     run: int  # how many of the last levels make one run
     streaming: bool
     burst: int  # if runs are too short to stream one by one, how many of the last levels go together
     group: int  # and how many rounds of the level around those
-    stage: Stage | None
+    stage: ImageStage | None
     prefetches: bool  # the next tile
     readable: "tuple[Index, Index] | None"  # if lines are streamed from the image in place, its byte range
 
@@ -46,13 +46,13 @@ class UnfoldTiles(NamedTuple):
         stager = None if self.stage is None else Stager(b, frame, self.levels, self.stage, self.image)
         for item in frame.claimed(b):
             pieces, first = self._locate(b, item)
-            following = NextTile(b, self._locate(b, item + 1)[1] - first if self.prefetches else None)
+            prefetcher = Prefetcher(b, self._locate(b, item + 1)[1] - first if self.prefetches else None)
             source: Index = frame.image + first
             if stager is None:
-                copier.following = following
+                copier.prefetcher = prefetcher
             else:
                 loops = (level.loop for level in self.levels)
-                source = stager.stage(dict(zip(loops, pieces, strict=True)), following)
+                source = stager.stage(dict(zip(loops, pieces, strict=True)), prefetcher)
             offsets = (piece.start * level.cols for piece, level in zip(pieces, self.levels, strict=True))
             copier.copy(pieces, source, frame.cols + total(offsets))
         copier.close()
@@ -67,7 +67,7 @@ class UnfoldTiles(NamedTuple):
 class _Copier:
     def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: UnfoldTiles) -> None:
         self.b, self.schedule, self.levels = b, schedule, schedule.levels
-        self.itemsize, self.image, self.following = schedule.cols.itemsize, frame.image, NextTile(b, None)
+        self.itemsize, self.image, self.prefetcher = schedule.cols.itemsize, frame.image, Prefetcher(b, None)
         self.lanes = b.lanes_of(self.itemsize)
         self.source_type = schedule.image if schedule.stage is None else dtypes.native(schedule.image)
         self.writer: BurstWriter | LineWriter | None = None
@@ -92,7 +92,7 @@ class _Copier:
             row, place, step = self._oriented(length, row, place)
             produce = functools.partial(self._load, row, step)
             store = functools.partial(self._store, produce, place)
-            self.following.touch(row)
+            self.prefetcher.touch(row)
             if self.writer is None:
                 memory.cover(self.b, length, self.lanes, store)
             elif self.schedule.readable is None:
@@ -143,7 +143,7 @@ class _Copier:
                 store(start, width)
 
     def _load(self, row: Index, step: Index, start: Index, width: int) -> Value:
-        self.following.vector(row + start * step, width, step)
+        self.prefetcher.vector(row + start * step, width, step)
         return memory.load(self.b, row + start * step, self.source_type, width, step)
 
     def _store(

@@ -1,1 +1,1 @@
-"""Choosing a schedule and its tiles, by rules about sizes and strides alone."""
+"""Choose a schedule and its tile sizes from shapes and strides. A planner is named after its kernel."""

@@ -1,4 +1,4 @@
-"""Which schedules a problem runs on.
+"""The entry point of CPU planning: simplify the problem, then try the schedules in order.
 
 Planners are imported as they are needed: all of them together would be a third of a first call's time.
 """
@@ -16,9 +16,9 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
     problem = simplify(without_idle_taper(problem))
     if tuning.is_large(problem):
-        from patchfold.operators.columns.cpu.planning import orienting
+        from patchfold.operators.columns.cpu.planning import axis_order
 
-        problem = orienting.oriented(problem)
+        problem = axis_order.with_best_last_axis(problem)
     if problem.arithmetic is None:
         return [(problem, _unfold(problem, target, tuning))]
     from patchfold.operators.columns.cpu.planning import fold_choice
@@ -30,14 +30,14 @@ def _unfold(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
     innermost = loops.column_order(problem)[-1:]
     dense = any(abs(loops.cols_stride(problem, loop)) == problem.cols.dtype.itemsize for loop in innermost)
     if tuning.elementwise or ruled_out("UnfoldTiles", {"the result has no contiguous dimension": not dense}):
-        from patchfold.operators.columns.cpu.planning import general
+        from patchfold.operators.columns.cpu.planning import elementwise
 
-        return general.unfold(problem)
-    from patchfold.operators.columns.cpu.planning import unfold
+        return elementwise.unfold(problem)
+    from patchfold.operators.columns.cpu.planning import unfold_tiles
 
     if not tuning.is_too_small(problem, "UnfoldFlat"):
         from patchfold.operators.columns.cpu.planning import unfold_flat
 
         if flat := unfold_flat.plan(problem, target, tuning):
             return flat
-    return unfold.plan(problem, target, tuning)
+    return unfold_tiles.plan(problem, target, tuning)

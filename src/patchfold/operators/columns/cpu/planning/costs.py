@@ -1,4 +1,4 @@
-"""Rough times by which tiles are chosen, as the bytes that a core moves in the same time."""
+"""The cost model that picks tile sizes. Its unit is the time that a core takes to move one byte."""
 
 import functools
 import math

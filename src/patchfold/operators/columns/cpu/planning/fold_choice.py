@@ -1,65 +1,66 @@
-"""Which schedules a col2im runs on."""
+"""Try the col2im schedules, from the most specialised to `FoldTiles`, and split off padded borders."""
 
 import math
 
 from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.codegen.cpu.target import Target
 from patchfold.core.geometry import Axis
-from patchfold.operators.columns.cpu.planning import blocks, fold, general
+from patchfold.operators.columns.cpu.planning import elementwise, fold_blocks, fold_tiles
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
-from patchfold.operators.columns.narrowing import as_bits, by_halving, in_half_words, narrowed
+from patchfold.operators.columns.narrowing import as_bit_copy, narrowed, with_int16_sums, with_mean_as_shift
 from patchfold.operators.columns.problem import Problem
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     classic = {f'algorithm="{problem.algorithm}" asks for a classic kernel': problem.algorithm != "auto"}
     if ruled_out("FoldTiles", classic) or tuning.elementwise:
-        return [(problem, (general.scatter if problem.algorithm == "scatter" else general.fold)(problem))]
+        planner = elementwise.scatter if problem.algorithm == "scatter" else elementwise.fold
+        return [(problem, planner(problem))]
     problem = narrowed(problem, divides_exactly=True)
     return (_fold if problem.pad_mode == "constant" else _fold_mirrored)(problem, target, tuning)
 
 
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     """With constant padding."""
-    problem = by_halving(in_half_words(as_bits(problem)))
+    problem = with_mean_as_shift(with_int16_sums(as_bit_copy(problem)))
     if tuning.is_too_small(problem, "ClearGaps"):
         return _fold_all(problem, target, tuning)
-    from patchfold.operators.columns.cpu.planning import gaps
+    from patchfold.operators.columns.cpu.planning import clear_gaps
 
-    clearing, reached = gaps.split(problem, tuning)
+    clearing, reached = clear_gaps.split(problem, tuning)
     return [*clearing, *_fold_all(reached, target, tuning)]
 
 
 def _fold_all(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     if ruled_out("FoldTiles", {"exact sums need more than 64 bits": FoldTypes.of(problem).two_words}):
-        return [(problem, general.fold(problem))]
-    if direct := blocks.plan(problem, tuning):
+        return [(problem, elementwise.fold(problem))]
+    if direct := fold_blocks.plan(problem, tuning):
         return [(problem, direct)]
     if not tuning.is_too_small(problem, "FoldPlanes", "FoldPhases"):
-        from patchfold.operators.columns.cpu.planning import phases, planes
+        from patchfold.operators.columns.cpu.planning import fold_phases, fold_planes
 
-        if most := planes.plan(problem, target, tuning):
+        if most := fold_planes.plan(problem, target, tuning):
             last = problem.some_planes(0, range(problem.planes[0].size)[-1:])
-            return [(problem, most), (last, general.fold(last))]
-        if wide := phases.plan(problem, target, tuning):
+            return [(problem, most), (last, elementwise.fold(last))]
+        if wide := fold_phases.plan(problem, target, tuning):
             return [(problem, wide)]
-    return [(problem, fold.plan(problem, target, tuning))]
+    return [(problem, fold_tiles.plan(problem, target, tuning))]
 
 
 def _fold_mirrored(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     """Thin borders go an element at a time, and leave the interior to the faster constant padding."""
-    from patchfold.operators.columns.cpu.planning import mirrors
+    from patchfold.operators.columns.cpu.planning import fold_mirrors
 
     interior = [_unmirrored(span.axis, problem.pad_mode) for span in problem.spans]
     inside = math.prod(len(kept) / span.axis.size for kept, span in zip(interior, problem.spans, strict=True))
     entries = (1 - inside) * max(1, problem.cols_elements / problem.image_elements)
     thin = {"the border is thin enough to sum an element at a time": entries <= tuning.thin_border}
-    if not ruled_out("FoldMirrors", thin) and (whole := mirrors.plan(problem, target, tuning)):
+    if not ruled_out("FoldMirrors", thin) and (whole := fold_mirrors.plan(problem, target, tuning)):
         return [(problem, whole)]
     if not all(interior):
-        return [(problem, general.fold(problem))]
-    borders = [(problem, general.fold(problem, box)) for box in _around(problem, interior)]
+        return [(problem, elementwise.fold(problem))]
+    borders = [(problem, elementwise.fold(problem, box)) for box in _around(problem, interior)]
     return [*_fold(_cropped(problem, interior), target, tuning), *borders]
 
 

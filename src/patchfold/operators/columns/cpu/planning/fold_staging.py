@@ -1,21 +1,21 @@
-"""How much of a row of windows a tiled col2im transposes at once, and where in scratch."""
+"""Size the scratch buffer in which `FoldTiles` transposes a row of windows from "rows" to "columns"."""
 
 import math
 
 from patchfold.codegen.cpu.target import LINE
-from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.transposing import SCALAR, MicroTile
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
-from patchfold.operators.columns.cpu.kernels.fold_layout import Staging
+from patchfold.operators.columns.cpu.kernels.fold_schedule import WindowStage
 from patchfold.operators.columns.cpu.kernels.fold_taps import most_shift
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
-from patchfold.operators.columns.cpu.planning.tuning import Tuning, off_page, round_up
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, padded_pitch, round_up
 
-# Of each window at once: two blocks, so that few are wasted on the overlap of the last.
+# Of each window at once: two micro-tiles, so that few are wasted on the overlap of the last.
 _LEAST_STAGED_BYTES = 32
 
 
-class StagePlanner:
+class WindowStagePlanner:
     """It follows ``sizes``, the tile, as that is cut. If the strategy stages nothing, it takes no room."""
 
     def __init__(self, strategy: Strategy, sizes: dict[Loop, int], tuning: Tuning) -> None:
@@ -40,7 +40,7 @@ class StagePlanner:
             return 0
         return (self._entries(self._group() or 1) + 1) * self._pitch() + 2 * self.margin()
 
-    def staging(self, order: tuple[Loop, ...]) -> Staging | None:
+    def staging(self, order: tuple[Loop, ...]) -> WindowStage | None:
         strategy, baking = self.strategy, self.strategy.baking
         if not strategy.stages:
             return None
@@ -49,13 +49,13 @@ class StagePlanner:
         whole = all(self.sizes.get(loop) in (None, strategy.count(loop)) for loop in strategy.patch)
         packed = whole and strategy.row_span.window == entries * self.itemsize
         windows = min(self._windows(), max(1, self.sizes[strategy.row] // strategy.row_shape.stride))
-        block = Block.of(windows, entries, self.itemsize, strategy.target.vector_bytes, packed)
-        return Staging(
+        micro = MicroTile.of(windows, entries, self.itemsize, strategy.target.vector_bytes, packed)
+        return WindowStage(
             outside=min(map(order.index, (*strategy.patch, strategy.nest.major))),
             steps=tuple((loop, baking.step(strategy.cols(loop) // self.itemsize)) for loop in strategy.patch),
             group=None if group is None else RuntimeArg(group),
             entries=baking.step(math.prod(map(strategy.count, strategy.patch))),
-            block=block or Block(1, 1),
+            micro=micro or SCALAR,
             pitch=baking.size(self._pitch()),
         )
 
@@ -65,7 +65,7 @@ class StagePlanner:
         return min(axis.windows, -(-(self.sizes[self.strategy.row] + axis.extent - 1) // axis.stride))
 
     def _pitch(self) -> int:
-        return off_page(round_up(self._windows() * self.itemsize, LINE))
+        return padded_pitch(round_up(self._windows() * self.itemsize, LINE))
 
     def _least_group(self) -> int:
         first = self.strategy.patch[0]

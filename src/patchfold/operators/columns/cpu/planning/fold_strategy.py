@@ -1,4 +1,4 @@
-"""How a tiled col2im adds the columns onto a tile: which adder, and in what order of loops."""
+"""Choose the loop order of `FoldTiles` and its inner loop: runs, fused taps, patches or staged windows."""
 
 import itertools
 import math
@@ -53,19 +53,22 @@ def _gathered_row(problem: Problem) -> int:
 
 
 class Strategy:
+    """``fused`` selects `TapAdder`, ``transposes`` `PatchAdder`, and ``stages`` `StagingAdder`."""
+
     def __init__(self, problem: Problem, target: Target, tuning: Tuning, may_transpose: bool = True) -> None:
         (self.problem, self.nest), self.target = nest_of(problem, _gathered_row(problem)), target
         self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
-        self.natural = self.nest.order
+        self.cols_order = self.nest.order
         # The loops inside the last window loop.
-        self.patch = list(itertools.takewhile(lambda loop: loop.role != "window", self.natural[::-1]))[::-1]
-        self.alone = most_contributions(self.problem) == 1
+        inward = itertools.takewhile(lambda loop: loop.role != "window", self.cols_order[::-1])
+        self.patch = list(inward)[::-1]
+        self.disjoint = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
         self.stages = self._can_stage(tuning) and self._pays_to_stage(patch_axes > 0, may_transpose)
         if self.stages:
-            *outer, windows = self.natural[: -len(self.patch)]
+            *outer, windows = self.cols_order[: -len(self.patch)]
             self.nest = Nest((*outer, *self.patch, windows), None, windows)
         major = self.nest.major
         self.transposed_axes = 0 if self.stages else patch_axes
@@ -78,7 +81,7 @@ class Strategy:
             step if self.depth is None and step <= min(_MOST_PHASES, self.row_span.axis.reach) else 1
         )
         self.fused = self._fuses()
-        self.finishes_along = self._denser_than_rows()
+        self.store_along = self._denser_than_rows()
         short_rows = tuning.has_short_rows(self.problem, major) and self._holds_rows(tuning)
         if short_rows:
             self.row_shape = self.row_shape._replace(windows=self.row_span.axis.windows)
@@ -110,7 +113,7 @@ class Strategy:
 
     @property
     def _last_window(self) -> Loop:
-        return self.natural[-len(self.patch) - 1]
+        return self.cols_order[-len(self.patch) - 1]
 
     def _can_stage(self, tuning: Tuning) -> bool:
         """Whether each row of windows is a matrix that there is room to transpose."""
@@ -130,7 +133,7 @@ class Strategy:
             return True  # Runs go down the image, which would be written an element at a time.
         if span.axis.stride > MOST_FUSED_PHASES:
             return False
-        if self.alone:
+        if self.disjoint:
             tiny = run.role == "tap" and self.count(run) * self.types.cols.itemsize <= _TINY_LONE_RUN_BYTES
             return tiny and span.axis.windows >= LONG_ROW
         if span.axis.most_taps == 1:  # There are no taps to fuse.
@@ -178,7 +181,7 @@ class Strategy:
             self._is_dense(patch)
             and counts[0] >= TAP_GROUP
             and counts[-1] < _SHORT_RUN
-            and not self.alone
+            and not self.disjoint
             and math.prod(counts[-axes:]) <= _MOST_TRANSPOSED_TAPS
             and smallest_tile <= tuning.tile
         )

@@ -1,4 +1,4 @@
-"""The thresholds that plans depend on, and the helpers that all planners use."""
+"""Cache sizes and thresholds, and the helpers that all planners share."""
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
@@ -84,9 +84,9 @@ _SHORT = 16
 
 
 class Baking(NamedTuple):
-    """Which numbers to compile in. Sizes stay late, so that images of every size share a kernel."""
+    """Which numbers to compile in. Sizes are run-time arguments, so that most images share a kernel."""
 
-    tiny: bool
+    tiny: bool  # the image is so small that its sizes are compiled in too
 
     @staticmethod
     def of(problem: Problem) -> "Baking":
@@ -130,7 +130,7 @@ def scratch_offsets(parts: Iterable[int], itemsize: int) -> list[int]:
     return list(accumulate((round_up(part, LINE) + slack for part in parts), initial=BUFFER_BYTES + slack))
 
 
-def off_page(pitch: int) -> int:
+def padded_pitch(pitch: int) -> int:
     """Rows whose pitch is near a multiple of four lines would crowd into a quarter of the cache's sets."""
     crowds = pitch >= 8 * LINE and min(pitch % (4 * LINE), -pitch % (4 * LINE)) < LINE // 2
     return pitch + LINE if crowds else pitch

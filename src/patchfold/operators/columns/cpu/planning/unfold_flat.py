@@ -1,10 +1,10 @@
-"""Planning a large im2col to "columns" with a wide stride."""
+"""Plan `UnfoldFlat`: a large im2col to "columns" with a wide stride and few windows in a row."""
 
 import math
 
 from patchfold.codegen.cpu.frame import CpuJob, Tiling
 from patchfold.codegen.cpu.target import LINE, Target
-from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.transposing import SCALAR, MicroTile
 from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
@@ -12,7 +12,7 @@ from patchfold.core.tiles import shrink
 from patchfold.operators.columns.cpu.kernels.unfold_flat import FlatAxis, UnfoldFlat
 from patchfold.operators.columns.cpu.pad_value import PadValue
 from patchfold.operators.columns.cpu.planning import costs
-from patchfold.operators.columns.cpu.planning.flat import Flat
+from patchfold.operators.columns.cpu.planning.flat_windows import FlatWindows
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, round_up, ruled_out
 from patchfold.operators.columns.problem import Plane, Problem
 
@@ -26,7 +26,7 @@ _WINDOWS, _FIELDS = Loop("window", 0), Loop("tap", -1)
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     """A job, if the problem suits."""
-    if not ((flat := Flat.of(problem, "UnfoldFlat")) and _pays(problem, flat.channels)):
+    if not ((flat := FlatWindows.of(problem, "UnfoldFlat")) and _pays(problem, flat.channels)):
         return None
     planner = _Planner(flat, target, tuning)
     return planner.job() if planner.cut() else None
@@ -46,7 +46,7 @@ def _pays(problem: Problem, channels: int) -> bool:
 class _Planner:
     """``matrix`` is what is transposed at once: windows of the first axis, and taps of the last."""
 
-    def __init__(self, flat: Flat, target: Target, tuning: Tuning) -> None:
+    def __init__(self, flat: FlatWindows, target: Target, tuning: Tuning) -> None:
         (problem, self.channels, self.windows), self.target, self.tuning = flat, target, tuning
         self.problem = problem
         self.axes, self.itemsize = [span.axis for span in problem.spans], problem.cols.dtype.itemsize
@@ -98,10 +98,10 @@ class _Planner:
         *outer, matrices = counts.values()
         return [*outer, matrices * fields]
 
-    def _block(self) -> Block:
+    def _micro_tile(self) -> MicroTile:
         fields, records = self.matrix[_FIELDS], self._length // self.itemsize
         packed = fields == self.axes[-1].stride or not self._whole_rows
-        return Block.of(records, fields, self.itemsize, self.target.vector_bytes, packed) or Block(1, 1)
+        return MicroTile.of(records, fields, self.itemsize, self.target.vector_bytes, packed) or SCALAR
 
     def job(self) -> CpuJob:
         problem, fields, taps = self.problem, self.matrix[_FIELDS], self._taps()
@@ -116,7 +116,7 @@ class _Planner:
             channels=self.channels,
             fields=fields,
             whole_rows=self._whole_rows,
-            block=self._block(),
+            micro=self._micro_tile(),
             pad_mode=problem.pad_mode,
             pad_value=PadValue.of(problem),
             streaming=aligned and self.tuning.streams(problem, self._length * (fields if together else 1)),

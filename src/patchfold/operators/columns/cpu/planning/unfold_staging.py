@@ -1,22 +1,22 @@
-"""How a tile of the image lies in scratch, for a tiled im2col."""
+"""Lay out the scratch copy of an image tile for `UnfoldTiles`: its phases, pitches and transposes."""
 
 import math
 from typing import NamedTuple
 
 from patchfold.codegen.cpu.memory import SHUFFLED_STEPS
 from patchfold.codegen.cpu.target import LINE, Target
-from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.transposing import SCALAR, MicroTile
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.cpu.kernels.unfold_stage import Stage, StagedAxis, Transposing
+from patchfold.operators.columns.cpu.kernels.unfold_stage import ImageStage, RowTranspose, StagedAxis
 from patchfold.operators.columns.cpu.nest import Nest
 from patchfold.operators.columns.cpu.pad_value import PadValue
-from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, off_page
+from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, padded_pitch
 from patchfold.operators.columns.problem import Problem
 
 
-class Phasing(NamedTuple):
+class PhaseSplit(NamedTuple):
     """How an axis is staged: contiguous along its ``major`` loop, in phases along the ``other``."""
 
     major: Loop
@@ -29,15 +29,15 @@ class Phasing(NamedTuple):
     shift: int  # the cells between rounds that share a phase
 
 
-class Source(NamedTuple):
-    """Where a loop's rounds read, as in `Level`."""
+class SourceSteps(NamedTuple):
+    """Where a loop's rounds read, as in `LoopLevel`."""
 
     step: int
     period: int | None = None
     carry: int = 0
 
 
-class StagePlanner:
+class ImageStagePlanner:
     """It follows ``tiles`` as they are cut."""
 
     def __init__(
@@ -50,23 +50,23 @@ class StagePlanner:
         row = nest.major.dim
         self.axis_order = [*(dim for dim in range(len(problem.spans)) if dim != row), row]
 
-    def phasings(self) -> list[Phasing]:
+    def splits(self) -> list[PhaseSplit]:
         """Of each axis, that of the rows last."""
-        return [self._phasing(dim) for dim in self.axis_order]
+        return [self._split(dim) for dim in self.axis_order]
 
-    def _read(self) -> list[tuple[int, int, int]]:
+    def _image_dimensions(self) -> list[tuple[int, int, int]]:
         """The count, tile and stride of each dimension of the image, from the innermost in scratch."""
         planes = [(x, self.problem.planes[x.dim]) for x in self.nest.order if x.role == "plane"]
         inward = [(plane.size, self.tiles[x], plane.image) for x, plane in planes if x == self.nest.depth]
         for dim in reversed(self.axis_order):
-            span, phasing = self.problem.spans[dim], self._phasing(dim)
-            spanned = (phasing.phases - 1) * phasing.phase_step + (phasing.cells - 1) * phasing.cell_step + 1
+            span, split = self.problem.spans[dim], self._split(dim)
+            spanned = (split.phases - 1) * split.phase_step + (split.cells - 1) * split.cell_step + 1
             inward.append((span.axis.size, min(spanned, span.axis.size), span.image))
         return inward + [
             (plane.size, self.tiles[x], plane.image) for x, plane in planes[::-1] if x != self.nest.depth
         ]
 
-    def _phasing(self, dim: int) -> Phasing:
+    def _split(self, dim: int) -> PhaseSplit:
         axis = self.problem.spans[dim].axis
         major, other, steps = Loop("window", dim), Loop("tap", dim), (axis.stride, axis.dilation)
         if self.nest.major == other:
@@ -78,42 +78,41 @@ class StagePlanner:
         gap = LINE // (self.itemsize * depth) if dim == self.nest.major.dim else 0
         if shift < cells + min(gap, cells):
             shared = cells + (rounds - 1) // period * shift
-            return Phasing(major, other, *steps, min(rounds, period), shared, period, shift)
+            return PhaseSplit(major, other, *steps, min(rounds, period), shared, period, shift)
         if shift == cells and period == 1:  # Windows that abut are one long row.
-            return Phasing(major, other, *steps, 1, cells * rounds, period, shift)
-        return Phasing(major, other, *steps, rounds, cells, None, 0)
+            return PhaseSplit(major, other, *steps, 1, cells * rounds, period, shift)
+        return PhaseSplit(major, other, *steps, rounds, cells, None, 0)
 
     def size(self) -> int:
         planes = math.prod(tile for loop, tile in self.tiles.items() if loop.role == "plane")
-        return (
-            self.itemsize * planes * math.prod(phasing.phases * phasing.cells for phasing in self.phasings())
-        )
+        return self.itemsize * planes * math.prod(split.phases * split.cells for split in self.splits())
 
-    def stage(self, large: bool) -> tuple[dict[Loop, Source], Stage]:
+    def stage(self, large: bool) -> tuple[dict[Loop, SourceSteps], ImageStage]:
         """Lay the tile out in scratch from the inside: depth, the row's axis, other axes, other planes."""
         problem, depth = self.problem, self.nest.depth
-        sources = {} if depth is None else {depth: Source(self.itemsize)}
+        sources = {} if depth is None else {depth: SourceSteps(self.itemsize)}
         pitch = self.itemsize * (1 if depth is None else self.tiles[depth])
         staged: list[StagedAxis] = []
         for dim in reversed(self.axis_order):
-            phasing = self._phasing(dim)
+            split = self._split(dim)
             # Along a row, pitches follow from the kernel and the channels alone.
             along_row = not staged and (depth is None or self.tiles[depth] == self.counts[depth])
             cell_pitch, carry = (
-                x if along_row else self.baking.size(x) for x in (pitch, phasing.shift * pitch)
+                x if along_row else self.baking.size(x) for x in (pitch, split.shift * pitch)
             )
-            phase_pitch = self.baking.size(off_page(pitch * phasing.cells))
-            sources[phasing.major] = Source(cell_pitch)
-            sources[phasing.other] = (
-                Source(carry) if phasing.period == 1 else Source(phase_pitch, phasing.period, carry)
+            phase_pitch = self.baking.size(padded_pitch(pitch * split.cells))
+            sources[split.major] = SourceSteps(cell_pitch)
+            sources[split.other] = (
+                SourceSteps(carry) if split.period == 1 else SourceSteps(phase_pitch, split.period, carry)
             )
-            staged.insert(0, self._staged_axis(phasing, phase_pitch, cell_pitch))
-            pitch = phase_pitch * phasing.phases
+            staged.insert(0, self._staged_axis(split, phase_pitch, cell_pitch))
+            pitch = phase_pitch * split.phases
         for loop in reversed(self.nest.order):
             if loop.role == "plane" and loop != depth:
-                sources[loop], pitch = Source(RuntimeArg(off_page(pitch))), off_page(pitch) * self.tiles[loop]
+                sources[loop] = SourceSteps(RuntimeArg(padded_pitch(pitch)))
+                pitch = padded_pitch(pitch) * self.tiles[loop]
         transposing = self._transposing()
-        return sources, Stage(
+        return sources, ImageStage(
             axes=tuple(staged),
             depth=depth,
             dense_rows=self._dense_rows(),
@@ -124,21 +123,21 @@ class StagePlanner:
             reads_ahead=large and transposing is None and self._reads_in_order(),
         )
 
-    def _staged_axis(self, phasing: Phasing, phase_pitch: int, cell_pitch: int) -> StagedAxis:
-        baking, span = self.baking, self.problem.spans[phasing.major.dim]
+    def _staged_axis(self, split: PhaseSplit, phase_pitch: int, cell_pitch: int) -> StagedAxis:
+        baking, span = self.baking, self.problem.spans[split.major.dim]
         return StagedAxis(
-            dim=phasing.major.dim,
+            dim=split.major.dim,
             size=baking.size(span.axis.size),
             before=baking.size(span.axis.before),
             near=self.padded and self.problem.pad_mode != "constant" and span.axis.near,
             stride=span.axis.stride,
             dilation=span.axis.dilation,
             image=baking.step(span.image),
-            phases=phasing.phases if phasing.phases <= 2 else RuntimeArg(phasing.phases),
-            phase_step=phasing.phase_step,
+            phases=split.phases if split.phases <= 2 else RuntimeArg(split.phases),
+            phase_step=split.phase_step,
             phase_pitch=phase_pitch,
-            cells=baking.size(phasing.cells),
-            cell_step=phasing.cell_step,
+            cells=baking.size(split.cells),
+            cell_step=split.cell_step,
             cell_pitch=cell_pitch,
         )
 
@@ -153,12 +152,14 @@ class StagePlanner:
         """Whether staging walks up through the image, and what lies just ahead is staged soon."""
         whole = all(self.tiles[x] == self.counts[x] for x in self.nest.order if x.role == "tap")
         return (
-            whole and max(contiguous_bytes(self._read(), self.itemsize), default=0) >= self.tuning.read_ahead
+            whole
+            and max(contiguous_bytes(self._image_dimensions(), self.itemsize), default=0)
+            >= self.tuning.read_ahead
         )
 
-    def _transposing(self) -> Transposing | None:
+    def _transposing(self) -> RowTranspose | None:
         """If the image is dense across the cells of a row, or along cells that hold a depth."""
-        problem, depth, row = self.problem, self.nest.depth, self._phasing(self.nest.major.dim)
+        problem, depth, row = self.problem, self.nest.depth, self._split(self.nest.major.dim)
         cell, phase = (loops.image_stride(problem, loop) for loop in (row.major, row.other))
         strides = {x: loops.image_stride(problem, x) for x in self.nest.order if x.role == "plane"}
         dense = [loop for loop, stride in strides.items() if stride == self.itemsize and self.tiles[loop] > 1]
@@ -175,7 +176,7 @@ class StagePlanner:
         inside = (axis.size - (row.phases - 1) * row.phase_step * (across is None)) // row.cell_step
         whole = across is None or self.tiles[across] == self.counts[across]
         packed = whole and step == 1 and (depth is not None or cell == fields * self.itemsize)
-        block = Block.of(min(row.cells, inside), fields, self.itemsize, self.target.vector_bytes, packed)
+        micro = MicroTile.of(min(row.cells, inside), fields, self.itemsize, self.target.vector_bytes, packed)
         if across is None and row.phases > row.cells:  # Even one by one, the long loop should be inside.
-            block = block or Block(1, 1)
-        return Transposing(across, block, step) if block and 0 < step <= SHUFFLED_STEPS else None
+            micro = micro or SCALAR
+        return RowTranspose(across, micro, step) if micro and 0 < step <= SHUFFLED_STEPS else None

@@ -1,17 +1,17 @@
-"""Planning a large col2im of "columns" with a wide stride."""
+"""Plan `FoldPhases`: a large col2im of "columns" with a wide stride."""
 
 import math
 
 from patchfold.codegen.cpu.frame import CpuJob, Tiling
 from patchfold.codegen.cpu.target import Target
-from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.transposing import SCALAR, MicroTile
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.tiles import tile_count
 from patchfold.core.view import contiguous_strides
 from patchfold.operators.columns.cpu.kernels.fold_phases import FoldPhases, PhasedAxis, PhasedScratch
 from patchfold.operators.columns.cpu.planning import costs
-from patchfold.operators.columns.cpu.planning.flat import Flat
+from patchfold.operators.columns.cpu.planning.flat_windows import FlatWindows
 from patchfold.operators.columns.cpu.planning.fold_strategy import MOST_FUSED_PHASES
 from patchfold.operators.columns.cpu.planning.tuning import (
     Baking,
@@ -32,12 +32,14 @@ _TRAFFIC_TILES = 2
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     """A job, if the problem suits."""
     arithmetic, axes = FoldTypes.of(problem).arithmetic, [span.axis for span in problem.spans]
-    if not (flat := Flat.of(problem, "FoldPhases")):
+    if not (flat := FlatWindows.of(problem, "FoldPhases")):
         return None
     row = flat.problem.spans[-1].axis
     fusable = flat.channels == 1 and row.stride < row.kernel and row.stride <= MOST_FUSED_PHASES
     objections = {
-        "it has no max, min, bias or accumulate": arithmetic.selects or arithmetic.accumulate or problem.bias,
+        "it does not support max, min, bias or accumulate": arithmetic.selects
+        or arithmetic.accumulate
+        or problem.bias,
         "the kernel is dilated": any(axis.dilation > 1 for axis in axes),
         "the padding is negative": any(axis.before < 0 for axis in axes),
         "FoldTiles sums overlapping taps at so small a stride in registers": fusable,
@@ -51,7 +53,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
 class _Planner:
     """In ``sizes``, an axis's "window" stands for its cells and its "tap" for its phases."""
 
-    def __init__(self, flat: Flat, target: Target, tuning: Tuning) -> None:
+    def __init__(self, flat: FlatWindows, target: Target, tuning: Tuning) -> None:
         (problem, self.channels, self.windows), self.target, self.tuning = flat, target, tuning
         self.problem = problem
         self.types, self.axes = FoldTypes.of(problem), [span.axis for span in problem.spans]
@@ -110,7 +112,7 @@ class _Planner:
             planes=tuple(Plane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
             axes=tuple(self._axis(dim, pitches[2 * dim : 2 * dim + 2]) for dim in range(len(box))),
             channels=self.channels,
-            block=self._block(),
+            micro=self._micro_tile(),
             period=period,
             streaming=self._streams(),
             scratch=scratch,
@@ -138,10 +140,10 @@ class _Planner:
             phase_pitch=known(pitches[1]),
         )
 
-    def _block(self) -> Block:
+    def _micro_tile(self) -> MicroTile:
         itemsize, fields = self.types.cols.itemsize, self._box()[-1][1]
         records, uncut = self._staged_bytes() // (fields * itemsize), fields == self.axes[-1].stride
-        return Block.of(records, fields, itemsize, self.target.vector_bytes, packed=uncut) or Block(1, 1)
+        return MicroTile.of(records, fields, itemsize, self.target.vector_bytes, packed=uncut) or SCALAR
 
     def _streams(self) -> bool:
         problem, itemsize, box = self.problem, self.types.image.itemsize, self._box()

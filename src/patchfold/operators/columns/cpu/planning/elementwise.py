@@ -1,4 +1,4 @@
-"""Planning the elementwise schedules, over a whole problem or one box of its image."""
+"""Plan the fallback and scatter kernels, over a whole problem or one box of its image."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from patchfold.codegen.walks import classic_walk
 from patchfold.core.view import contiguous_strides
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.elementwise import (
-    BLOCK,
-    Across,
+    RESULTS_PER_ITEM,
     AxisStrides,
     FoldElementwise,
     Grid,
     PlaneStrides,
     UnfoldElementwise,
+    VectorPlane,
 )
 from patchfold.operators.columns.cpu.kernels.scatter import Scatter
 from patchfold.operators.columns.cpu.nest import nest_of
@@ -49,31 +49,31 @@ def fold(problem: Problem, box: Sequence[range] | None = None) -> CpuJob:
         for loop in order
     }
     types, (planes, axes) = FoldTypes.of(problem), _strides(problem)
-    across = _across(problem) if problem.algorithm == "auto" else None
-    if across is not None:
-        plane = problem.planes[across.dim]
-        ranges[Loop("plane", across.dim)] = range(-(-plane.size // across.lanes))
+    vectored = _vector_plane(problem) if problem.algorithm == "auto" else None
+    if vectored is not None:
+        plane = problem.planes[vectored.dim]
+        ranges[Loop("plane", vectored.dim)] = range(-(-plane.size // vectored.lanes))
         dense = zip(plane[1:3], (types.image, types.cols), strict=True)
         image, cols = (step if step == dtype.itemsize else RuntimeArg(step) for step, dtype in dense)
-        strides = planes[across.dim]._replace(image=image, cols=cols)
-        planes = (*planes[: across.dim], strides, *planes[across.dim + 1 :])
+        strides = planes[vectored.dim]._replace(image=image, cols=cols)
+        planes = (*planes[: vectored.dim], strides, *planes[vectored.dim + 1 :])
     grid, items = _grid(ranges)
-    return CpuJob(FoldElementwise(types, problem.pad_mode, planes, axes, grid, across), items)
+    return CpuJob(FoldElementwise(types, problem.pad_mode, planes, axes, grid, vectored), items)
 
 
-def _across(problem: Problem) -> Across | None:
+def _vector_plane(problem: Problem) -> VectorPlane | None:
     """The longest plane; or rather the densest, if it is long enough."""
     types, sizes = FoldTypes.of(problem), [min(plane.size, _LANES) for plane in problem.planes]
     if max(sizes, default=1) < 2 or types.two_words or types.arithmetic.accumulate:
         return None
     dim = max(reversed(range(len(sizes))), key=sizes.__getitem__)
-    return Across(dim, RuntimeArg(problem.planes[dim].size), floor_power_of_two(sizes[dim]))
+    return VectorPlane(dim, RuntimeArg(problem.planes[dim].size), floor_power_of_two(sizes[dim]))
 
 
 def _grid(ranges: dict[Loop, range]) -> tuple[Grid, int]:
     *outer, inner = counts = [RuntimeArg(len(indices)) for indices in ranges.values()]
     grid = Grid(tuple(ranges), tuple(counts), tuple(RuntimeArg(indices.start) for indices in ranges.values()))
-    return grid, math.prod(outer) * -(-inner // BLOCK)
+    return grid, math.prod(outer) * -(-inner // RESULTS_PER_ITEM)
 
 
 def scatter(problem: Problem) -> CpuJob:

@@ -1,4 +1,4 @@
-"""Planning a large col2im of many small planes."""
+"""Plan `FoldPlanes`: a large col2im of many small planes."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Planning a col2im that reaches only every n-th slice of an axis: n divides its stride and its dilation."""
+"""Plan `ClearGaps`: if n divides the stride and the dilation, windows reach only every n-th slice."""
 
 import math
 
@@ -7,7 +7,7 @@ from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.cpu.writer import BUFFER_BYTES
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.geometry import Axis
-from patchfold.operators.columns.cpu.kernels.gaps import ClearGaps
+from patchfold.operators.columns.cpu.kernels.clear_gaps import ClearGaps
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, contiguous_bytes, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem

@@ -1,4 +1,4 @@
-"""Planning a tiled col2im: its strategy and tiles, and how it reads and writes memory."""
+"""Plan `FoldTiles`: assemble its strategy and tile sizes, and choose prefetches and streaming stores."""
 
 import itertools
 import math
@@ -11,10 +11,16 @@ from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.tiles import cut_up, tile_count
 from patchfold.core.view import byte_span
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.cpu.kernels.fold_layout import Fusion, Pace, Reading, TiledAxis, TiledPlane
+from patchfold.operators.columns.cpu.kernels.fold_schedule import (
+    Pace,
+    Prefetching,
+    ReadableRange,
+    TiledAxis,
+    TiledPlane,
+)
 from patchfold.operators.columns.cpu.kernels.fold_tiles import FoldTiles
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
-from patchfold.operators.columns.cpu.planning.fold_tiling import Tiles
+from patchfold.operators.columns.cpu.planning.fold_tile_size import TilePlanner
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, contiguous_bytes
 from patchfold.operators.columns.problem import Problem
 
@@ -32,15 +38,15 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
     return CpuJob(schedule, tile_count(tiles.counts, tiles.sizes), scratch_bytes, schedule.carry is not None)
 
 
-def tiles_of(problem: Problem, target: Target, tuning: Tuning, carries: bool = True) -> Tiles:
-    tiles = Tiles(Strategy(problem, target, tuning), tuning, carries)
+def tiles_of(problem: Problem, target: Target, tuning: Tuning, carries: bool = True) -> TilePlanner:
+    tiles = TilePlanner(Strategy(problem, target, tuning), tuning, carries)
     if tiles.strategy.transposes and not tiles.is_whole(tiles.strategy.depth):
         # Patches would be read in slivers, and the halos of their tile would crowd out its own rows.
-        return Tiles(Strategy(problem, target, tuning, may_transpose=False), tuning, carries)
+        return TilePlanner(Strategy(problem, target, tuning, may_transpose=False), tuning, carries)
     return tiles
 
 
-def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> tuple[FoldTiles, int]:
+def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, int]) -> tuple[FoldTiles, int]:
     """With the size of its scratch. The image that it writes has ``counts``, and is cut into ``sizes``."""
     problem, strategy = tiles.problem, tiles.strategy
     order, run = strategy.order(tiles.is_whole(strategy.depth))
@@ -60,36 +66,37 @@ def schedule_of(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -
         phases=strategy.phases,
         skew=strategy.row_span.axis.before % strategy.phases if strategy.fused else 0,
         carry=tiles.carry(),
-        fused=Fusion(RuntimeArg(lowest), RuntimeArg(end)) if strategy.fused else None,
+        fused=ReadableRange(RuntimeArg(lowest), RuntimeArg(end)) if strategy.fused else None,
         transposes=strategy.transposes,
         staging=tiles.stage.staging(order),
-        alone=strategy.alone,
-        relay=tiles.relay(),
-        finishes_along=strategy.finishes_along,
+        disjoint=strategy.disjoint,
+        reorder=tiles.reorder(),
+        store_along=strategy.store_along,
         dense_rows=tiles.dense_rows(),
         streaming=streaming,
         next_row=None if streaming else _next_row(tiles),
-        reading=_reading(tiles, order),
+        prefetching=_prefetching(tiles, order),
         scratch=scratch,
     )
     return schedule, scratch_bytes
 
 
-def _reading(tiles: Tiles, order: tuple[Loop, ...]) -> Reading:
+def _prefetching(tiles: TilePlanner, order: tuple[Loop, ...]) -> Prefetching:
     strategy, tuning, entries = tiles.strategy, tiles.tuning, tiles.entries()
     if not tuning.is_large(tiles.problem):
-        return Reading(distance=_PREFETCH_BYTES, cached=True)
+        return Prefetching(distance=_PREFETCH_BYTES, cached=True)
     if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
-        return Reading(pace)
+        return Prefetching(pace)
     read = [(count, strategy.cols(loop)) for loop, count in entries.items()]
     piece, _ = cut_up(read, strategy.types.cols.itemsize, LINE - 1)
     if piece >= tuning.stream:
-        return Reading(distance=_STREAM_PREFETCH_BYTES)
+        return Prefetching(distance=_STREAM_PREFETCH_BYTES)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
-        return Reading(next_tile=True)
+        return Prefetching(next_tile=True)
     if strategy.stages:  # Some windows on.
-        return Reading(distance=RuntimeArg(math.ceil(_PREFETCHED_PIECES / piece) * strategy.row_span.window))
-    return Reading(distance=_some_rounds_on(strategy, order, entries, piece))
+        windows = math.ceil(_PREFETCHED_PIECES / piece)
+        return Prefetching(distance=RuntimeArg(windows * strategy.row_span.window))
+    return Prefetching(distance=_some_rounds_on(strategy, order, entries, piece))
 
 
 def _some_rounds_on(
@@ -106,13 +113,15 @@ def _some_rounds_on(
     return RuntimeArg(rounds * strategy.cols(loop) * (-1 if downward else 1))
 
 
-def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
+def _pace_in_order(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
     """If a tile's columns are one long range: the outermost loop that goes up it in short steps."""
-    strategy, natural = tiles.strategy, tiles.strategy.natural
+    strategy, cols_order = tiles.strategy, tiles.strategy.cols_order
     rounds = tiles.entries()
     # Only the few windows at a tile's ends are clipped.
-    rounds |= {x: strategy.count(x) for x in natural if x.role == "tap" and 2 * rounds[x] > strategy.count(x)}
-    inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in natural[::-1]]
+    rounds |= {
+        x: strategy.count(x) for x in cols_order if x.role == "tap" and 2 * rounds[x] > strategy.count(x)
+    }
+    inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in cols_order[::-1]]
     if max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0) < tiles.tuning.read_ahead:
         return None
 
@@ -120,16 +129,16 @@ def _pace_in_order(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
         return Pace(strategy.nest.major, strategy.baking.step(strategy.row_span.window))
 
     def ascends(loop: Loop) -> bool:
-        return loop.role != "tap" or natural.index(Loop("window", loop.dim)) < natural.index(loop)
+        return loop.role != "tap" or cols_order.index(Loop("window", loop.dim)) < cols_order.index(loop)
 
-    unmoved = (x for x, y in zip(order, natural, strict=True) if x == y and strategy.count(x) > 1)
+    unmoved = (x for x, y in zip(order, cols_order, strict=True) if x == y and strategy.count(x) > 1)
     for loop in itertools.takewhile(ascends, unmoved):
         if 0 < strategy.cols(loop) <= 3 * PIECE_BYTES:
             return Pace(loop, strategy.baking.step(strategy.cols(loop)))
     return None
 
 
-def _pace_by_planes(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
+def _pace_by_planes(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
     """If each tap of a plane is too short a stream, the next plane is read ahead as this one's rows go by."""
     first, per_plane = Loop("window", 0), tiles.short_plane_bytes
     if not per_plane or next(loop for loop in order if loop.role != "plane") != first:
@@ -137,8 +146,8 @@ def _pace_by_planes(tiles: Tiles, order: tuple[Loop, ...]) -> Pace | None:
     return Pace(first, RuntimeArg(per_plane // tiles.strategy.count(first)), RuntimeArg(per_plane))
 
 
-def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> bool:
-    strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.finishes_along
+def _streams(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, int]) -> bool:
+    strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.store_along
     itemsize = problem.image.dtype.itemsize
     # A line overshoots its run, which a table of biases does not allow.
     if depth is not None and problem.planes[depth.dim].bias:
@@ -156,17 +165,17 @@ def _streams(tiles: Tiles, counts: dict[Loop, int], sizes: dict[Loop, int]) -> b
     )
 
 
-def _next_row(tiles: Tiles) -> RuntimeArg | None:
+def _next_row(tiles: TilePlanner) -> RuntimeArg | None:
     """A row goes to every channel in turn, which makes more streams than the hardware follows."""
     strategy, problem = tiles.strategy, tiles.problem
-    scattered = strategy.depth is not None and strategy.finishes_along is None
+    scattered = strategy.depth is not None and strategy.store_along is None
     row, step = strategy.row, strategy.row_span.image
     if not (scattered and tiles.tuning.is_large(problem) and step == problem.image.dtype.itemsize):
         return None
     return RuntimeArg(problem.spans[row.dim - 1].image if row.dim else tiles.sizes[row] * step)
 
 
-def _plane(tiles: Tiles, loop: Loop, pitch: int) -> TiledPlane:
+def _plane(tiles: TilePlanner, loop: Loop, pitch: int) -> TiledPlane:
     plane, baking = tiles.problem.planes[loop.dim], tiles.strategy.baking
     is_depth = loop == tiles.strategy.depth
     tiling = baking.tiling(loop, plane.size, tiles.sizes[loop], is_depth or loop == tiles.order[-1])
@@ -174,7 +183,7 @@ def _plane(tiles: Tiles, loop: Loop, pitch: int) -> TiledPlane:
     return TiledPlane(tiling, image, cols, bias, pitch if is_depth else RuntimeArg(pitch))
 
 
-def _axis(tiles: Tiles, loop: Loop, pitch: int) -> TiledAxis:
+def _axis(tiles: TilePlanner, loop: Loop, pitch: int) -> TiledAxis:
     strategy, span, baking = tiles.strategy, tiles.problem.spans[loop.dim], tiles.strategy.baking
     tiling, halo = baking.tiling(loop, span.axis.size, tiles.sizes[loop], loop == strategy.row), None
     if loop.dim in strategy.with_halo and tiles.holds_padding(loop):
@@ -184,7 +193,7 @@ def _axis(tiles: Tiles, loop: Loop, pitch: int) -> TiledAxis:
     image, tap, window, weight = (stride if baking.tiny else baking.step(stride) for stride in span[1:])
     if loop != strategy.row or not tiles.is_whole(strategy.depth):
         pitch = baking.size(pitch)
-    if loop == strategy.row and strategy.stages:  # Each record of a block would hold a register otherwise.
-        window = span.window
+    if loop == strategy.row and strategy.stages:
+        window = span.window  # Each record of a micro-tile would hold a register otherwise.
     shape = strategy.row_shape if loop == strategy.row else baking.window(span)
     return TiledAxis(shape, tiling, image, tap, window, weight, pitch, halo)

@@ -1,4 +1,4 @@
-"""Planning a sum under a pad mode that repeats the image."""
+"""Plan `FoldMirrors`: a col2im under reflect, symmetric, wrap or edge padding."""
 
 import math
 
@@ -9,7 +9,7 @@ from patchfold.core.geometry import Axis
 from patchfold.core.tiles import tile_count
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_mirrors import FoldMirrors, MirroredAxis
-from patchfold.operators.columns.cpu.planning import fold
+from patchfold.operators.columns.cpu.planning import fold_tiles
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem
@@ -39,7 +39,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
         return None
     # The cells' sums and the elements' totals share the cache.
     halved = tuning._replace(small_tile=tuning.small_tile // 2)
-    tiles = fold.tiles_of(padded, target, halved, carries=False)
+    tiles = fold_tiles.tiles_of(padded, target, halved, carries=False)
     counts, sizes, mirrored = dict(tiles.counts), dict(tiles.sizes), []
     for loop, axis, ends in zip(loops.loops_of(problem, "element"), axes, copies, strict=True):
         multiple = tiles.strategy.phases if tiles.strategy.fused and loop == tiles.strategy.row else 1
@@ -48,8 +48,8 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
         sizes[loop] = axis.size if whole else min(axis.size, sizes[loop] - multiple + 1)
         tiling = Tiling(RuntimeArg(axis.size), None if whole else RuntimeArg(sizes[loop]))
         mirrored.append(MirroredAxis(tiling, RuntimeArg(axis.before), *ends, multiple))
-    layout, scratch_bytes = fold.schedule_of(tiles, counts, sizes)
-    schedule = FoldMirrors(layout, problem.pad_mode, tuple(mirrored), RuntimeArg(scratch_bytes))
+    tiled, scratch_bytes = fold_tiles.schedule_of(tiles, counts, sizes)
+    schedule = FoldMirrors(tiled, problem.pad_mode, tuple(mirrored), RuntimeArg(scratch_bytes))
     return CpuJob(schedule, tile_count(counts, sizes), scratch_bytes + tiles.pitches()[1] + 2 * LINE)
 
 

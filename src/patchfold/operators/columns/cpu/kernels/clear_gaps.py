@@ -1,4 +1,4 @@
-"""Clearing the slices of the image that lie between those which a col2im reaches.
+"""Zero the slices of the image that no window reaches, so that col2im can skip them.
 
 slices   | 0 | x | 0 | 0 | x | 0 | 0 | x | 0 |
 gaps      ---     -------     -------     ---

@@ -1,4 +1,4 @@
-"""Planning a tiled im2col."""
+"""Plan `UnfoldTiles`: its tile sizes, whether it stages the image, and how it stores."""
 
 import functools
 import math
@@ -14,12 +14,12 @@ from patchfold.codegen.values import floor_power_of_two
 from patchfold.core.tiles import shrink, tile_count
 from patchfold.core.view import byte_span
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.cpu.kernels.unfold_stage import STAGE_OFFSET, Level
+from patchfold.operators.columns.cpu.kernels.unfold_stage import STAGE_OFFSET, LoopLevel
 from patchfold.operators.columns.cpu.kernels.unfold_tiles import UnfoldTiles
 from patchfold.operators.columns.cpu.nest import nest_of
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes
-from patchfold.operators.columns.cpu.planning.unfold_staging import Source, StagePlanner
+from patchfold.operators.columns.cpu.planning.unfold_staging import ImageStagePlanner, SourceSteps
 from patchfold.operators.columns.problem import Problem
 
 # Shorter runs are faster from scratch, where a whole vector may be read whatever their length.
@@ -44,7 +44,7 @@ class _Planner:
         self.tuning, self.baking, self.itemsize = tuning, Baking.of(self.problem), problem.cols.dtype.itemsize
         self.counts = {loop: loops.count_of(self.problem, loop) for loop in self.nest.order}
         self.tiles = dict(self.counts)
-        self.staging = StagePlanner(self.problem, self.nest, self.tiles, target, tuning)
+        self.staging = ImageStagePlanner(self.problem, self.nest, self.tiles, target, tuning)
 
     def job(self) -> CpuJob:
         large = self.tuning.is_large(self.problem)
@@ -127,13 +127,13 @@ class _Planner:
 
     def _cost(self) -> float:
         """The time that the present tiles take, over that of moving both arrays once."""
-        problem, tiles, phasings = self.problem, self.tiles, self.staging.phasings()
+        problem, tiles, splits = self.problem, self.tiles, self.staging.splits()
         read = [(tile, problem.planes[x.dim].image) for x, tile in tiles.items() if x.role == "plane"]
-        for each in phasings:
+        for each in splits:
             step = problem.spans[each.major.dim].image
             read += [(each.phases, each.phase_step * step), (each.cells, each.cell_step * step)]
         written = [(tile, self._cols(x)) for x, tile in tiles.items()]
-        rows = math.prod(count for count, _ in read) / phasings[-1].cells
+        rows = math.prod(count for count, _ in read) / splits[-1].cells
         rows += math.prod(tiles.values()) / tiles[self.nest.major]
         runs = rows / (1 if self.nest.depth is None else tiles[self.nest.depth])
         each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, costs.READ_PIECE)
@@ -141,15 +141,15 @@ class _Planner:
         share = math.prod(tile / self.counts[x] for x, tile in tiles.items())
         return each_tile / share / (problem.image_bytes + problem.cols_bytes)
 
-    def _level(self, loop: Loop, source: Source | None) -> Level:
+    def _level(self, loop: Loop, source: SourceSteps | None) -> LoopLevel:
         baking, innermost = self.baking, loop in (self.nest.order[-1], self.nest.major)
         tiling = baking.tiling(loop, self.counts[loop], self.tiles[loop], innermost)
         if loop == self.nest.major and tiling.tile is None and self.tuning.has_short_rows(self.problem, loop):
             tiling = Tiling(self.counts[loop])
         image, cols = baking.step(loops.image_stride(self.problem, loop)), self._cols(loop)
-        step, period, carry = source or Source(image)
+        step, period, carry = source or SourceSteps(image)
         fixed_cols = cols if self._in_patch(loop) else baking.size(cols)
-        return Level(loop, tiling, fixed_cols, image, step, period, carry, backward=cols < 0)
+        return LoopLevel(loop, tiling, fixed_cols, image, step, period, carry, backward=cols < 0)
 
     def _in_patch(self, loop: Loop) -> bool:
         """Whether a loop's stride in the result is the same for every image size."""

@@ -1,4 +1,4 @@
-"""Planning a col2im of windows that tile the image exactly."""
+"""Plan `FoldBlocks`: a col2im of windows that tile the image exactly."""
 
 import itertools
 import math
@@ -73,9 +73,9 @@ def plan(problem: Problem, tuning: Tuning) -> CpuJob | None:
     return CpuJob(schedule, tile_count(counts, tiles), BUFFER_BYTES)
 
 
-def _outruns_read_ahead(planes: list[Block], natural: tuple[Block, ...]) -> bool:
+def _outruns_read_ahead(planes: list[Block], cols_order: tuple[Block, ...]) -> bool:
     """Whether short, ragged blocks of narrow elements are picked from more columns than were prefetched."""
-    moved = [plane for plane, own in zip(planes, natural, strict=True) if plane != own]
+    moved = [plane for plane, own in zip(planes, cols_order, strict=True) if plane != own]
     span = max((plane.size * abs(plane.cols) for plane in moved), default=0)
     block = planes[-1]
     ragged = block.cols < 4 and block.size.bit_count() > 1 and block.size * block.cols < 2 * LINE

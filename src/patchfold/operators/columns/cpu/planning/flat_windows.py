@@ -1,4 +1,4 @@
-"""Recognising "columns" with a wide stride, whose windows are best taken as one flat range."""
+"""Decide whether all windows can be vectorised as one flat range, for `UnfoldFlat` and `FoldPhases`."""
 
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ from patchfold.operators.columns.simplify import interleaved
 _LEAST_STRIDE = 3
 
 
-class Flat(NamedTuple):
+class FlatWindows(NamedTuple):
     problem: Problem  # its last axis is dense in the image, and has taken in the channels if they come last
     channels: int
     windows: tuple[int, ...]  # their strides, which are contiguous
 
     @staticmethod
-    def of(problem: Problem, schedule: str) -> "Flat | None":
+    def of(problem: Problem, schedule: str) -> "FlatWindows | None":
         """None, with ``schedule`` turned down, if the windows cannot be one range."""
         problem = _with_stride(problem)
         if not (problem.spans and problem.spans[-1].axis.stride > 1):
@@ -38,7 +38,7 @@ class Flat(NamedTuple):
             "the kernel is one tap wide": axis.kernel == 1,
         }
         channels = axis.size // problem.spans[-1].axis.size
-        flat = Flat(problem._replace(planes=joined.planes, spans=spans), channels, windows)
+        flat = FlatWindows(problem._replace(planes=joined.planes, spans=spans), channels, windows)
         return None if ruled_out(schedule, objections) else flat
 
 

@@ -1,4 +1,4 @@
-"""Rewriting a large problem so that its last axis is the one that tiles should run along."""
+"""Reorder a large problem's axes so that tiles run along the contiguous one."""
 
 from patchfold.core import dtypes
 from patchfold.operators.columns.cpu.nest import LONG_ROW, SHORTEST_ROW, as_last_axis
@@ -6,7 +6,7 @@ from patchfold.operators.columns.loops import column_order
 from patchfold.operators.columns.problem import Plane, Problem
 
 
-def oriented(problem: Problem) -> Problem:
+def with_best_last_axis(problem: Problem) -> Problem:
     return _with_image_rows(_with_axes_in_order(problem))
 
 

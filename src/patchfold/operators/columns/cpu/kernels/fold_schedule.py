@@ -1,10 +1,10 @@
-"""The schedule of a tiled col2im, and where one tile lies in the image and in scratch."""
+"""The parameters of `FoldTiles`, and the coordinates of one tile in the image and in scratch."""
 
 from typing import NamedTuple
 
 from patchfold.codegen.axes import Window
 from patchfold.codegen.cpu.frame import Piece, Tiling
-from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.transposing import MicroTile
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Builder, Index, Value
 from patchfold.operators.columns.folding import FoldTypes
@@ -44,7 +44,7 @@ class Scratch(NamedTuple):
     staged: Index
 
 
-class Fusion(NamedTuple):
+class ReadableRange(NamedTuple):
     """The byte range around the columns' element 0 that may be read."""
 
     lowest: Index
@@ -66,8 +66,8 @@ class Pace(NamedTuple):
     lead: Index = 0
 
 
-class Reading(NamedTuple):
-    """How the columns are fetched ahead: in one of three ways, or not at all."""
+class Prefetching(NamedTuple):
+    """How the columns are prefetched: in one of three ways, or not at all."""
 
     pace: Pace | None = None
     distance: "Index | None" = None  # from each load
@@ -75,28 +75,28 @@ class Reading(NamedTuple):
     cached: bool = False  # they may well be in a cache already
 
 
-class Staging(NamedTuple):
+class WindowStage(NamedTuple):
     """A row of windows is transposed in scratch before it is added."""
 
     outside: int  # how many of the loops go around that
     steps: tuple[tuple[Loop, Index], ...]  # the loops within a patch, and their strides in entries
     group: "Index | None"  # if the first of those is a plane, how many of it are staged at once
     entries: Index  # of a whole patch
-    block: Block
+    micro: MicroTile
     pitch: Index  # in scratch, between two entries of a patch
 
 
-class Relay(NamedTuple):
+class Reorder(NamedTuple):
     """A row of totals is transposed into the image's order."""
 
     across: Loop | None  # the plane that changes places with the row; None if only phases are merged
-    block: Block
+    micro: MicroTile
     pitch: Index  # in the row buffer: of the plane if it comes out outermost, and else of the row
-    finished: bool  # the totals are finished first, so that only the image's own bits are transposed
+    finished: bool  # the epilogue runs first, so that only the image's own bits are transposed
     joined: int | None  # if the phases and a short plane are transposed as one, the plane's size
 
 
-class FoldLayout(NamedTuple):
+class FoldSchedule(NamedTuple):
     types: FoldTypes
     planes: tuple[TiledPlane, ...]
     axes: tuple[TiledAxis, ...]
@@ -109,16 +109,16 @@ class FoldLayout(NamedTuple):
     phases: int
     skew: int  # if taps are fused, the cell that a tile starts on, modulo the phases
     carry: Carry | None
-    fused: Fusion | None  # taps along a row are summed in registers
+    fused: ReadableRange | None  # taps along a row are summed in registers
     transposes: bool  # patches are added across the depth
-    staging: Staging | None
-    alone: bool  # no element has more than one entry
-    relay: Relay | None
-    finishes_along: Loop | None  # a plane along which the image is denser than along a row
+    staging: WindowStage | None
+    disjoint: bool  # no element has more than one entry
+    reorder: Reorder | None
+    store_along: Loop | None  # a plane along which the image is denser than along a row
     dense_rows: bool  # a row's elements and that plane are one run in the image
     streaming: bool
     next_row: "Index | None"  # if not, and rows are scattered: how far on to prefetch the image
-    reading: Reading
+    prefetching: Prefetching
     scratch: Scratch
 
     def tiling(self, loop: Loop) -> Tiling:
@@ -142,11 +142,11 @@ class Tile(NamedTuple):
     continues: Value | None = None
 
     @staticmethod
-    def of(b: Builder, layout: FoldLayout, pieces: dict[Loop, Piece]) -> "Tile":
-        elements = [pieces[Loop("element", dim)] for dim in range(len(layout.axes))]
+    def of(b: Builder, schedule: FoldSchedule, pieces: dict[Loop, Piece]) -> "Tile":
+        elements = [pieces[Loop("element", dim)] for dim in range(len(schedule.axes))]
         cells = []
-        for axis, piece in zip(layout.axes, elements, strict=True):
+        for axis, piece in zip(schedule.axes, elements, strict=True):
             first = piece.start + axis.shape.before
             origin = first if axis.halo is None else first - axis.halo
             cells.append(Cells(first, first + piece.size, origin))
-        return Tile([pieces[Loop("plane", dim)] for dim in range(len(layout.planes))], elements, cells)
+        return Tile([pieces[Loop("plane", dim)] for dim in range(len(schedule.planes))], elements, cells)

@@ -1,18 +1,18 @@
-"""How large the tiles of a col2im are, and how they lie in scratch."""
+"""Size the tiles of `FoldTiles` for the cache, and lay out their totals and halos in scratch."""
 
 import math
 
 from patchfold.codegen.cpu.target import LINE
-from patchfold.codegen.cpu.transposing import Block
+from patchfold.codegen.cpu.transposing import SCALAR, MicroTile
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.cpu.kernels.fold_layout import Carry, Relay, Scratch
+from patchfold.operators.columns.cpu.kernels.fold_schedule import Carry, Reorder, Scratch
 from patchfold.operators.columns.cpu.kernels.fold_taps import most_shift
 from patchfold.operators.columns.cpu.planning import costs
-from patchfold.operators.columns.cpu.planning.fold_staging import StagePlanner
+from patchfold.operators.columns.cpu.planning.fold_staging import WindowStagePlanner
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
-from patchfold.operators.columns.cpu.planning.tuning import Tuning, off_page, round_up, scratch_offsets
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, padded_pitch, round_up, scratch_offsets
 
 # Taller windows have long enough rows of taps to be clipped, and would not fit a tile.
 _CARRIED_EXTENT = 16
@@ -20,11 +20,11 @@ _CARRIED_EXTENT = 16
 _MANY_TILES = 32
 # Up to this many phases are merged by shuffling whole vectors.
 _SHUFFLED_PHASES = 4
-# A plane this short leaves the blocks of a transposition part empty, unless the phases join it.
+# A plane this short leaves the micro-tiles of a transposition part empty, unless the phases join it.
 _JOINED_BYTES = 48
 
 
-class Tiles:
+class TilePlanner:
     def __init__(self, strategy: Strategy, tuning: Tuning, carries: bool) -> None:
         self.strategy, self.tuning, self.problem = strategy, tuning, strategy.problem
         self.carries = carries  # whether a tile may hand rows on to the next
@@ -35,7 +35,7 @@ class Tiles:
         # Planes that lie far apart in the columns gain nothing from sharing a tile, so they are cut first.
         apart = [x for x in self.order if x.role == "plane" and abs(strategy.cols(x)) >= tuning.read_ahead]
         self.sizes = {loop: self.counts[loop] for loop in (*apart, *self.order)}
-        self.stage = StagePlanner(strategy, self.sizes, tuning)
+        self.stage = WindowStagePlanner(strategy, self.sizes, tuning)
         self._cut(apart)
 
     def is_whole(self, loop: Loop | None) -> bool:
@@ -80,7 +80,7 @@ class Tiles:
 
     def entries(self) -> dict[Loop, float]:
         """The rounds that each loop over the columns makes for a tile, on average."""
-        strategy, order, carry = self.strategy, self.strategy.natural, self.carry()
+        strategy, order, carry = self.strategy, self.strategy.cols_order, self.carry()
         rounds: dict[Loop, float] = {loop: size for loop, size in self.sizes.items() if loop.role == "plane"}
         for dim, span in enumerate(self.problem.spans):
             axis, size = span.axis, self.sizes[Loop("element", dim)]
@@ -114,44 +114,44 @@ class Tiles:
 
     def _finished_run(self) -> int:
         """How many elements of the image are written in one loop."""
-        along, row = self.strategy.finishes_along, self.sizes[self.strategy.row]
+        along, row = self.strategy.store_along, self.sizes[self.strategy.row]
         return row if along is None else self.sizes[along] * (row if self.dense_rows() else 1)
 
     def dense_rows(self) -> bool:
         """Whether a row's elements, and the plane that they are finished along, are one run in the image."""
-        along = self.strategy.finishes_along
+        along = self.strategy.store_along
         if along is None or not self.is_whole(along):
             return False
         plane = self.problem.planes[along.dim]
         return not plane.bias and self.strategy.row_span.image == plane.size * plane.image
 
-    def relay(self) -> Relay | None:
+    def reorder(self) -> Reorder | None:
         strategy, depth = self.strategy, self.strategy.depth
-        across = None if strategy.finishes_along == depth else strategy.finishes_along or depth
+        across = None if strategy.store_along == depth else strategy.store_along or depth
         if across is None and strategy.phases <= _SHUFFLED_PHASES:
             return None
         finished = self._finishes_first(across)
         word = strategy.types.image.itemsize if finished else strategy.itemsize
         if across is None or across != depth:
             return self._merging(across, word, finished)
-        cells = self.sizes[strategy.row]
-        block = Block.of(cells, self.sizes[across], word, strategy.target.vector_bytes, self.is_whole(across))
-        pitch = strategy.baking.size(off_page(cells * word))
-        return Relay(across, block or Block(1, 1), pitch, finished, None)
+        cells, planes = self.sizes[strategy.row], self.sizes[across]
+        micro = MicroTile.of(cells, planes, word, strategy.target.vector_bytes, self.is_whole(across))
+        pitch = strategy.baking.size(padded_pitch(cells * word))
+        return Reorder(across, micro or SCALAR, pitch, finished, None)
 
-    def _merging(self, across: Loop | None, word: int, finished: bool) -> Relay:
+    def _merging(self, across: Loop | None, word: int, finished: bool) -> Reorder:
         """Of the phases, of a plane that the image has innermost, or of both."""
         strategy, cells = self.strategy, max(self._phase_cells(), _SHUFFLED_PHASES)
         planes = 1 if across is None else self.sizes[across]
         joins = strategy.phases > 1 and 1 < planes * word <= _JOINED_BYTES and across is not None
         fields = planes * (strategy.phases if joins or across is None else 1)
         packed = across is None or joins or (self.is_whole(across) and strategy.phases == 1)
-        block = Block.of(cells, fields, word, strategy.target.vector_bytes, packed)
+        micro = MicroTile.of(cells, fields, word, strategy.target.vector_bytes, packed)
         pitch = (fields if across is None else planes) * word
-        # Compiled in, it saves a register for each record of a block.
+        # Compiled in, it saves a register for each record of a micro-tile.
         known = joins or (self.tuning.is_large(self.problem) and self.is_whole(across))
         pitch = pitch if known else strategy.baking.step(pitch)
-        return Relay(across, block or Block(1, 1), pitch, finished, planes if joins else None)
+        return Reorder(across, micro or SCALAR, pitch, finished, planes if joins else None)
 
     def _finishes_first(self, across: Loop | None) -> bool:
         """That saves transposing wide totals, or divisors. It cannot use what lies in the image's order."""
@@ -214,7 +214,8 @@ class Tiles:
             carried = carry.rows if carry and loop == Loop("element", carry.dim) else 0
             # Planes stay evenly spaced, so that one loop can visit them all.
             around_a_plane = any(inner.role == "plane" and inner != depth for inner in pitches)
-            pitches[loop] = size if around_a_plane else off_page(round_up(size, LINE) if carried else size)
+            aligned = round_up(size, LINE) if carried else size
+            pitches[loop] = size if around_a_plane else padded_pitch(aligned)
             size = pitches[loop] * self._cells(loop, carried)
         return pitches, size
 
@@ -224,10 +225,10 @@ class Tiles:
         planes = [pitch for loop, pitch in pitches.items() if loop.role == "plane" and loop != strategy.depth]
         plane_bytes = min(planes, default=tile_bytes)
         phase_pitch = pitches[strategy.row] * self._phase_cells()
-        relay = self.relay()
-        across = self.sizes[relay.across] if relay and relay.across else 1
+        reorder = self.reorder()
+        across = self.sizes[reorder.across] if reorder and reorder.across else 1
         row_bytes = (self._phase_cells() * strategy.itemsize + 2 * LINE) * strategy.phases * across
-        row_bytes = round_up(row_bytes, LINE) if relay or strategy.phases > 1 else 0
+        row_bytes = round_up(row_bytes, LINE) if reorder or strategy.phases > 1 else 0
         masks = phase_pitch + most_shift(strategy.row_shape) * strategy.itemsize if strategy.fused else 0
         divisor_bytes = plane_bytes * strategy.types.needs_divisor
         parts = masks, 2 * row_bytes, divisor_bytes, tile_bytes, self.stage.room()
