@@ -28,7 +28,6 @@ def random_thresholds(rng):
         "ordered_piece": rng.choice([32, 32, 4096]),
         "thin_border": rng.choice([0, 0, 2**40]),
         "poor_tile": rng.choice([0, 10**4, 10**4]),
-        "cleared_slice": rng.choice([0, 0, 2048]),
         "stream": rng.choice([64, 64, 8192]),
         "read_ahead": rng.choice([64, 64, 2**15]),
     }

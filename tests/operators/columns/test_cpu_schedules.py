@@ -540,30 +540,27 @@ def test_a_huge_patch_or_padding_keeps_scratch_and_work_small(shape, kernel, opt
     ("dtype", "fold", "options"),
     [("float32", {}, {}), ("uint8", {"reduce": "mean"}, LAST), ("float16", {"reduce": "min"}, ROWS)],
 )
-def test_slices_that_nothing_reaches_are_cleared_apart(
-    kernel, stride, dilation, padding, dtype, fold, options
-):
-    with forced(SMALL._replace(cleared_slice=0)) as schedules:
+def test_slices_that_nothing_reaches_are_zero(kernel, stride, dilation, padding, dtype, fold, options):
+    with forced(SMALL):
         for height, width in [(23, 35), (24, 13), (25, 16)]:
             shape = (2, height, width, 70) if options is LAST else (2, 3, height, width)
             plan = pf.plan(shape, kernel, stride=stride, dilation=dilation, padding=padding, **options)
             cols, old = random_values(plan.cols_shape, dtype), random_values(shape, dtype)
             check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
-    assert any(map(named("ClearGaps", streaming=True), schedules))
 
 
 @pytest.mark.parametrize("fold", [{"bias": [1, 2, 3]}, {"accumulate": True}], ids=str)
 def test_slices_that_nothing_reaches_still_get_their_addends(fold):
     plan = pf.plan((3, 23, 35), (3, 3), stride=3, dilation=3)
     cols, old = random_values(plan.cols_shape, "float32"), random_values(plan.shape, "float32")
-    with forced(SMALL._replace(cleared_slice=0)):
+    with forced(SMALL):
         check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
 
 
 def test_clearing_leaves_the_holes_of_a_strided_result_alone():
     plan = pf.plan((3, 23, 35), (3, 3), stride=3, dilation=3)
     cols, wide = random_values(plan.cols_shape, "float32"), np.ones((3, 23, 40), np.float32)
-    with forced(SMALL._replace(cleared_slice=0)):
+    with forced(SMALL):
         plan.col2im(cols, out=wide[..., :35], backend="cpu")
     assert_same_bits(wide[..., :35], plan.col2im(cols, backend="reference"), nans_alike=True)
     assert (wide[..., 35:] == 1).all()
@@ -592,7 +589,6 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
         (FLAT, {"stride": 2}, {}, "not UnfoldFlat: the stride along a row is less than 3"),
         (SMALL, {}, {}, "not FoldBlocks: the windows do not tile the image exactly"),
         (SMALL, {}, {}, "not FoldPlanes: there are fewer than 256 planes"),
-        (SMALL, {"stride": 2, "dilation": 2}, {"accumulate": True}, "not ClearGaps: bias, fill or"),
         (FLAT, {"stride": (1, 3)}, {"reduce": "max"}, "not FoldPhases: it does not support max"),
         (Tuning(thin_border=99), {"padding": 1, "pad_mode": "wrap"}, {}, "not FoldMirrors: the border is"),
         (SMALL, {}, {"algorithm": "gcd"}, 'not FoldTiles: algorithm="gcd" asks for a classic kernel'),

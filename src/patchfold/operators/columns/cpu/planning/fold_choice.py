@@ -24,15 +24,6 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
 def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     """With constant padding."""
     problem = with_mean_as_shift(with_int16_sums(as_bit_copy(problem)))
-    if tuning.is_too_small(problem, "ClearGaps"):
-        return _fold_all(problem, target, tuning)
-    from patchfold.operators.columns.cpu.planning import clear_gaps
-
-    clearing, reached = clear_gaps.split(problem, tuning)
-    return [*clearing, *_fold_all(reached, target, tuning)]
-
-
-def _fold_all(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     if ruled_out("FoldTiles", {"exact sums need more than 64 bits": FoldTypes.of(problem).two_words}):
         return [(problem, elementwise.fold(problem))]
     if direct := fold_blocks.plan(problem, tuning):

@@ -42,8 +42,6 @@ class Tuning(NamedTuple):
     # Up to so many entries on mirrored elements, for each element of the image, those cost less one by one
     # than a second pass over all.
     thin_border: float = 0.04
-    # Slices that nothing reaches are cleared in a pass of their own if they are this long.
-    cleared_slice: int = 2 * 2**10
     # A large problem compiles in a row of up to so many windows, which then needs no loop.
     few_windows: int = 16
     # Flat windows are given up if their best tile takes this long, over the time to move its bytes.
