@@ -1,4 +1,4 @@
-"""Three blocks that unfold and fold, beside PyTorch eager and `torch.compile`; and a tiny call.
+"""Three blocks that unfold and fold, beside PyTorch eager and `torch.compile`.
 
     python benchmarks/blocks.py [--device cuda] [--batch N] [--depth N] [--no-compile]
 
@@ -92,13 +92,11 @@ def device_seconds(call: Callable[[], Any]) -> float:
     raise RuntimeError("the step waits for the GPU, so its events would time the host too")
 
 
-def compare(
-    calls: list[Callable[[], Any]], timer: Callable[[Any], float], rounds: int, patched: tuple[int, ...] = ()
-) -> list[float]:
-    """The calls at the positions ``patched`` run under `patch()`, as a whole model would."""
+def compare(calls: list[Callable[[], Any]], timer: Callable[[Any], float], rounds: int) -> list[float]:
+    """The first call runs under `patch()`, as a whole model would."""
     results, timers = [], []
     for position, call in enumerate(calls):
-        wrap = patchfold.torch.patch() if position in patched else lambda function: function
+        wrap = patchfold.torch.patch() if position == 0 else lambda function: function
         results.append(wrap(call)())
         timers.append(wrap(functools.partial(timer, call)))
     for other in results[1:]:
@@ -116,35 +114,16 @@ def time_blocks(device: str, batch: int, depths: list[int], rounds: int, compile
     clock = functools.partial(seconds, device=device, repeats=10 if device == "cuda" else 1)
     timings = [("events", device_seconds, 1)] * (device == "cuda")
     timings += [(f"clock, depth {depth}", clock, depth) for depth in depths]
-    print(f"{'block':<42}{'patchfold':>11}{'eager':>11}{'compiled':>11}{'both':>11}")
+    print(f"{'block':<42}{'patchfold':>11}{'eager':>11}{'compiled':>11}")
     for block in (OutlookAttention, SoftSplitAndComposition, ConvexUpsampling):
         module = block().to(device)
         inputs = [torch.randn(batch, *shape, device=device, requires_grad=True) for shape in block.shapes]
         gradient = torch.randn_like(module(*inputs))
-        ways = [module, module, *(torch.compile(module, fullgraph=True) for _ in range(2 * compiled))]
+        ways = [module, module, *([torch.compile(module, fullgraph=True)] if compiled else [])]
         for name, timer, depth in timings:
             calls = [functools.partial(step, way, inputs, gradient, depth) for way in ways]
-            times = "".join(
-                f"{1e3 * each / depth:>8.2f} ms" for each in compare(calls, timer, rounds, (0, 3))
-            )
+            times = "".join(f"{1e3 * each / depth:>8.2f} ms" for each in compare(calls, timer, rounds))
             print(f"{block.__name__:<26}{name:<16}{times}", flush=True)
-
-
-def time_tiny_calls(device: str, rounds: int) -> None:
-    x = torch.randn(1, 3, 32, 32, device=device)
-    cols = F.unfold(x, 3)
-    ways = {
-        "unfold": [lambda: patchfold.torch.unfold(x, 3), lambda: pf.im2col(x, 3), lambda: F.unfold(x, 3)],
-        "fold": [
-            lambda: patchfold.torch.fold(cols, (32, 32), 3),
-            lambda: pf.col2im(cols, (1, 3, 32, 32), 3),
-            lambda: F.fold(cols, (32, 32), 3),
-        ],
-    }
-    print(f"{'1×3×32×32, kernel 3':<26}{'drop-in':>11}{'native':>11}{'PyTorch':>11}")
-    for name, calls in ways.items():
-        times = compare(calls, functools.partial(seconds, device=device, repeats=500), rounds)
-        print(f"{name:<26}" + "".join(f"{1e6 * each:>8.1f} µs" for each in times), flush=True)
 
 
 def main() -> None:
@@ -156,7 +135,6 @@ def main() -> None:
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     flags = parser.parse_args()
     print(f"batch {flags.batch}, PyTorch {torch.__version__}, {pf.backend_status()[flags.device].detail}")
-    time_tiny_calls(flags.device, flags.rounds)
     time_blocks(flags.device, flags.batch, flags.depth, flags.rounds, flags.compile)
 
 

@@ -30,12 +30,12 @@ from unittest import mock
 
 import numpy as np
 
-from patchfold import recipes
 from patchfold.cli.bench import sweep
 from patchfold.cli.bench.workloads import DIRECTIONS, Workload
 from patchfold.codegen.gpu.job import GpuJob
 from patchfold.operators.columns.gpu import jobs, large, search, traffic
 from patchfold.operators.columns.gpu.tiles import banks, choosing, growing
+from patchfold.runtime import cache
 
 DATA = Path(__file__).with_name("gpu_costs_h100.jsonl.xz")
 MODELS = {"direct": search._CYCLES, "tiled": choosing._CYCLES}
@@ -92,8 +92,7 @@ def tiled_candidates(problem, shared_bytes: int, rng: random.Random) -> Iterator
 
 
 def forget_compiled_calls() -> None:
-    recipes.unfold.cache_clear()
-    recipes.fold.cache_clear()
+    cache.clear()
 
 
 @contextlib.contextmanager

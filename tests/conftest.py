@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import pytest
 from support import effort, kinds
 
 import patchfold as pf
-from patchfold import devices, recipes
-from patchfold.composite.convolution import program
+from patchfold import devices
+from patchfold.runtime import cache
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -64,17 +63,10 @@ def device(request):
 
 @pytest.fixture
 def replan():
-    """Forgets prepared calls, for tests that change how they are planned."""
-
-    def forget():
-        recipes.unfold.cache_clear()
-        recipes.fold.cache_clear()
-        program._recorded.cache_clear()
-        if eager := sys.modules.get("patchfold.frameworks.torch.eager"):
-            eager._prepared.clear()
+    """Forgets compiled calls, for tests that change how they are planned."""
 
     threads = pf.get_num_threads()
-    forget()
-    yield forget
-    forget()
+    cache.clear()
+    yield cache.clear
+    cache.clear()
     pf.set_num_threads(threads)

@@ -1,8 +1,10 @@
 """Imports point one way, and importing the package is light."""
 
 import ast
+import graphlib
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,21 +14,65 @@ import pytest
 import patchfold as pf
 
 ROOT = Path(pf.__file__).parent
-MAY_IMPORT = {"core": {"core"}, "arrays": {"arrays", "core"}}
+# Lowest first. The last layer's parts may import each other.
+LAYERS = ["core", "arrays", "codegen", "devices", "runtime", "operators", "composite", "frameworks", "api"]
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported(module):
+    """By statements anywhere in it, and by strings that name a module or a package's modules."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert not node.level, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            own = (node.value, f"{module}.{node.value}", f"{module.rpartition('.')[0]}.{node.value}")
+            yield from (name for name in own if name in MODULES and "." in node.value)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_adapters_and_backends_know_only_the_core(layer):
-    names = {name for path in (ROOT / layer).rglob("*.py") for name in imported(path)}
-    assert {[*name.split("."), ""][1] for name in names if name.startswith("patchfold")} == MAY_IMPORT[layer]
+def graph():
+    return {module: {name for name in imported(module) if name in MODULES} - {module} for module in MODULES}
+
+
+def height(module):
+    layer = [*module.split("."), ""][1]
+    return LAYERS.index(layer) if layer in LAYERS else len(LAYERS)
+
+
+def test_imports_point_down():
+    assert [(a, b) for a, names in graph().items() for b in names if height(b) > height(a)] == []
+
+
+def test_no_imports_form_a_circle():
+    assert len(list(graphlib.TopologicalSorter(graph()).static_order())) == len(MODULES)
+
+
+def test_lazy_imports_are_seen():
+    edges = graph()
+    assert "patchfold.frameworks.jax" in edges["patchfold.api.routing"]
+    assert "patchfold.devices.gpu.cuda" in edges["patchfold.devices"]
+    assert "patchfold.operators.columns.cpu.backend" in edges["patchfold.operators.columns.compiling"]
+    assert "patchfold.operators.columns.gpu.large" in edges["patchfold.operators.columns.gpu.planning"]
+
+
+def test_families_do_not_import_each_other():
+    inside = {name: name.split(".")[2] for name in MODULES if name.startswith("patchfold.operators.")}
+    pairs = [(a, b) for a, names in graph().items() if a in inside for b in names]
+    assert [(a, b) for a, b in pairs if inside.get(b, inside[a]) != inside[a]] == []
+
+
+def test_only_one_file_uses_private_parts_of_pytorch():
+    private = re.compile(r"\b(torch|forward_ad)(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
+    users = {
+        name for name, path in MODULES.items() if private.search(re.sub(r'"[\w.]*"', "", path.read_text()))
+    }
+    assert users == {"patchfold.arrays.torch_private"}
 
 
 def test_importing_loads_no_framework_and_no_compiler():

@@ -1,9 +1,9 @@
 """im2col and col2im at the speed of memory, in any rank, layout and type."""
 
 from patchfold.api.columns import col2im, im2col
+from patchfold.api.convolution import conv, conv_transpose, pack_weights
 from patchfold.api.plans import Plan, plan
-from patchfold.composite.convolution import conv, conv_transpose, pack_weights
-from patchfold.composite.tiling import map_patches
+from patchfold.api.tiles import map_patches
 from patchfold.core.errors import BackendError, DTypeError, GeometryError, PatchfoldError
 from patchfold.devices import backend_status
 from patchfold.devices.cpu.threads import get_num_threads, set_num_threads

@@ -9,19 +9,25 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterable, Iterator
+from marshal import dumps
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from patchfold.arrays import torch_private as private
+from patchfold.arrays.torch import ADAPTER
 from patchfold.core import parsing
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.parsing import Ints
-from patchfold.core.view import ArraySignature
-from patchfold.core.window import Shape
-from patchfold.frameworks import torch as framework
-from patchfold.frameworks.torch import eager, reach, standard
+from patchfold.core.window import Shape, WindowOptions
+from patchfold.frameworks.torch import dispatch
+from patchfold.frameworks.torch.library import FOLD, UNFOLD
+from patchfold.operators.columns.definition import COL2IM, IM2COL
+from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
+from patchfold.runtime import warm
+from patchfold.runtime.arguments import is_out_of_reach
 
 __all__ = ["Fold", "Unfold", "fold", "install", "patch", "unfold"]
 
@@ -32,21 +38,12 @@ class _ShapeError(GeometryError, RuntimeError):
 
 def unfold(input: Any, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1) -> Any:
     """`torch.nn.functional.unfold`: from ``([N,] C, *spatial)`` to ``([N,] C·K, L)``."""
-    given = kernel_size, dilation, padding, stride
     if is_dynamo_compiling():
-        return framework.in_graph(__name__, "unfold", input, *given)
-    cols = eager.by_shortcut(_prepare_unfold, input, given)
-    if cols is not None:
+        return dispatch.in_graph(__name__, "unfold", input, kernel_size, dilation, padding, stride)
+    given = _Given((kernel_size, dilation, padding, stride))
+    if private.is_quiet(input) and (cols := warm.call(UNFOLD, given, (input, None))) is not None:
         return cols
-    listed = tuple(map(_listed, given))
-    rank = _rank(listed[0])
-    try:
-        kernel, spelled = _unfold_options(_shape_of(input), *listed)
-        if not (reach.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
-            return framework.im2col(input, kernel, spelled, 0, None, None)
-    except (GeometryError, DTypeError) as error:
-        _raise_if_ours(error, rank)
-    return standard.UNFOLD(input, *listed)
+    return _first_call(IM2COL, _unfold_options, UNFOLD, given, (input, None))
 
 
 def fold(
@@ -54,25 +51,34 @@ def fold(
 ) -> Any:
     """`torch.nn.functional.fold`: from ``([N,] C·K, L)`` to ``([N,] C, *output_size)``, of the same type."""
     if is_dynamo_compiling():
-        return framework.in_graph(
-            __name__, "fold", input, output_size, kernel_size, dilation, padding, stride
-        )
+        return dispatch.in_graph(__name__, "fold", input, output_size, kernel_size, dilation, padding, stride)
     size = tuple(output_size) if isinstance(output_size, tuple) else output_size
-    given = size, kernel_size, dilation, padding, stride
-    image = eager.by_shortcut(_prepare_fold, input, given)
-    if image is not None:
+    given, arrays = _Given((size, kernel_size, dilation, padding, stride)), (input, None, None, None)
+    if private.is_quiet(input) and (image := warm.call(FOLD, given, arrays)) is not None:
         return image
-    listed = tuple(map(_listed, given))
-    rank = _rank(listed[1], listed[0])
+    return _first_call(COL2IM, _fold_options, FOLD, given, arrays)
+
+
+class _Given(tuple[Any, ...]):
+    """PyTorch's arguments. Translating them takes as long as a small call, so they are its key."""
+
+    def key(self) -> bytes:
+        return dumps(self[:], 2)
+
+
+def _first_call(operator: Any, translate: Any, own: Any, given: _Given, arrays: tuple[Any, ...]) -> Any:
+    tensor, listed = arrays[0], tuple(map(_listed, given))
+    sizes = listed[-4::-1]  # the kernel's, and any output's
     try:
-        shape, kernel, spelled = _fold_options(_shape_of(input), *listed)
-        # A sum of bools is their "or" in PyTorch.
-        how = "sum", None, None, input.dtype is torch.bool, input.dtype, None, False, "auto", None, None
-        if not (reach.is_out_of_reach(input) and _pytorch_takes(input, kernel)):
-            return framework.col2im(input, shape, kernel, spelled, *how)
+        options = translate(_shape_of(tensor), tensor, *listed)
+        if not (is_out_of_reach(tensor) and _pytorch_takes(tensor, *sizes)):
+            result = dispatch.call(operator, options, arrays)
+            if private.is_quiet(tensor):
+                warm.remember(own, given, arrays, warm.find(operator, options, arrays))
+            return result
     except (GeometryError, DTypeError) as error:
-        _raise_if_ours(error, rank)
-    return standard.FOLD(input, *listed)
+        _raise_if_ours(error, _rank(*sizes))
+    return own(tensor, *listed)
 
 
 class Unfold(torch.nn.Unfold):  # type: ignore[misc]
@@ -122,20 +128,20 @@ def patch() -> Iterator[None]:
 def _patched_unfold(
     input: Any, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
 ) -> Any:
-    function = standard.UNFOLD if _is_left_to_pytorch(input, kernel_size) else unfold
+    function = UNFOLD if _is_left_to_pytorch(input, kernel_size) else unfold
     return function(input, kernel_size, dilation, padding, stride)
 
 
 def _patched_fold(
     input: Any, output_size: Ints, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
 ) -> Any:
-    function = standard.FOLD if _is_left_to_pytorch(input, kernel_size, output_size) else fold
+    function = FOLD if _is_left_to_pytorch(input, kernel_size, output_size) else fold
     return function(input, output_size, kernel_size, dilation, padding, stride)
 
 
 def _is_left_to_pytorch(input: Any, *sizes: Any) -> bool:
     """The compiler's later stages pass subclasses of tensors. Others may not know our operators."""
-    is_traced = is_compiling() or type(input) not in eager.ORDINARY
+    is_traced = is_compiling() or type(input) not in ADAPTER.plain_types
     return is_traced and isinstance(input, torch.Tensor) and _pytorch_takes(input, *sizes)
 
 
@@ -157,27 +163,15 @@ def _shape_of(tensor: Any) -> Shape:
     return tuple(tensor.shape)
 
 
-def _prepare_unfold(image: ArraySignature, _: None, *given: Any) -> eager.Prepared | None:
-    return eager.unfolding(image, None, *_unfold_options(image.shape, *map(_listed, given)), 0)
-
-
-def _prepare_fold(cols: ArraySignature, _: None, *given: Any) -> eager.Prepared | None:
-    geometry = _fold_options(cols.shape, *map(_listed, given))
-    return eager.folding(cols, cols.dtype, *geometry, "sum", cols.dtype.kind == "b", "auto")
-
-
-def _unfold_options(image: Shape, kernel_size: Any, *rest: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The kernel, and the options that follow it, as `im2col` takes them."""
+def _unfold_options(image: Shape, _: Any, kernel_size: Any, *rest: Any) -> UnfoldOptions:
     kernel = kernel_size if type(kernel_size) is tuple else (kernel_size, kernel_size)
-    return kernel, _spelled(image, len(kernel), len(kernel) + 1, *rest)
+    return UnfoldOptions(_window(image, kernel, len(kernel) + 1, *rest))
 
 
-def _fold_options(
-    cols: Shape, output_size: Any, kernel_size: Any, *rest: Any
-) -> tuple[Shape, Any, tuple[Any, ...]]:
-    """The image's whole shape, and then as `_unfold_options`."""
+def _fold_options(cols: Shape, tensor: Any, output_size: Any, kernel_size: Any, *rest: Any) -> FoldOptions:
     rank = _rank(kernel_size, output_size)
-    spelled, kernel = _spelled(cols, rank, 2, *rest), parsing.per_axis(kernel_size, "kernel_size", rank)
+    kernel = parsing.per_axis(kernel_size, "kernel_size", rank)
+    window = _window(cols, kernel, 2, *rest)
     spatial, taps = output_size if type(output_size) is tuple else (output_size,) * rank, math.prod(kernel)
     if len(spatial) != rank or 0 in spatial:
         raise GeometryError(
@@ -188,12 +182,16 @@ def _fold_options(
             f"input of shape {cols} has {cols[-2]} entries in each column, which is no multiple of the "
             f"{taps} taps of kernel_size={kernel}"
         )
-    return (*cols[:-2], cols[-2] // taps, *spatial), kernel, spelled
+    # A sum of bools is their "or" in PyTorch.
+    shape, is_or = (*cols[:-2], cols[-2] // taps, *spatial), tensor.dtype is torch.bool
+    return FoldOptions(window, tensor.dtype, shape, saturate=is_or)
 
 
-def _spelled(shape: Shape, rank: int, axes: int, dilation: Any, padding: Any, stride: Any) -> tuple[Any, ...]:
+def _window(
+    shape: Shape, kernel: Shape, axes: int, dilation: Any, padding: Any, stride: Any
+) -> WindowOptions:
     """Refuses what PyTorch does and `im2col` would not. The input has ``axes`` axes, or a batch axis more."""
-    if not 1 <= rank <= 3:
+    if not 1 <= (rank := len(kernel)) <= 3:
         raise GeometryError(f"kernel_size has {rank} entries; it may have 1 to 3")
     if not axes <= len(shape) <= axes + 1 or 0 in shape[-axes:]:
         raise GeometryError(
@@ -202,7 +200,7 @@ def _spelled(shape: Shape, rank: int, axes: int, dilation: Any, padding: Any, st
         )
     if type(padding) is not int:
         padding = parsing.per_axis(padding, "padding", rank, least=0)
-    return stride, padding, dilation, "columns", False, True, "constant", False, False
+    return WindowOptions(kernel, stride, padding, dilation, "columns", False, True, "constant", False, False)
 
 
 def _raise_if_ours(error: Exception, rank: int) -> None:

@@ -1,10 +1,12 @@
 import pickle
 import pickletools
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
+from support import kinds
 from support.cases import examples, geometries, random_values
 from support.memory import assert_same_bits
 
@@ -85,3 +87,11 @@ def test_explain_shows_backend_schedule_and_source(backend):
     assert f"col2im on backend {backend}" in text
     assert text.count("schedule:") == 2
     assert ("void" in text) == (backend != "reference")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "opencl"])
+def test_explain_says_why_other_schedules_were_turned_down_every_time(backend):
+    plan, x = pf.plan((9, 9), 3), np.ones((9, 9), np.float32)
+    plan.im2col(x, backend=kinds.require(backend))
+    for _ in range(2):
+        assert re.search(r"\nnot (UnfoldFlat|Tiled.*): .*16 MiB", plan.explain(x, backend=backend))

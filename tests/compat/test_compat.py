@@ -452,7 +452,7 @@ def test_matlabs_other_spellings():
         (matlab_im2col, (noise(4, 4), [2.5, 2]), pf.GeometryError, "2.5 is not one"),
         (matlab_im2col, (noise(4, 4), [2, 2], ""), pf.GeometryError, "'sliding' or 'distinct'"),
         (matlab_im2col, ([[1, 2], [3]], [1, 1]), pf.DTypeError, "A is a list that is not an array"),
-        (matlab_im2col, (np.ma.masked_less([[1, 2]], 2), [1, 1]), pf.DTypeError, r"A\.filled"),
+        (matlab_im2col, (np.ma.masked_less([[1, 2]], 2), [1, 1]), pf.DTypeError, r"A has masked.*\.filled"),
         (matlab_col2im, (noise(4, 9), [2, 2], [4, 4]), pf.GeometryError, r"needs \(1, 9\).*patchfold.col2im"),
         (matlab_col2im, (noise(4, 9), [2, 2], [4, 4], "distinct"), pf.GeometryError, r"needs \(4, 4\)"),
         (matlab_col2im, (noise(4, 4), [2, 2], [4, 0], "distinct"), pf.GeometryError, "image_size="),

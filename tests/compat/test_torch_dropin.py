@@ -15,15 +15,14 @@ import patchfold as pf
 torch = pytest.importorskip("torch")
 
 import patchfold.torch as pft  # noqa: E402
-from patchfold.frameworks.torch import standard  # noqa: E402
 
 F = torch.nn.functional
 
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    monkeypatch.setattr(standard, "UNFOLD", pytest.fail)
-    monkeypatch.setattr(standard, "FOLD", pytest.fail)
+    monkeypatch.setattr(pft, "UNFOLD", pytest.fail)
+    monkeypatch.setattr(pft, "FOLD", pytest.fail)
 
 
 def test_pytorchs_own_samples(device, no_fallback):
@@ -181,7 +180,7 @@ def test_mobilevit_v2_is_the_same_under_patch(device, no_fallback):
         return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
 
     expected = step()
-    with pft.patch(), mock.patch.object(pft, "_spelled", wraps=pft._spelled) as calls:
+    with pft.patch(), mock.patch.object(pft, "_window", wraps=pft._window) as calls:
         torch.testing.assert_close(step(), expected)
     assert calls.call_count == 6  # three layers, there and back
     assert expected[1][0].abs().max() > 1e-3

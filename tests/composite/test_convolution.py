@@ -14,7 +14,7 @@ from support.kinds import OnlyDLPack, Target
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold import calls
+from patchfold.runtime import calls
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -51,10 +51,14 @@ def run(target, function, rng, x, weight, bias, **options):
     workspace = rng.choice(
         [None, 200 * least] + [least, 7 * least, 30 * least] * (target.backend == "reference" or x.ndim == 3)
     )
-    with mock.patch.object(calls.Call, "run", autospec=True, side_effect=calls.Call.run) as made:
+    with mock.patch.object(calls, "run", wraps=calls.run) as made:
         result = target.kind.fetch(function(*placed, workspace=workspace, **options))
-    views = [call.args[0].views for call in made.call_args_list]
-    columns = [each.cols.shape for each in views if each.cols.shape[1:] != (1, np.prod(each.image.shape[1:]))]
+    pairs = [(call.args[1][0].view.shape, call.args[1][-1].view.shape) for call in made.call_args_list]
+    pairs = [
+        pair[::-1] if len(call.args[1]) > 2 else pair
+        for pair, call in zip(pairs, made.call_args_list, strict=True)
+    ]
+    columns = [cols for image, cols in pairs if cols[1:] != (1, np.prod(image[1:]))]
     # A second call is a replay, here on other memory.
     doubled = [
         None if array is None else target.kind.place(array * scale).array
@@ -174,7 +178,7 @@ def test_other_libraries_meet_in_numpy():
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("groups", [1, 2])
-def test_a_pointwise_convolution_copies_nothing(last, groups):
+def test_a_pointwise_convolution_copies_nothing(last, groups, replan):
     x, weight = whole(2, 64, 64, 64), whole(4, 64 // groups, 1, 1)
     tracemalloc.start()
     result = pf.conv(x, weight, groups=groups, channels_last=last)

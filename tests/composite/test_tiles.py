@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tracemalloc
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +15,7 @@ from support.memory import assert_same_bits
 
 import patchfold as pf
 from patchfold.composite.tiling import blending, merging, storage, strips
-from patchfold.core.view import array_at, byte_span
-from patchfold.operators.columns.problem import Views
+from patchfold.core.view import HOST, array_at, byte_span
 
 IMAGE = random_values((2, 50, 70), "float32")
 
@@ -80,28 +80,30 @@ def merging_on_opencl(monkeypatch):
     from patchfold.devices.gpu import opencl
 
     queue = cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
-    runtime = opencl._Runtime(queue.context, queue)
+    runtime, original = opencl._Runtime(queue.context, queue), merging._prepared.__wrapped__
 
-    def uploaded(view):
-        low, end = byte_span(*view.signature[:2], view.dtype.itemsize)
-        host = array_at(view.address + low, (end - low,), (1,), np.dtype("u1"), view)
-        buffer = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host)
-        return host, view._replace(address=-low, buffer=buffer)
+    def prepared(rule, overlapping, *signatures):
+        with mock.patch.object(
+            merging, "_on", lambda _, element, shape, __: gpu.prepare(runtime, element, shape)
+        ):
+            launch = original(rule, overlapping, *signatures)
 
-    def on(device, element, shape, serial):
-        launch = gpu.prepare(runtime, element, shape)
+        def run(addresses, stream):
+            spans = [byte_span(*each[:2], each.dtype.itemsize) for each in signatures]
+            hosts = [
+                array_at(at + low, (end - low,), (1,), np.dtype("u1"), None)
+                for at, (low, end) in zip(addresses, spans, strict=True)
+            ]
+            buffers = [cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host) for host in hosts]
+            arguments = [mock.Mock(view=mock.Mock(buffer=buffer, device=HOST)) for buffer in buffers]
+            launch([-low for low, _ in spans], queue, arguments)
+            for at in (each.position for each in launch.bindings if each.access == "update"):
+                cl.enqueue_copy(queue, hosts[at], buffers[at])
 
-        def run(views):
-            copies = [uploaded(view) for view in views if view]
-            launch(Views(*(view for _, view in copies)))
-            for host, view in (copies[each.pointer] for each in element.written):
-                cl.enqueue_copy(queue, host, view.buffer)
-
-        return run
+        return launch if 0 in signatures[0].shape else run
 
     def enable():
-        monkeypatch.setattr(merging, "_on", on)
-        monkeypatch.setattr(merging, "_prepared", merging._prepared.__wrapped__)
+        monkeypatch.setattr(merging, "_prepared", prepared)
         monkeypatch.setattr(blending, "strips", lambda line, run, may_overlap: strips.strips(line, run))
 
     return enable

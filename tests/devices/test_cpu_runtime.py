@@ -20,12 +20,12 @@ from support.memory import assert_same_bits
 from support.processes import run_alone
 
 import patchfold as pf
-from patchfold import calls
 from patchfold.codegen.cpu import target
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.values import I64, Value
-from patchfold.devices.cpu import backend as cpu
 from patchfold.devices.cpu import jit, threads
+from patchfold.devices.cpu import launch as cpu
+from patchfold.runtime import arguments
 
 X = random_values((8, 16, 64, 64), "float32")  # Large enough for threads.
 PLAN = pf.plan(X.shape, 3, padding=1)
@@ -186,7 +186,7 @@ def test_a_result_on_fresh_pages_has_the_same_bits(layout, size):
     x = random_values((2**20 // size**2, 1, size, size), "float32")
     plan = pf.plan(x.shape, 3, padding=1, layout=layout)
     cols = plan.im2col(x)
-    assert cols.nbytes >= calls._FRESH_BYTES
+    assert cols.nbytes >= arguments._FRESH_BYTES
     assert_same_bits(cols, plan.im2col(x, np.empty_like(cols)))
 
 
@@ -243,7 +243,8 @@ def growth(statement, times):
     """How many bytes a process grows as it repeats a statement about the ``source`` of a kernel in use."""
     program = f"""
 import gc, numpy as np, patchfold as pf
-from patchfold.devices.cpu import backend, jit, target
+from patchfold.devices.cpu import jit, launch as backend
+from patchfold.codegen.cpu import target
 def resident():
     gc.collect()
     return 4096 * int(open("/proc/self/statm").read().split()[1])

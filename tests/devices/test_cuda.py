@@ -15,9 +15,9 @@ from support.memory import assert_same_bits
 import patchfold as pf
 from patchfold.codegen.gpu import dialects
 from patchfold.core import cuda as core
+from patchfold.core.protocols import Argument
 from patchfold.core.view import ArraySignature, Device, View
 from patchfold.devices.gpu import cuda, cuda_memory, launch
-from patchfold.operators.columns.problem import Views
 
 X = random_values((4, 3, 30, 31), "float32")
 COLS = pf.im2col(X, 3, backend="reference")
@@ -208,9 +208,9 @@ def test_events_are_used_only_between_different_streams(own, other, capturing, s
     api.cuEventRecord = lambda event, stream: seen.append(f"record {stream}") or (0,)
     api.cuStreamWaitEvent = lambda stream, event, flags: seen.append(f"wait {stream}") or (0,)
     signature = ArraySignature((1,), (4,), X.dtype, Device("cuda", 0))
-    views = Views(*(View(signature, 0, None, stream=stream) for stream in (own, other)))
+    arguments = [Argument(None, None, View(signature, 0, None, stream=stream)) for stream in (own, other)]
     with mock.patch.multiple(core, on=lambda device: contextlib.nullcontext(api), driver=lambda: api):
-        with cuda._Runtime.queue(mock.Mock(device=signature.device), views, "image"):
+        with cuda._Runtime.queue(mock.Mock(device=signature.device), own, arguments):
             seen.append("launch")
     assert seen == steps
 

@@ -11,7 +11,7 @@ from support.cuda_driver import Driver, on_device
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold import calls, devices
+from patchfold import devices
 from patchfold.core import cuda as core
 from patchfold.core.view import HOST, Device
 from patchfold.devices.gpu import cuda, cuda_memory
@@ -27,7 +27,7 @@ def fold(weights, kernel=(4, 4), ordinal=0, out_stream=7):
     plan = pf.plan((1, 1, *kernel), kernel)
     cols = on_device(np.zeros(plan.cols_shape, np.float32), ordinal)
     out = on_device(np.zeros((1, 1, *kernel), np.float32), ordinal, out_stream)
-    calls.fold(plan._geometry, cols, weights=weights, out=out).run()
+    pf.col2im(cols, plan.shape, kernel, weights=weights, out=out)
 
 
 def filled(value):

@@ -15,6 +15,7 @@ from support.cases import examples, geometries, random_values
 from support.memory import assert_same_bits
 
 import patchfold as pf
+from patchfold.core.view import HOST
 from patchfold.devices.gpu import egl, gles
 
 X = random_values((2, 3, 20, 21), "float32")
@@ -25,7 +26,7 @@ COLS = PLAN.im2col(X, backend="reference")
 @pytest.fixture(autouse=True)
 def runtime(replan):
     kinds.require("gles")
-    return gles.chosen_runtime()
+    return gles.runtime_for(HOST)
 
 
 def test_work_past_the_buffer_limit_is_split(runtime, replan, monkeypatch):
@@ -101,7 +102,7 @@ def test_division_is_within_what_the_specification_allows(reduce):
 
 @pytest.mark.parametrize("dtype", ["float64", "int32", "uint8", "complex128"])
 def test_types_that_it_lacks_are_named(dtype):
-    with pytest.raises(pf.DTypeError, match="folds only float32, float16 and bfloat16"):
+    with pytest.raises(pf.DTypeError, match="sums only float32, float16 and bfloat16"):
         PLAN.col2im(np.ones(COLS.shape, dtype), backend="gles")
 
 

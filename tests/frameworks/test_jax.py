@@ -18,14 +18,16 @@ from support.memory import assert_same_bits
 from support.processes import run_alone
 
 import patchfold as pf
-from patchfold import devices, frameworks
+from patchfold import devices
 from patchfold.core.protocols import Status
+from patchfold.runtime.arguments import is_out_of_reach
 
 jax = pytest.importorskip("jax")
 
 from jax.test_util import check_grads  # noqa: E402
 
-from patchfold.frameworks.jax import kernels, reach  # noqa: E402
+from patchfold.arrays.jax import device_of  # noqa: E402
+from patchfold.frameworks.jax import kernels  # noqa: E402
 
 jnp = jax.numpy
 
@@ -78,8 +80,7 @@ def test_platforms_with_a_backend_run_the_kernels_and_others_plain_jax(monkeypat
     monkeypatch.setattr(devices, "reaches", lambda device: usable)
     for platform, calls in [("cpu", 2), ("cuda", 2 * usable), ("rocm", 0), ("tpu", 0)]:
         assert lowered(platform).count("custom_call") == calls
-    assert reach.has_backend(gpu("cuda 13000")) == usable
-    assert not reach.has_backend(gpu("rocm 60400"))
+    assert [device_of(gpu(build)).kind for build in ("cuda 13000", "rocm 60400")] == ["cuda", "rocm"]
 
 
 def test_a_named_backend_is_not_replaced(monkeypatch):
@@ -92,10 +93,10 @@ def test_a_named_backend_is_not_replaced(monkeypatch):
 
 def test_only_an_array_with_values_can_be_out_of_reach(monkeypatch):
     x = jax.device_put(np.ones(3), jax.devices("cpu")[0])
-    assert not frameworks.is_out_of_reach(x)
-    monkeypatch.setattr(reach, "has_backend", lambda device: False)
-    assert frameworks.is_out_of_reach(x)
-    assert not jax.jit(frameworks.is_out_of_reach)(x)
+    assert not is_out_of_reach(x)
+    monkeypatch.setattr(devices, "reaches", lambda device: False)
+    assert is_out_of_reach(x)
+    assert not jax.jit(is_out_of_reach)(x)
 
 
 def test_an_old_jax_is_told_the_version_needed():

@@ -11,7 +11,9 @@ from support.cases import examples, geometries, random_bits
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold import calls, compat, devices, frameworks
+from patchfold import compat, devices
+from patchfold.devices.gpu import cuda
+from patchfold.runtime.arguments import is_out_of_reach
 
 torch = pytest.importorskip("torch")
 
@@ -21,7 +23,6 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 import patchfold.torch as pft  # noqa: E402
 from patchfold.arrays.torch import ADAPTER, torch_type  # noqa: E402
 from patchfold.core.view import host_view  # noqa: E402
-from patchfold.frameworks.torch import reach  # noqa: E402
 
 F = torch.nn.functional
 
@@ -35,7 +36,7 @@ def no_backend(monkeypatch, replan):
         assert name == "weights", f"a backend was to be given {name}"
         return view(tensor, name)
 
-    monkeypatch.setattr(reach, "has_backend", lambda device: False)
+    monkeypatch.setattr(devices, "reaches", lambda device: False)
     monkeypatch.setattr(ADAPTER, "view", only_for_tables)
     torch.compiler.reset()
     return monkeypatch
@@ -186,7 +187,7 @@ def test_the_drop_ins_of_other_libraries(no_backend):
     ],
 )
 def test_errors_are_those_of_any_device(monkeypatch, replan, options, error, message):
-    monkeypatch.setattr(reach, "has_backend", lambda device: False)
+    monkeypatch.setattr(devices, "reaches", lambda device: False)
     with pytest.raises(error, match=message):
         pf.col2im(torch.ones(2, 2), 3, 2, **options)
 
@@ -200,7 +201,7 @@ class NoDoubles(TorchDispatchMode):
 
 
 def test_a_device_without_float64_never_gets_one(no_backend):
-    no_backend.setattr(reach, "has_doubles", lambda device: False)
+    no_backend.setattr(ADAPTER, "has_doubles", lambda device: False)
     pixels = torch.tensor([[10, 20], [31, 40]], dtype=torch.uint8)
     assert pf.col2im(pixels, 3, 2, reduce="mean", weights=[1.0, 3.0], bias=[0.25]).tolist() == [10, 28, 40]
     with NoDoubles():
@@ -215,28 +216,28 @@ def test_a_device_without_float64_never_gets_one(no_backend):
 @pytest.fixture
 def asked(monkeypatch):
     """The questions put to the backends, which reach no GPU."""
-    monkeypatch.setattr(devices, "reaches", mock.Mock(return_value=False))
-    reach.has_backend.cache_clear()
-    yield devices.reaches
-    reach.has_backend.cache_clear()
+    monkeypatch.setattr(cuda, "reaches", mock.Mock(return_value=False))
+    devices.reaches.cache_clear()
+    yield cuda.reaches
+    devices.reaches.cache_clear()
 
 
 def test_a_device_is_asked_about_once(asked):
     with FakeTensorMode():
         for name in ("cuda:0", "cuda:0", "mps", "xpu", "cpu", "meta"):
-            assert frameworks.is_out_of_reach(torch.empty(1, device=name)) == (name not in ("cpu", "meta"))
+            assert is_out_of_reach(torch.empty(1, device=name)) == (name not in ("cpu", "meta"))
+        assert not ADAPTER.has_doubles(torch.empty(1, device="mps"))
     assert asked.call_count == 1
-    assert not reach.has_doubles(torch.device("mps"))
 
 
 def test_no_cuda_kernel_is_given_a_pointer_of_rocm(asked, monkeypatch):
     asked.return_value = True  # The machine has an NVIDIA card too.
-    monkeypatch.setattr(torch.version, "hip", "6.4")
     with FakeTensorMode():
         x = torch.empty(4, 4, device="cuda:0")
-    assert frameworks.is_out_of_reach(x)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert is_out_of_reach(x)
     with pytest.raises(pf.BackendError, match="cuda:0 under ROCm, which no backend reaches"):
-        calls.im2col(x, 2, pf.plan((4, 4), 2)._window[1:], 0, None, "cuda")
+        ADAPTER.view(x, "x")
 
 
 def test_a_named_backend_is_not_replaced(no_backend):

@@ -114,10 +114,10 @@ def test_convolutions_are_conv_and_conv_transpose():
 
 @pytest.fixture
 def as_if_exporting(monkeypatch):
-    monkeypatch.setattr("patchfold.frameworks.torch.eager._dispatch_modes", lambda: 1)
+    monkeypatch.setattr("patchfold.arrays.torch_private.dispatch_modes", lambda: 1)
     monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
-    for name in ("windows._Unfold", "windows._Fold", "convolution._Conv", "convolution._ConvTranspose"):
-        monkeypatch.setattr(f"patchfold.frameworks.torch.{name}.compute", pytest.fail)
+    monkeypatch.setattr("patchfold.frameworks.torch.registration.Registered._kernel", pytest.fail)
+    monkeypatch.setattr("patchfold.frameworks.torch.registration.Registered._run", pytest.fail)
 
 
 def test_the_standard_operators_agree_with_the_reference(as_if_exporting):

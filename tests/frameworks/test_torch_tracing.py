@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import patchfold.torch as pft  # noqa: E402
-from patchfold.frameworks.torch import eager  # noqa: E402
+from patchfold.arrays import torch_private  # noqa: E402
 
 F = torch.nn.functional
 
@@ -363,8 +363,8 @@ def test_a_subclass_stays_one():
 def test_public_interfaces_alone_are_enough(monkeypatch):
     block, x = Block(), torch.randn(2, 3, 8, 8)
     expected = with_gradients(block, block, x)
-    monkeypatch.setattr(eager, "is_transformed", lambda: True)
-    monkeypatch.setattr(eager, "_dispatch_modes", lambda: 1)
+    monkeypatch.setattr(torch_private, "is_transformed", lambda: True)
+    monkeypatch.setattr(torch_private, "dispatch_modes", lambda: 1)
     torch.testing.assert_close(with_gradients(block, block, x), expected, rtol=0, atol=0)
 
 
@@ -382,3 +382,8 @@ def test_a_training_step_is_captured_in_a_cuda_graph(device):
     x.normal_()
     graph.replay()
     torch.testing.assert_close(captured, with_gradients(block, block, x))
+
+
+def test_all_private_functions_that_save_time_are_there():
+    only_with_cuda = {name for name in torch_private.MISSING if "_cuda_" in name and not torch.version.cuda}
+    assert set(torch_private.MISSING) == only_with_cuda

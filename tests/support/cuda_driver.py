@@ -7,8 +7,9 @@ from unittest import mock
 
 import numpy as np
 
-from patchfold import calls, devices
+from patchfold import devices
 from patchfold.core import cuda as core
+from patchfold.core.protocols import Argument
 from patchfold.core.view import Device, host_view
 from patchfold.devices.gpu import cuda, nvrtc
 
@@ -96,4 +97,4 @@ def on_device(array, ordinal=0, stream=7):
     """A host array that passes for one on a GPU."""
     view = host_view(array)
     signature = view.signature._replace(device=Device("cuda", ordinal))
-    return calls.Argument(array, mock.Mock(), view._replace(signature=signature, stream=stream))
+    return Argument(array, mock.Mock(), view._replace(signature=signature, stream=stream))

@@ -6,12 +6,13 @@ import random
 from unittest import mock
 
 import patchfold as pf
-from patchfold import recipes
 from patchfold.codegen.cpu import target
-from patchfold.devices.cpu import backend
+from patchfold.devices.cpu import launch
+from patchfold.operators.columns.cpu import backend
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
 from patchfold.operators.columns.gpu import large, search, tuning
 from patchfold.operators.columns.gpu.tiles import banks, choosing, growing, shapes
+from support.caching import uncached
 
 
 def random_thresholds(rng):
@@ -39,8 +40,9 @@ def tuned(thresholds, level):
     level = level if level in target.runnable_levels() else "native"
     threads = pf.get_num_threads()
     with (
-        mock.patch.multiple(backend, TUNING=Tuning(**thresholds), BYTES_PER_THREAD=1),
-        mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
+        mock.patch.object(backend, "TUNING", Tuning(**thresholds)),
+        mock.patch.object(launch, "BYTES_PER_THREAD", 1),
+        uncached(),
         mock.patch.dict(os.environ, PATCHFOLD_CPU=level),
     ):
         try:
@@ -56,7 +58,7 @@ def searched(fixed=False):
         mock.patch.object(tuning, "LARGE", 0),
         mock.patch.object(large, "_may_fix", return_value=fixed),
         mock.patch.multiple(search, _FAIR=0, _RULES_BIAS=100, _IDLE_WAVES=0),
-        mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
+        uncached(),
     ):
         yield
 

@@ -1,9 +1,16 @@
-"""The two operations."""
+"""`im2col` and `col2im`."""
 
 from typing import Any
 
-from patchfold import frameworks
+from patchfold.api import routing
 from patchfold.core.parsing import Ints, Padding
+from patchfold.core.window import WindowOptions
+from patchfold.operators.columns.definition import COL2IM, IM2COL
+from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
+
+# Until they are checked, options hold whatever the caller passed.
+_window: Any = WindowOptions
+_fold: Any = FoldOptions
 
 
 def im2col(
@@ -47,8 +54,12 @@ def im2col(
     Returns:
         ``out``, or a new contiguous array of the same kind and type as ``x``, on the same device.
     """
-    spelled = stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
-    return frameworks.route(x).im2col(x, kernel, spelled, pad_value, out, backend)
+    if (framework := routing.route(x)) is None:
+        return routing.as_fx_node(im2col, locals())
+    window = _window(
+        kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
+    )
+    return framework.call(IM2COL, UnfoldOptions(window, backend, pad_value), (x, out))
 
 
 def col2im(
@@ -101,6 +112,12 @@ def col2im(
     Returns:
         ``out``, or a new contiguous array of the same kind as ``cols``, on the same device.
     """
-    spelled = stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
-    how = reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend, fill
-    return frameworks.route(cols).col2im(cols, shape, kernel, spelled, *how)
+    if (framework := routing.route(cols)) is None:
+        return routing.as_fx_node(col2im, locals())
+    window = _window(
+        kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
+    )
+    shape = (*shape,) if isinstance(shape, tuple) else shape  # A `torch.Size` is no key for the cache.
+    taper, weights = (weights, None) if isinstance(weights, str) else (None, weights)
+    options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate)
+    return framework.call(COL2IM, options, (cols, weights, bias, out))

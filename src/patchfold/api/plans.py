@@ -3,15 +3,18 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from patchfold import calls, frameworks
+from patchfold.api import routing
 from patchfold.core import dtypes
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import Geometry, resolve
 from patchfold.core.parsing import Ints, Padding, Pairs
-from patchfold.core.window import Shape, WindowOptions
+from patchfold.operators.columns.definition import COL2IM, IM2COL
 from patchfold.operators.columns.mismatch import mismatch
+from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
+from patchfold.runtime import calls
+from patchfold.runtime.arguments import argument, is_out_of_reach, shape_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,9 +22,6 @@ class Plan:
     """`im2col` and `col2im` for one image shape and one set of options. Make one with `plan`."""
 
     _geometry: Geometry
-    # The geometry works these out when first asked, under a lock, which `torch.compile` cannot follow.
-    _window: WindowOptions
-    _cols_shape: Shape
     _pad_value: complex
 
     @property
@@ -32,7 +32,7 @@ class Plan:
     @property
     def cols_shape(self) -> tuple[int, ...]:
         """The shape that `im2col` returns."""
-        return self._cols_shape
+        return self._geometry.cols_shape
 
     @property
     def windows(self) -> tuple[int, ...]:
@@ -46,9 +46,10 @@ class Plan:
 
     def im2col(self, x: Any, out: Any = None, *, backend: str | None = None) -> Any:
         """`patchfold.im2col` with this plan's options."""
-        self._check_image(frameworks.shape_of(x, "x"))
-        kernel, *spelled = self._window
-        return frameworks.route(x).im2col(x, kernel, tuple(spelled), self._pad_value, out, backend)
+        self._check_image(shape_of(x, "x"))
+        return routing.route(x).call(
+            IM2COL, UnfoldOptions(self._geometry.window, backend, self._pad_value), (x, out)
+        )
 
     def col2im(
         self,
@@ -66,34 +67,34 @@ class Plan:
         backend: str | None = None,
     ) -> Any:
         """`patchfold.col2im` with this plan's shape and options."""
-        given = frameworks.shape_of(cols, "cols")
+        given = shape_of(cols, "cols")
         if given != self.cols_shape:
             raise mismatch(self._geometry, given)
-        kernel, *spelled = self._window
-        how = reduce, weights, bias, saturate, dtype, out, accumulate, algorithm, backend, fill
-        return frameworks.route(cols).col2im(cols, self.shape, kernel, tuple(spelled), *how)
+        taper, weights = (weights, None) if isinstance(weights, str) else (None, weights)
+        window, shape = self._geometry.window, self.shape
+        options = FoldOptions(
+            window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate
+        )
+        return routing.route(cols).call(COL2IM, options, (cols, weights, bias, out))
 
     def explain(self, x: Any, *, backend: str | None = None) -> str:
         """How ``x`` would be unfolded and its columns summed back: backend, schedule and generated source.
 
-        The text is for people, and may change in any release.
+        It also says why other schedules were turned down. The text is for people, and may change in any
+        release.
         """
-        if backend is None and frameworks.is_out_of_reach(x):
-            self._check_image(tuple(x.shape))
+        self._check_image(shape_of(x, "x"))
+        if backend is None and is_out_of_reach(x):
             return (
                 f"{self!r}\n\nNo backend runs on {x.device}; the array library's own operators do the work."
             )
-        image = calls.argument(x.detach() if getattr(x, "requires_grad", False) else x, "x")
-        self._check_image(image.view.shape)
-        unfold = calls.unfold(self._geometry, image, self._pad_value, None, backend)
-        steps = {"im2col": unfold}
+        image = argument(x.detach() if getattr(x, "requires_grad", False) else x, "x")
+        unfold = UnfoldOptions(self._geometry.window, backend, self._pad_value)
+        cols, text = calls.explain(IM2COL, unfold, [image])
+        sections = [repr(self), text]
         if dtypes.family(image.view.dtype) != "float8":
-            cols = image._replace(view=unfold.target)
-            steps["col2im"] = calls.fold(self._geometry, cols, backend=backend)
-        sections = [repr(self)]
-        for name, call in steps.items():
-            sections.append(f"== {name} on backend {call.recipe.backend} ==")
-            sections += [launch.explain() for launch in call.recipe.launches] or ["the result is empty"]
+            fold = FoldOptions(self._geometry.window, cast("Any", None), self.shape, backend)
+            sections.append(calls.explain(COL2IM, fold, [*cols, None, None])[1])
         return "\n\n".join(sections)
 
     def _check_image(self, shape: tuple[int, ...]) -> None:
@@ -102,7 +103,7 @@ class Plan:
 
     def _options(self) -> dict[str, Any]:
         """The arguments of `plan` that make this plan again."""
-        window = self._window._replace(padding=self.padding)
+        window = self._geometry.window._replace(padding=self.padding)
         return {"shape": self.shape, **window._asdict(), "pad_value": self._pad_value}
 
     def _key(self) -> tuple[Any, ...]:
@@ -152,6 +153,7 @@ def plan(
     append_ones: bool = False,
 ) -> Plan:
     """Check an image shape against `im2col`'s options, and return an immutable, hashable, picklable plan."""
-    spelled = stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
-    geometry = resolve(shape, kernel, *spelled)
-    return Plan(geometry, geometry.window, geometry.cols_shape, dtypes.parse_number(pad_value, "pad_value"))
+    geometry = resolve(
+        shape, kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
+    )
+    return Plan(geometry, dtypes.parse_number(pad_value, "pad_value"))

@@ -58,7 +58,7 @@ class DLPackAdapter(Adapter):
             return like.__array_namespace__().from_dlpack(capsule.Exported(filled))
         return filled.owner if filled.device == HOST else capsule.Exported(filled)
 
-    def finished(self, view: View, written: bool) -> None:
+    def finished(self, view: View) -> None:
         if view.device != HOST:
             cuda.wait_for(view.device)
 

@@ -6,7 +6,7 @@ import jax
 
 from patchfold.arrays.dlpack import DLPackAdapter
 from patchfold.core.errors import BackendError, GeometryError
-from patchfold.core.view import HOST, View
+from patchfold.core.view import HOST, Device, View
 
 
 class JaxAdapter(DLPackAdapter):
@@ -18,6 +18,10 @@ class JaxAdapter(DLPackAdapter):
             )
         return super().view(array, name)
 
+    def devices(self, array: Any) -> list[Device]:
+        """An array that is being traced is on no device yet."""
+        return [] if isinstance(array, jax.core.Tracer) else list(map(device_of, array.devices()))
+
     def result(self, filled: View, like: Any) -> Any:
         if like.committed or filled.device != HOST:
             return super().result(filled, like)
@@ -27,6 +31,13 @@ class JaxAdapter(DLPackAdapter):
 
     def view_for_writing(self, array: Any) -> View:
         raise GeometryError("out is a JAX array, which is immutable; drop out and use the result")
+
+
+def device_of(device: Any) -> Device:
+    if device.platform == "gpu":  # CUDA and ROCm share that name.
+        is_cuda = "cuda" in device.client.platform_version.lower()
+        return Device("cuda" if is_cuda else "rocm", device.local_hardware_id)
+    return HOST if device.platform == "cpu" else Device(device.platform)
 
 
 ADAPTER = JaxAdapter()

@@ -1,15 +1,18 @@
 """NumPy arrays, and whatever NumPy can make one of."""
 
+import ctypes
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError
-from patchfold.core.protocols import Adapter
-from patchfold.core.view import View, host_view
+from patchfold.core.protocols import Allocator, WarmAdapter
+from patchfold.core.view import MAX_ALIGNMENT, Device, View, host_view
 
+_read_word, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 # What holds an array without being one, by an attribute that tells it.
 _HOLDERS = {
     "keys": "which holds arrays by name; pass one of them, such as {}[name]",  # Zarr's and HDF5's groups
@@ -21,8 +24,16 @@ _HOLDERS = {
 }
 
 
-class NumpyAdapter(Adapter):
-    namespace = np
+class NumpyAdapter(WarmAdapter):
+    namespace, plain_types = np, (np.ndarray,)
+
+    def identify(self, array: Any) -> tuple[Hashable, int]:
+        address = _address(array)
+        key = array.shape, array.strides, array.dtype, address % MAX_ALIGNMENT, array.flags.writeable
+        return key, address
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Allocator:
+        return lambda _: (array := np.empty(shape, dtype), _address(array))
 
     def view(self, array: Any, name: str) -> View:
         return host_view(array if type(array) is np.ndarray else converted(array, name))
@@ -36,6 +47,11 @@ class NumpyAdapter(Adapter):
 
     def empty(self, like: View, shape: tuple[int, ...], dtype: DType) -> View:
         return host_view(np.empty(shape, dtype))
+
+
+def _address(array: Array) -> int:
+    """`array.ctypes.data` takes ten times as long. In NumPy's C interface, it follows the object's header."""
+    return _read_word(id(array) + _HEADER_BYTES).value
 
 
 def is_picture(value: Any) -> bool:

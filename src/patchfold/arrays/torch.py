@@ -2,25 +2,76 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from patchfold.arrays import torch_private as private
+from patchfold.arrays.torch_private import current_ordinal, empty_on_cpu, empty_on_cuda
 from patchfold.core.dtypes import Array, DType, named
 from patchfold.core.errors import BackendError, DTypeError, GeometryError
 from patchfold.core.geometry import SHAPES_KEPT
-from patchfold.core.protocols import Adapter
-from patchfold.core.view import HOST, MAX_ALIGNMENT, ArraySignature, Device, View, host_array
+from patchfold.core.protocols import Allocator, WarmAdapter
+from patchfold.core.view import (
+    HOST,
+    MAX_ALIGNMENT,
+    ArraySignature,
+    Device,
+    View,
+    contiguous_strides,
+    host_array,
+)
 
 # From this size NumPy asks Linux for huge pages, which fill several times faster than those of torch.empty.
 HUGE_PAGES_FROM = 4 * 2**20
 
 
-class TorchAdapter(Adapter):
-    namespace = torch
+class TorchAdapter(WarmAdapter):
+    namespace, plain_types = torch, (torch.Tensor, torch.nn.Parameter)
+
+    def identify(self, array: Any) -> tuple[Hashable, int]:
+        address, dtype = array.data_ptr(), array.dtype
+        alignment = address and address % MAX_ALIGNMENT + 1  # Some tensors have no memory.
+        lazy = array.is_neg() or (dtype.is_complex and array.is_conj())
+        recorded = array.requires_grad and torch.is_grad_enabled()
+        return (array.shape, array.stride(), dtype, array.device, alignment, lazy, recorded), address
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Allocator:
+        element, strides, ordinal = torch_type(dtype), contiguous_strides(shape, 1), device.key
+
+        def on_cuda(first: Any) -> tuple[Any, int]:
+            try:
+                if ordinal == current_ordinal():
+                    tensor = empty_on_cuda(shape, strides, element)
+                else:
+                    tensor = torch.empty(shape, dtype=element, device=first.device)
+            except torch.cuda.OutOfMemoryError as error:
+                raise MemoryError from error
+            return tensor, tensor.data_ptr()
+
+        if device != HOST:
+            return on_cuda
+        if math.prod(shape) * dtype.itemsize >= HUGE_PAGES_FROM:
+            return lambda _: (tensor := shared(np.empty(shape, dtype)), tensor.data_ptr())
+        return lambda _: (tensor := empty_on_cpu(shape, strides, element), tensor.data_ptr())
+
+    def stream_finder(self, device: Device) -> Callable[[], int]:
+        return int if device == HOST else functools.partial(private.current_stream, cast("int", device.key))
+
+    def devices(self, array: Any) -> list[Device]:
+        """A meta tensor has nothing to run on, and needs no backend."""
+        device = array.device
+        if device.type == "cuda":  # A ROCm build calls its devices that too.
+            return [Device("cuda" if torch.version.hip is None else "rocm", device.index)]
+        return [HOST if device.type in ("cpu", "meta") else Device(device.type)]
+
+    def has_doubles(self, array: Any) -> bool:
+        if array.device.type == "xpu":
+            return bool(torch.xpu.get_device_properties(array.device).has_fp64)
+        return bool(array.device.type != "mps")
 
     def view(self, array: Any, name: str) -> View:
         check_no_gradient(array, name)
@@ -33,7 +84,7 @@ class TorchAdapter(Adapter):
         try:
             return _view(array, None)
         except RuntimeError as error:
-            if _is_bare_zeros(array):
+            if private.is_bare_zeros(array):
                 zeros = torch.zeros(array.shape, dtype=array.dtype, device=array.device)
                 return _view(zeros, None)._replace(writable=False)
             raise DTypeError(
@@ -46,18 +97,11 @@ class TorchAdapter(Adapter):
         return self.view(array, "out")
 
     def empty(self, like: View, shape: tuple[int, ...], dtype: DType) -> View:
-        element = torch_type(dtype)
-        if like.device is HOST and math.prod(shape) * dtype.itemsize >= HUGE_PAGES_FROM:
-            return _view(self.from_host(np.empty(shape, dtype), like), None)
-        try:
-            return _view(torch.empty(shape, dtype=element, device=like.owner.device), like.stream)
-        except torch.cuda.OutOfMemoryError as error:
-            raise MemoryError from error
+        return _view(self.allocator(shape, dtype, like.device)(like.owner)[0], like.stream)
 
-    def finished(self, view: View, written: bool) -> None:
-        if written:
-            # Lets autograd notice that a tensor it saved has changed.
-            torch.autograd.graph.increment_version(view.owner)
+    def written(self, array: Any) -> None:
+        """Lets autograd notice that a tensor it saved has changed."""
+        torch.autograd.graph.increment_version(array)
 
     def array_of(self, view: View) -> Any:
         owner, itemsize = view.owner, view.dtype.itemsize
@@ -68,12 +112,25 @@ class TorchAdapter(Adapter):
         return host_array(_view(view.owner.cpu(), None))
 
     def from_host(self, values: Array, like: View) -> Any:
-        if like.device != HOST:
-            return torch.tensor(values, device=like.owner.device)
-        if values.dtype.type.__module__ == "numpy":
-            return torch.from_numpy(values)
-        # PyTorch takes no bfloat16 or float8 from NumPy.
-        return torch.from_numpy(values.view(f"i{values.itemsize}")).view(torch_type(values.dtype))
+        return shared(values) if like.device == HOST else torch.tensor(values, device=like.owner.device)
+
+
+def shared(values: Array) -> Any:
+    """A tensor over the same memory."""
+    if values.dtype.type.__module__ == "numpy":
+        return torch.from_numpy(values)
+    # PyTorch takes no bfloat16 or float8 from NumPy.
+    return torch.from_numpy(values.view(f"i{values.itemsize}")).view(torch_type(values.dtype))
+
+
+def can_bypass_dispatcher(tensor: Any) -> bool:
+    """Whether it is an ordinary tensor with memory, on which nothing is recording operations."""
+    if type(tensor) not in ADAPTER.plain_types or private.is_watched(tensor) or tensor.is_meta:
+        return False
+    try:
+        return tensor.data_ptr() is not None
+    except RuntimeError:  # as for a batch of gradients
+        return False
 
 
 def needs_gradient(tensor: Any) -> bool:
@@ -82,7 +139,7 @@ def needs_gradient(tensor: Any) -> bool:
 
 
 def has_tangent(tensor: Any) -> bool:
-    if getattr(forward_ad, "_current_level", 0) < 0:  # private, and only a quick way to the same answer
+    if not private.may_have_tangents():
         return False
     try:
         return forward_ad.unpack_dual(tensor).tangent is not None
@@ -101,22 +158,12 @@ def check_no_gradient(tensor: Any, name: str, with_out: bool = False) -> None:
     raise BackendError(f"{name} needs a gradient, which {cause}, or pass {name}.detach()")
 
 
-def _public_stream(ordinal: int) -> int:
-    return int(torch.cuda.current_stream(ordinal).cuda_stream)
-
-
-# PyTorch's own compiler uses the private function, which saves 3 µs of a call's 12.
-current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
-# Autograd passes zeros without memory, as the gradient of `sgn` for one, and has no public test for them.
-_is_bare_zeros: Callable[[Any], bool] = getattr(torch.Tensor, "_is_zerotensor", lambda tensor: False)
-
-
 def _view(tensor: Any, stream: int | None) -> View:
     address = tensor.data_ptr()
     ordinal = None if tensor.is_cpu else tensor.get_device()
     signature = signature_of(tensor.shape, tensor.stride(), tensor.dtype, ordinal, address % MAX_ALIGNMENT)
     if stream is None and ordinal is not None:
-        stream = current_stream(ordinal)
+        stream = private.current_stream(ordinal)
     if not address and 0 not in signature.shape:
         raise RuntimeError("its data pointer is null")
     return View(signature, address, tensor, True, stream)
@@ -128,9 +175,8 @@ def signature_of(
 ) -> ArraySignature:
     dtype = numpy_type(element)
     device = HOST if ordinal is None else Device("cuda", ordinal)
-    return ArraySignature(
-        tuple(shape), tuple(step * dtype.itemsize for step in strides), dtype, device, misalignment
-    )
+    byte_strides = tuple(step * dtype.itemsize for step in strides)
+    return ArraySignature(tuple(shape), byte_strides, dtype, device, misalignment)
 
 
 @functools.cache

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from patchfold import frameworks
 from patchfold.api.columns import col2im, im2col
+from patchfold.arrays import adapter_for
 from patchfold.compat.common import ParameterError, as_array, exactly, ints
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.parsing import Ints
@@ -72,7 +72,7 @@ def reconstruct_from_patches_2d(patches: Any, image_size: Ints) -> Any:
         layout="rows",
         channels_last=True,
         reduce="mean",
-        dtype=frameworks.widest_float(rows),
+        dtype="float64" if adapter_for(rows).has_doubles(rows) else "float32",
     )
     return image.reshape(shape)
 

@@ -1,5 +1,6 @@
 """Element types: which exist, what family each is in, and how values round into them."""
 
+import functools
 import numbers
 from typing import Any, Literal, TypeAlias
 
@@ -23,6 +24,7 @@ _FAMILIES: dict[str, Family] = {
 _SUPPORTED = "bool, 8- to 64-bit integers, float16, bfloat16, float32, float64, complex64 or complex128"
 
 
+@functools.lru_cache(64)  # NumPy takes microseconds to tell a name.
 def family(dtype: DType) -> Family:
     return _FAMILIES.get(dtype.name, "float8")
 
@@ -66,7 +68,7 @@ def largest_float(dtype: DType) -> float:
 
 
 def check_movable(dtype: DType, name: str) -> None:
-    if dtype.name not in _FAMILIES and not dtype.name.startswith("float8_"):
+    if family(dtype) == "float8" and not dtype.name.startswith("float8_"):
         raise DTypeError(f"{name} has type {dtype}, which patchfold does not handle; use {_SUPPORTED}")
 
 

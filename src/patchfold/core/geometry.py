@@ -1,15 +1,12 @@
 """Where windows lie: one axis, composed N times, and the shapes that follow."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from patchfold.core import parsing
 from patchfold.core.errors import GeometryError
-from patchfold.core.parsing import PadMode
 from patchfold.core.window import WindowOptions, parse
 
 # Entries of each per-shape cache. Enough for every layer of a large model, at about a kilobyte each.
@@ -79,104 +76,52 @@ class Axis(NamedTuple):
         return range(start, min(last // self.stride + 1, self.windows))
 
 
-@dataclass(frozen=True, eq=False)
-class Geometry:
-    """An image's shape with validated options. It compares by identity, which makes it a cheap key."""
+class Geometry(NamedTuple):
+    """An image's shape with checked options, and the axes that follow."""
 
     shape: tuple[int, ...]
     axes: tuple[Axis, ...]
-    layout: str
-    channels_last: bool
-    has_channels: bool
-    pad_mode: PadMode
-    flip: bool
-    append_ones: bool
-    padding_name: str | None
+    window: WindowOptions
 
-    @functools.cached_property
+    @property
     def batch(self) -> tuple[int, ...]:
         return self.window.split(self.shape)[0]
 
-    @functools.cached_property
+    @property
     def channels(self) -> int:
         return int(self.window.split(self.shape)[1])
 
-    @functools.cached_property
-    def kernel(self) -> tuple[int, ...]:
-        return tuple(axis.kernel for axis in self.axes)
-
-    @functools.cached_property
+    @property
     def windows(self) -> tuple[int, ...]:
         return tuple(axis.windows for axis in self.axes)
 
-    @functools.cached_property
-    def window(self) -> WindowOptions:
-        return WindowOptions(
-            self.kernel,
-            tuple(axis.stride for axis in self.axes),
-            self.padding_name or tuple((axis.before, axis.after) for axis in self.axes),
-            tuple(axis.dilation for axis in self.axes),
-            self.layout,
-            self.channels_last,
-            self.has_channels,
-            self.pad_mode,
-            self.flip,
-            self.append_ones,
-        )
-
-    @functools.cached_property
+    @property
     def cols_shape(self) -> tuple[int, ...]:
         return self.window.cols_shape(self.shape, self.windows)
 
 
-def with_axes(geometry: Geometry, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> Geometry:
-    """The geometry of a piece of a call, unchecked. Only im2col takes a negative ``before``."""
-    return _canonical(dataclasses.replace(geometry, shape=shape, axes=axes))
+def piece(window: WindowOptions, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> Geometry:
+    """A part of a call, unchecked, laid out as ``window`` says. Only im2col takes a negative ``before``."""
+    _, kernel, stride, dilation, before, after = zip(*axes, strict=True)
+    padding = tuple(zip(before, after, strict=True))
+    return Geometry(shape, axes, WindowOptions(kernel, stride, padding, dilation, *window[4:]))
 
 
-def resolve(shape: Any, kernel: Any, *spelled: Any) -> Geometry:
-    """Validate a call's geometry, once for each spelling. The arguments are those of `window.parse`."""
-    if is_plain((shape, kernel, *spelled[:3])):
-        try:
-            return _resolve_cached(shape, kernel, *spelled)
-        except TypeError:  # An unhashable option, which the uncached call will name.
-            pass
-    return _canonical(_resolve(shape, kernel, *spelled))
+def resolve(shape: Any, *window: Any) -> Geometry:
+    """Check a shape and the fields of `WindowOptions`, once for each spelling."""
+    plain = _is_plain((shape, *window))
+    return (_resolve_cached if plain else _resolve)(shape, *window)
 
 
-def is_plain(values: tuple[Any, ...]) -> bool:
+def _is_plain(values: tuple[Any, ...], kinds: tuple[type, ...] = (int, str, bool)) -> bool:
     """Whether equal values are equally valid, as a cache needs: (3.0, 3.0) equals (3, 3) but is an error."""
-    for value in values:
-        kind = type(value)
-        if kind is not int and kind is not str and not (kind is tuple and is_plain(value)):
-            return False
-    return True
+    return all(_is_plain(value, (int,)) if type(value) is tuple else type(value) in kinds for value in values)
 
 
-def _canonical(geometry: Geometry) -> Geometry:
-    """The one object kept for this geometry, so that lists and NumPy ints reuse prepared kernels too."""
-    return _intern(*(getattr(geometry, field.name) for field in dataclasses.fields(geometry)))
-
-
-@functools.lru_cache(SHAPES_KEPT)
-def _intern(*fields: Any) -> Geometry:
-    return Geometry(*fields)
-
-
-def _resolve(shape: Any, *spelled: Any) -> Geometry:
+def _resolve(shape: Any, *given: Any) -> Geometry:
     shape = parsing.parse_shape(shape)
-    window = parse(shape, *spelled)
-    geometry = Geometry(
-        shape=shape,
-        axes=place(window, shape),
-        layout=window.layout,
-        channels_last=window.channels_last,
-        has_channels=window.channels,
-        pad_mode=window.pad_mode,
-        flip=window.flip,
-        append_ones=window.append_ones,
-        padding_name=window.padding if isinstance(window.padding, str) else None,
-    )
+    window = parse(shape, *given)
+    geometry = Geometry(shape, place(window, shape), window)
     if len(geometry.cols_shape) > _MOST_AXES:
         raise GeometryError(
             f"an image of {len(shape)} axes gives columns of {len(geometry.cols_shape)}, and an array has "
@@ -216,7 +161,8 @@ def _padded(axis: Axis, padding: str | tuple[int, int]) -> Axis:
 def _check_axis(geometry: Geometry, axis: Axis, where: str) -> None:
     if max(axis.before, axis.after) >= parsing.OPTION_LIMIT:
         raise GeometryError(
-            f"padding={geometry.padding_name!r} comes to {(axis.before, axis.after)} on {where}, and padding "
+            f"padding={geometry.window.padding!r} comes to {(axis.before, axis.after)} on {where}, and "
+            "padding "
             "must be below 2**31; use a smaller kernel or dilation"
         )
     if axis.windows < 1:
@@ -230,8 +176,8 @@ def _check_axis(geometry: Geometry, axis: Axis, where: str) -> None:
             f"elements, but size {axis.size} with padding {(axis.before, axis.after)} has "
             f'{axis.size + axis.before + axis.after}; {remedy} padding="cover"'
         )
-    if axis.size == 0 and geometry.pad_mode != "constant":
+    if axis.size == 0 and geometry.window.pad_mode != "constant":
         raise GeometryError(
-            f"pad_mode={geometry.pad_mode!r} has no element to repeat on the empty {where}; "
+            f"pad_mode={geometry.window.pad_mode!r} has no element to repeat on the empty {where}; "
             "use pad_mode='constant'"
         )

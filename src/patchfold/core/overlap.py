@@ -19,7 +19,8 @@ def overlap(first: View, second: View) -> bool:
     (first_memory, first_start), (second_memory, second_start) = first.within, second.within
     if first.device != second.device or first_memory != second_memory:
         return False
-    (first_low, first_end), (second_low, second_end) = _span(first.signature), _span(second.signature)
+    (first_low, first_end) = byte_extent(first.signature)
+    (second_low, second_end) = byte_extent(second.signature)
     address = first_start + first.address
     distance = second_start + second.address - address
     if first_end <= distance + second_low or distance + second_end <= first_low:
@@ -31,7 +32,7 @@ def overlaps_itself(signature: ArraySignature) -> bool:
     """Two elements that collide first differ on some axis: compare its first slice with the others."""
     if 0 in signature.shape:
         return False
-    array = _outline(signature, -_span(signature)[0])
+    array = _outline(signature, -byte_extent(signature)[0])
     for _ in signature.shape:
         if _share(array[:1], array[1:]):
             return True
@@ -40,12 +41,9 @@ def overlaps_itself(signature: ArraySignature) -> bool:
 
 
 @functools.lru_cache(SHAPES_KEPT)
-def _span(signature: ArraySignature) -> tuple[int, int]:
-    return (
-        (0, 0)
-        if 0 in signature.shape
-        else byte_span(signature.shape, signature.strides, signature.dtype.itemsize)
-    )
+def byte_extent(signature: ArraySignature) -> tuple[int, int]:
+    shape, strides, dtype = signature[:3]
+    return (0, 0) if 0 in shape else byte_span(shape, strides, dtype.itemsize)
 
 
 def _outline(signature: ArraySignature, address: int) -> Array:

@@ -1,13 +1,15 @@
-"""The two protocols: adapters turn arrays into views, and backends run problems on views."""
+"""The two protocols below an operator: an adapter for each array library, and a launch for each kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, TypeAlias
 
 from patchfold.core.dtypes import Array, DType
-from patchfold.core.view import View, host_array
-from patchfold.operators.columns.problem import Problem, Views
+from patchfold.core.view import Device, View, host_array
+
+# From a call's first array to a new array beside it, and its address.
+Allocator: TypeAlias = Callable[[Any], tuple[Any, int]]
 
 
 class Adapter(ABC):
@@ -31,8 +33,18 @@ class Adapter(ABC):
         """The caller's kind of array for a view from `empty`, once its kernels are launched."""
         return filled.owner
 
-    def finished(self, view: View, written: bool) -> None:  # noqa: B027 (an optional hook)
-        """Called for the input and for ``out`` once the kernels that use them are launched."""
+    def finished(self, view: View) -> None:  # noqa: B027 (an optional hook)
+        """Called for each of the caller's arrays once the kernels that use it are launched."""
+
+    def written(self, array: Any) -> None:  # noqa: B027 (an optional hook)
+        """Called for ``out``, likewise."""
+
+    def devices(self, array: Any) -> list[Device]:
+        """Where the array lives, if the library has devices that no backend may run."""
+        return []
+
+    def has_doubles(self, array: Any) -> bool:
+        return True
 
     def array_of(self, view: View) -> Any:
         """With a `namespace`: the library's array for a view of part of ``view.owner``."""
@@ -46,6 +58,33 @@ class Adapter(ABC):
         return values
 
 
+class WarmAdapter(Adapter):
+    """A library whose arrays a repeated call takes by their addresses, without making views."""
+
+    plain_types: tuple[type, ...]  # exactly these; a subclass may behave otherwise
+
+    @abstractmethod
+    def identify(self, array: Any) -> tuple[Hashable, int]:
+        """A key that settles all that `view` would say but the address; and the address."""
+
+    @abstractmethod
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Allocator:
+        """As `empty`."""
+
+    def stream_finder(self, device: Device) -> Callable[[], int]:
+        """What tells the caller's current stream."""
+        return int
+
+
+class Argument(NamedTuple):
+    array: Any
+    adapter: Adapter
+    view: View
+
+
+Arguments: TypeAlias = Sequence[Argument | None]
+
+
 @dataclass(frozen=True)
 class Status:
     """Whether a backend can run here. `detail` names its devices, or says what is missing."""
@@ -54,31 +93,38 @@ class Status:
     detail: str
 
 
-class Launch(Protocol):
-    """A problem, ready to run."""
+class Launch(ABC):
+    """Compiled kernels, for arrays of given signatures."""
 
-    def __call__(self, views: Views) -> None: ...
+    needs_arguments = False  # Addresses alone will not do.
 
+    @abstractmethod
+    def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
+        """``addresses`` are those of the inputs and then the results, with 0 for an absent one.
+
+        ``arguments`` are the same arrays. They may be left out if all are on the host or on ``stream``.
+        """
+
+    def by_address(self) -> Callable[[list[int], Any], None]:
+        """The quickest way to call it without ``arguments``."""
+        return self.__call__
+
+    @abstractmethod
     def explain(self) -> str:
         """The schedule and the generated source."""
 
 
-# Called with the addresses of the image and of the columns, and a CUDA stream.
-Shortcut: TypeAlias = Callable[[int, int, int], None]
+class InOrder(Launch):
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
 
+    @staticmethod
+    def of(launches: Sequence[Launch]) -> Launch:
+        return launches[0] if len(launches) == 1 else InOrder(launches)
 
-@runtime_checkable
-class OffersShortcut(Protocol):
-    """A launch may also be this, for small calls, which cost more in Python than in their kernel."""
+    def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
+        for launch in self.launches:
+            launch(addresses, stream, arguments)
 
-    def shortcut(self) -> Shortcut | None:
-        """The launch of a problem with no weights and no bias, with all else decided beforehand."""
-
-
-class Backend(Protocol):
-    """A module of `patchfold.devices`."""
-
-    def status(self) -> Status: ...
-
-    def prepare(self, problem: Problem) -> Launch:
-        """Check and compile, so that the launch has nothing left to refuse."""
+    def explain(self) -> str:
+        return "\n\n".join(launch.explain() for launch in self.launches) or "the result is empty"

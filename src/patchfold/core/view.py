@@ -23,6 +23,13 @@ class Device(NamedTuple):
 HOST = Device("host")
 
 
+class ArrayType(NamedTuple):
+    """An array as a compiler knows it. Its sizes may be symbols."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+
 class ArraySignature(NamedTuple):
     """All of an array that a kernel is chosen by. Strides are in bytes."""
 
@@ -32,7 +39,6 @@ class ArraySignature(NamedTuple):
     device: Device
     misalignment: int = 0  # the address modulo MAX_ALIGNMENT
     fresh: bool = False  # new pages, which the system clears as they are first written
-    taper: bool = False  # named weights, which lie between 1e-25 and 1
 
 
 class View(NamedTuple):
@@ -73,9 +79,8 @@ def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 def byte_span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
     """The first byte and the end of a non-empty array, relative to element 0."""
     reaches = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
-    return sum(reach for reach in reaches if reach < 0), sum(
-        reach for reach in reaches if reach > 0
-    ) + itemsize
+    backward = sum(reach for reach in reaches if reach < 0)
+    return backward, sum(reaches) - backward + itemsize
 
 
 def array_at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType, owner: Any) -> Array:
@@ -102,18 +107,20 @@ def host_view(array: Array) -> View:
 
 def restrided(view: View, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
     """Other elements of the same memory."""
-    signature, address = view.signature, view.address + offset
-    signature = ArraySignature(
-        tuple(shape), tuple(strides), signature.dtype, signature.device, address % MAX_ALIGNMENT
-    )
-    return View(signature, address, *view[2:])
+    signature, address, *rest = view
+    address += offset
+    fields = tuple(shape), tuple(strides), signature.dtype, signature.device, address % MAX_ALIGNMENT, False
+    # Tiling makes thousands of views, and `tuple.__new__` takes half the time of the constructors.
+    return tuple.__new__(View, (tuple.__new__(ArraySignature, fields), address, *rest))
 
 
 def sliced(view: View, first: int, *kept: range) -> View:
     """A part of each dimension from ``first`` on."""
-    shape, strides = view.signature[:2]
-    offset = sum(part.start * stride for part, stride in zip(kept, strides[first:], strict=False))
-    return restrided(view, (*shape[:first], *map(len, kept), *shape[first + len(kept) :]), strides, offset)
+    shape, strides, offset = list(view.signature.shape), view.signature.strides, 0
+    for dim, part in enumerate(kept, first):
+        shape[dim] = len(part)
+        offset += part.start * strides[dim]
+    return restrided(view, shape, strides, offset)
 
 
 def moved(view: View, source: int, target: int) -> View:

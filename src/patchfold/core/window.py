@@ -16,7 +16,7 @@ Entry = TypeVar("Entry")
 
 
 class WindowOptions(NamedTuple):
-    """In the order of `parse`'s arguments."""
+    """The public functions fill it with whatever the caller passed. `parse` returns the types shown here."""
 
     kernel: Shape
     stride: Shape

@@ -1,12 +1,12 @@
-"""The table of backends. Each is imported when first used."""
+"""The table of backends, each imported when first used. They compile and launch, and know no operator."""
 
 import functools
 import sys
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from patchfold.core import forking
 from patchfold.core.errors import BackendError, one_of
-from patchfold.core.protocols import Backend, Status
+from patchfold.core.protocols import Status
 from patchfold.core.view import Device
 
 
@@ -17,18 +17,19 @@ class Entry(NamedTuple):
 
 # The first entry for a kind of device is its default.
 BACKENDS = {
-    "cpu": Entry("devices.cpu.backend", "host"),
-    "reference": Entry("operators.columns.reference", "host"),
-    "cuda": Entry("devices.gpu.cuda", "cuda"),
-    "opencl": Entry("devices.gpu.opencl", "opencl"),
-    "gles": Entry("devices.gpu.gles", "gles"),
+    "cpu": Entry("cpu.launch", "host"),
+    "reference": Entry("reference", "host"),
+    "cuda": Entry("gpu.cuda", "cuda"),
+    "opencl": Entry("gpu.opencl", "opencl"),
+    "gles": Entry("gpu.gles", "gles"),
 }
 # Bounded, because each OpenCL context is a device.
 _DEVICES_KEPT = 64
 
 
-def load(name: str) -> Backend:
-    return cast("Backend", forking.load(f"patchfold.{BACKENDS[name].module}"))
+def load(name: str) -> Any:
+    """A module with ``status()``. A GPU's also has ``runtime_for(device)``."""
+    return forking.load(f"{__name__}.{BACKENDS[name].module}")
 
 
 def parse(name: Any) -> str | None:
@@ -64,10 +65,7 @@ def reaches(device: Device) -> bool:
 def backend_status() -> dict[str, Status]:
     """For each backend, whether it is ``available`` here and, as ``detail``, its devices or what it lacks."""
     # A GPU backend that is not loaded has not started its driver, and asking must not start it.
-    unused = [
-        name
-        for name, entry in BACKENDS.items()
-        if entry.home != "host" and f"patchfold.{entry.module}" not in sys.modules
-    ]
+    on_gpus = {name: entry.module for name, entry in BACKENDS.items() if entry.home != "host"}
+    unused = [name for name, module in on_gpus.items() if f"{__name__}.{module}" not in sys.modules]
     answers = forking.load(f"{__name__}.probe").statuses(unused)
     return {name: answers.get(name) or load(name).status() for name in BACKENDS}

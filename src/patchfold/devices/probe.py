@@ -18,8 +18,8 @@ _MARK = "patchfold status: "
 _PROGRAM = f"""
 import json, sys
 name, sys.path[:] = sys.argv[1], sys.argv[2:]
-from patchfold import backends
-status = backends.load(name).status()
+from patchfold import devices
+status = devices.load(name).status()
 print("\\n{_MARK}" + json.dumps([status.available, status.detail]), flush=True)
 """
 

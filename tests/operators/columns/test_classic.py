@@ -13,9 +13,13 @@ from support.cases import examples, geometries, random_values
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold import calls, devices
+from patchfold import devices
 from patchfold.cli.bench import classic
 from patchfold.cli.bench.workloads import Workload
+from patchfold.operators.columns.definition import COL2IM
+from patchfold.operators.columns.options import FoldOptions
+from patchfold.runtime import calls
+from patchfold.runtime.arguments import argument
 
 CLASSIC_SHA256 = "1aa5e206264b6e3ae8ced2e2c2875029fba1318fe737ffbbedc973b3f01973c3"
 WAYS = [(backend, algorithm) for backend in devices.BACKENDS for algorithm in classic.algorithms(backend)]
@@ -59,12 +63,13 @@ def test_1_2_3_each_algorithm_gives_the_same_bits(backend, algorithm):
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "opencl", "gles"])
 def test_2_3_gather_and_gcd_run_their_own_walks(backend, algorithm, walk):
     plan = pf.plan((9, 9), 3, dilation=2)
-    cols = calls.argument(np.ones(plan.cols_shape, np.float32), "cols")
-    (launch,) = calls.fold(
-        plan._geometry, cols, algorithm=algorithm, backend=kinds.require(backend)
-    ).recipe.launches
-    assert re.findall(r"walk=(\w+)", launch.explain()) == [walk, walk]
-    assert {"opencl": "__kernel", "gles": "#version 310 es"}.get(backend, "kernel") in launch.explain()
+    cols = argument(np.ones(plan.cols_shape, np.float32), "cols")
+    options = FoldOptions(
+        plan._geometry.window, None, plan.shape, kinds.require(backend), algorithm=algorithm
+    )
+    _, text = calls.explain(COL2IM, options, [cols, None, None])
+    assert re.findall(r"walk=(\w+)", text) == [walk, walk]
+    assert {"opencl": "__kernel", "gles": "#version 310 es"}.get(backend, "kernel") in text
 
 
 @pytest.mark.parametrize("gpu", ["cuda", "opencl", "gles"])

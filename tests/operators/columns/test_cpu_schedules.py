@@ -11,16 +11,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from support import cases, effort, memory
+from support.caching import uncached
 from support.cases import examples, geometries, random_values
 from support.memory import assert_same_bits, guarded_array
 
 import patchfold as pf
-from patchfold import recipes
 from patchfold.codegen import runtime_args
 from patchfold.codegen.cpu import target
 from patchfold.core import decisions
-from patchfold.devices.cpu import backend as cpu
 from patchfold.devices.cpu import jit
+from patchfold.devices.cpu import launch as cpu
+from patchfold.operators.columns.cpu import backend
+from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
 
 # Small enough that arrays of a few kilobytes are cut into tiles, streamed and read ahead.
@@ -52,21 +54,22 @@ def level(request, monkeypatch):
 @contextlib.contextmanager
 def forced(tuning):
     """Plan with ``tuning`` and always use three threads. Yields the schedules that run."""
-    schedules, run = [], cpu.Part.run
+    schedules, run = [], cpu.CpuLaunch.__call__
 
     def scratch(size):
         guarded = memory.guarded(np.full(size, memory.POISON, np.uint8), True, target.LINE)
         return guarded, guarded.ctypes.data
 
-    def recorded(part, views):
+    def recorded(part, *arrays):
         schedules.append(part.job.schedule)
-        run(part, views)
+        run(part, *arrays)
 
     with (
-        mock.patch.multiple(cpu, TUNING=tuning, BYTES_PER_THREAD=1, _scratch=scratch),
-        mock.patch.object(cpu.Part, "run", recorded),
+        mock.patch.object(backend, "TUNING", tuning),
+        mock.patch.multiple(cpu, BYTES_PER_THREAD=1, _scratch=scratch),
+        mock.patch.object(cpu.CpuLaunch, "__call__", recorded),
         mock.patch.object(cpu.threads, "_chosen", 3),
-        mock.patch.multiple(recipes, unfold=recipes.unfold.__wrapped__, fold=recipes.fold.__wrapped__),
+        uncached(),
     ):
         yield schedules
 
@@ -512,7 +515,10 @@ def test_code_does_not_grow_with_the_taps(options):
         with forced(Tuning()) as schedules:
             plan.col2im(plan.im2col(np.ones(plan.shape, np.float32)))
         return np.array(
-            [cpu.generate(runtime_args.split(each)[0], target.native()).count("\n") for each in schedules]
+            [
+                cpu.generate(runtime_args.split(each)[0], target.native(), ColumnsFrame, 4).count("\n")
+                for each in schedules
+            ]
         )
 
     assert (np.maximum(lines(63), lines(255)) < 2 * lines(15)).all()
@@ -651,20 +657,22 @@ def test_every_schedule_compiles_for_other_processors(other, monkeypatch):
     for name, (direction, tuning, *_) in SCHEDULES.items():
         plan = plan_of(name, 25, 40)
         with forced(tuning) as schedules, monkeypatch.context() as patch:
-            planner = cpu.choice.plan
+            planner = backend.choice.plan
             patch.setattr(
-                cpu.choice,
+                backend.choice,
                 "plan",
                 lambda problem, _, tuning, planner=planner: planner(problem, other, tuning),
             )
             patch.setattr(cpu, "_kernel", lambda *_: mock.Mock())
             patch.setattr(
-                cpu.Part, "run", lambda part, _, schedules=schedules: schedules.append(part.job.schedule)
+                cpu.CpuLaunch,
+                "__call__",
+                lambda part, *_, schedules=schedules: schedules.append(part.job.schedule),
             )
             (plan.im2col if direction == "im2col" else fold_of(name, plan))(
                 np.ones(plan.shape if direction == "im2col" else plan.cols_shape, np.float16)
             )
-        code = jit.assembly(cpu.generate(runtime_args.split(schedules[0])[0], other), other)
+        code = jit.assembly(cpu.generate(runtime_args.split(schedules[0])[0], other, ColumnsFrame, 4), other)
         assert "ret" in code
         assert not any(call in code for call in calls), (
             f"{name} calls a library that the linker does not have"

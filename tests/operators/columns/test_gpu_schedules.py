@@ -160,7 +160,7 @@ class StandIn(launch.Runtime):
     def compile(self, source):
         self.sources.append(source)
 
-    def queue(self, views, source):
+    def queue(self, stream, arguments):
         return mock.MagicMock()
 
 
@@ -168,9 +168,12 @@ class StandIn(launch.Runtime):
 def sources(replan):
     """Of the kernels that calls on "cuda" ask for. Nothing runs."""
     device = StandIn()
-    stand_in = {"status": mock.Mock(), "prepare": lambda problem: launch.Launch(device, problem)}
+    stand_in = {"status": mock.Mock(), "runtime_for": lambda _: device}
     large._fixed.cache_clear()
-    with mock.patch.multiple(devices.load("cuda"), **stand_in), mock.patch.object(launch.Launch, "__call__"):
+    with (
+        mock.patch.multiple(devices.load("cuda"), **stand_in),
+        mock.patch.object(launch.GpuLaunch, "__call__"),
+    ):
         yield device.sources
 
 

@@ -14,8 +14,8 @@ from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.codegen.cpu.target import LINE
 from patchfold.core.dtypes import Array
 from patchfold.core.view import host_view
-from patchfold.devices.cpu import backend
-from patchfold.operators.columns.problem import Views
+from patchfold.devices.cpu.launch import CpuLaunch
+from patchfold.runtime.calls import run_on_views
 
 _BYTES = PROBE_BYTES // BLOCK_BYTES * BLOCK_BYTES
 # Processors differ in which of these is fastest, so all are timed and the best of each kind counts.
@@ -40,14 +40,18 @@ class HostRig(Rig):
 
     @functools.cached_property
     def probes(self) -> list[Probe]:
-        views = Views(*(host_view(_aligned_bytes()) for _ in range(2)))
-        parts = [
-            backend.Part(CpuJob(stream, _BYTES // BLOCK_BYTES, LINE), target.current(), 2 * _BYTES)
+        views = [host_view(_aligned_bytes()) for _ in range(2)]
+        launches = [
+            CpuLaunch(
+                CpuJob(stream, _BYTES // BLOCK_BYTES, LINE), target.current(), 2 * _BYTES, [(0, 0), (1, 0)]
+            )
             for stream in _STREAMS
         ]
         return [
-            Probe("write" if stream.writes else "read", _BYTES, functools.partial(part.run, views))
-            for stream, part in zip(_STREAMS, parts, strict=True)
+            Probe(
+                "write" if stream.writes else "read", _BYTES, functools.partial(run_on_views, launch, *views)
+            )
+            for stream, launch in zip(_STREAMS, launches, strict=True)
         ]
 
 

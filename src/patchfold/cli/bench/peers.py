@@ -84,10 +84,8 @@ def _numpy_unfold(w: Workload, x: Array) -> Array:
 
 def _numpy_fold(w: Workload, cols: Array) -> Array:
     padded = np.zeros([size + sum(pad) for size, pad in zip(w.shape, w.pads, strict=True)], cols.dtype)
-    target, source = (
-        _numpy_windows(w, padded),
-        cols.reshape(_split_shape(w)).transpose(np.argsort(w.cols_order)),
-    )
+    target = _numpy_windows(w, padded)
+    source = cols.reshape(_split_shape(w)).transpose(np.argsort(w.cols_order))
     if math.prod(w.kernel) <= math.prod(w.plan.windows):
         indices = ((..., *tap) for tap in np.ndindex(*w.kernel))
     else:

@@ -1,4 +1,4 @@
-"""A GPU schedule with its launch configuration."""
+"""A GPU schedule with its launch configuration, and what a device can run."""
 
 from typing import Any, NamedTuple
 
@@ -15,3 +15,11 @@ class GpuJob(NamedTuple):
     block: int
     least_blocks: int = 0  # that must fit on a multiprocessor together; 0 leaves it to the compiler
     loop_bodies: int = 1  # see `ShaderBuilder`
+
+
+class Abilities(NamedTuple):
+    """Of a device."""
+
+    divides_exactly: bool = True  # a quotient of floats is correctly rounded
+    shared_bytes: int = 48 * 2**10  # of a block; 0 unless a whole one runs together
+    shader: bool = False  # no two threads may store to one 32-bit word, provided that the result is dense

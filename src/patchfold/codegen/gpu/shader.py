@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder
 from patchfold.codegen.gpu.dialects import GLSL, UNIT_NAMES
 from patchfold.codegen.values import BOOL, F32, I32, U32, Condition, Kind, Value, Variable
-from patchfold.operators.columns.problem import Views
 
 
 class ShaderBuilder(KernelBuilder):
@@ -20,11 +19,15 @@ class ShaderBuilder(KernelBuilder):
         self._bodies, self._loops_opened = bodies, 0
         self._units: dict[str, int] = {}
 
+    def finish(self, buffers: Sequence[Buffer]) -> str:
+        self._buffers = buffers
+        return super().finish(buffers)
+
     def _fields(self, buffer: Buffer) -> dict[str, object]:
         name, size = buffer.name, self._units.get(buffer.name, 4)
         return {
             "name": name,
-            "binding": Views._fields.index(name),
+            "binding": self._buffers.index(buffer),
             "readonly": "" if buffer.written else "readonly ",
             "unit": UNIT_NAMES[size],
             "word": f"{name}[at]" if size == 4 else f"{name}[(at) / {size // 4}u][(at) % {size // 4}u]",

@@ -1,7 +1,12 @@
 """Convolution by GEMM. The product is the array library's own; a backend does everything around it."""
 
-from patchfold.composite.convolution.forward import conv
-from patchfold.composite.convolution.packing import pack_weights
-from patchfold.composite.convolution.transposed import conv_transpose
+from typing import Any
 
-__all__ = ["conv", "conv_transpose", "pack_weights"]
+from patchfold.composite.convolution import forward, program, transposed
+from patchfold.composite.convolution.shapes import LayerOptions
+
+
+def convolve(options: LayerOptions, x: Any, weight: Any, bias: Any) -> Any:
+    """In either direction, on arrays that hold values."""
+    compute = transposed.deconvolve if options.transposed else forward.convolve
+    return program.run(compute, options, x, weight, bias)

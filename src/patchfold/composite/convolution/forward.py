@@ -1,64 +1,30 @@
 """Convolution: im2col, a piece at a time, and a GEMM with the weights."""
 
-import dataclasses
 import math
 import operator
 from typing import Any
 
-from patchfold import calls, frameworks
 from patchfold.composite.convolution import shapes
 from patchfold.composite.convolution.layer import Layer, part
-from patchfold.composite.convolution.packing import filter_rows
-from patchfold.composite.convolution.program import Program, run
-from patchfold.core.geometry import Geometry, resolve, with_axes
-from patchfold.core.parsing import Ints, Padding
+from patchfold.composite.convolution.packing import filter_rows, unfolding
+from patchfold.composite.convolution.program import Program
+from patchfold.core.geometry import Geometry, piece, resolve
+from patchfold.core.protocols import Argument
 from patchfold.core.tiles import boxes, shrink
+from patchfold.runtime.arguments import argument
 
 # With fewer windows than this, one image's GEMM is too narrow, and a piece's images share one.
 _FEW_WINDOWS = 128
 
 
-def conv(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    *,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    pad_mode: str = "constant",
-    channels_last: bool = False,
-    workspace: int | None = None,
-    backend: str | None = None,
-) -> Any:
-    """A convolution layer (a cross-correlation, as in PyTorch), computed as im2col and a matrix product.
-
-    Args:
-        x: ``(*batch, C, *spatial)``, or ``(*batch, *spatial, C)`` with ``channels_last``.
-        weight: ``(filters, C/groups, *kernel)`` in both image orders, of the type of ``x``.
-        bias: One value per filter.
-        workspace: The most bytes of columns alive at once. By default they stay in a CPU's cache.
-        backend: Runs everything but the product, which is the array library's own and sets the rounding.
-
-    The other options are those of `im2col`. The result is ordered as ``x`` is.
-    """
-    spelled = stride, padding, dilation, groups, pad_mode, channels_last, workspace, backend
-    framework = frameworks.tracing(x)
-    if framework is not None:
-        return framework.conv(x, weight, bias, *spelled)
-    return run(convolve, x, weight, bias, *spelled)
-
-
-def convolve(program: Program, arguments: list[calls.Argument], *options: Any) -> Any:
-    stride, padding, dilation, groups, pad_mode, channels_last, workspace, backend = options
-    layer = Layer(program, arguments, groups, channels_last, backend, transposed=False)
+def convolve(program: Program, arguments: list[Argument], options: shapes.LayerOptions) -> Any:
+    layer = Layer(program, arguments, options)
     image = layer.x if layer.by_rows else layer.channels_first(layer.x)
-    spelled = shapes.spelling(layer.by_rows, layer.channels_last, stride, padding, dilation, pad_mode)
-    geometry = resolve(layer.given.view.shape, layer.kernel, *spelled)  # Errors name the caller's shape.
-    geometry = dataclasses.replace(geometry, shape=tuple(image.shape), channels_last=layer.by_rows)
+    window = options.window(layer.kernel, layer.by_rows, layer.channels_last)
+    geometry = resolve(layer.given.view.shape, *window)  # Errors name the caller's shape.
+    geometry = piece(geometry.window._replace(channels_last=layer.by_rows), tuple(image.shape), geometry.axes)
     entries = layer.channels // layer.groups * math.prod(layer.kernel)
-    budget = layer.budget(workspace, entries)
+    budget = layer.budget(options.workspace, entries)
     result = layer.new_result(geometry.windows)
     if len(image):
         _Pieces(layer, geometry, image, result, entries).run(budget)
@@ -70,15 +36,10 @@ class _Pieces:
         self.layer, self.geometry, self.image, self.entries = layer, geometry, image, entries
         windows, groups = math.prod(geometry.windows), layer.groups
         # In any order in memory: (N, groups, filters/groups, L) and (groups, filters/groups, entries).
-        flat = (
-            (len(image), windows, layer.filters)
-            if layer.channels_last
-            else (len(image), layer.filters, windows)
-        )
+        flat = len(image), *((windows, layer.filters) if layer.channels_last else (layer.filters, windows))
         self.out = layer.channels_first(result.reshape(flat)).reshape(len(image), groups, -1, windows)
-        self.weight = (filter_rows(layer, layer.weight) if layer.by_rows else layer.weight).reshape(
-            groups, -1, entries
-        )
+        weight = filter_rows(layer, layer.weight) if layer.by_rows else layer.weight
+        self.weight = weight.reshape(groups, -1, entries)
         self.bias = None if layer.bias is None else layer.bias.reshape(groups, -1, 1)
         self.products: Any = None  # for a GEMM that several images share
 
@@ -93,11 +54,8 @@ class _Pieces:
         pointwise = all(axis.kernel == axis.stride == 1 and not axis.padded for axis in geometry.axes)
         space = None
         if not (pointwise and layer.is_contiguous()):  # Otherwise the image already is its own columns.
-            shrink(
-                tiles,
-                [(key, 1) for key in counts],
-                lambda: self.entries * math.prod(tiles.values()) <= budget,
-            )
+            cuts = [(key, 1) for key in counts]
+            shrink(tiles, cuts, lambda: self.entries * math.prod(tiles.values()) <= budget)
             space = layer.empty(self.entries * math.prod(tiles.values()))
             windows = math.prod(geometry.windows)
             if not layer.by_rows and tiles["batch"] > 1 and windows < _FEW_WINDOWS:
@@ -120,9 +78,8 @@ class _Pieces:
         if shared:
             product = self.products[: math.prod(out.shape)].reshape(len(groups), -1, len(batch) * count)
             layer.multiply(weight, cols.swapaxes(0, 1).reshape(len(groups), self.entries, -1), product)
-            layer.program.apply(
-                _assign, out, layer.xp.moveaxis(product.reshape(*product.shape[:2], -1, count), 2, 0)
-            )
+            by_image = layer.xp.moveaxis(product.reshape(*product.shape[:2], -1, count), 2, 0)
+            layer.program.apply(_assign, out, by_image)
         elif layer.by_rows:
             rows = out[:, 0].swapaxes(1, 2).reshape(-1, layer.filters)
             layer.multiply(cols.reshape(-1, self.entries), weight[0].swapaxes(0, 1), rows)
@@ -136,17 +93,12 @@ class _Pieces:
         axes = tuple(
             axis.part(range(axis.size), kept) for axis, kept in zip(self.geometry.axes, windows, strict=True)
         )
-        geometry = with_axes(self.geometry, tuple(image.shape), axes)
+        geometry = piece(self.geometry.window, tuple(image.shape), axes)
         images, entries, count = geometry.cols_shape
         cols = space[: images * entries * count]
-        cols = (
-            cols.reshape(entries, images, count).swapaxes(0, 1)
-            if shared
-            else cols.reshape(images, entries, count)
-        )
-        self.layer.program.launch(
-            calls.unfold(geometry, calls.argument(image, "x"), 0, cols, self.layer.backend)
-        )
+        cols = cols.reshape(entries, images, -1).swapaxes(0, 1) if shared else cols.reshape(images, -1, count)
+        arguments = argument(image, "x"), argument(cols, "out")
+        self.layer.program.launch(unfolding(geometry, self.layer.backend, *arguments), arguments)
         return cols
 
 

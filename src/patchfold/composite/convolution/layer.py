@@ -4,12 +4,14 @@ import functools
 import math
 from typing import Any
 
-from patchfold import calls, devices
+from patchfold import devices
 from patchfold.composite.convolution import shapes
 from patchfold.composite.convolution.program import Program
 from patchfold.core import dtypes, parsing
 from patchfold.core.errors import BackendError, DTypeError, GeometryError, format_bytes
+from patchfold.core.protocols import Argument
 from patchfold.core.view import HOST, contiguous_strides, host_array
+from patchfold.runtime.arguments import argument
 
 # Columns of this size are still in the last-level cache when the GEMM reads them, and wide enough for it.
 _HOST_WORKSPACE = 4 * 2**20
@@ -21,13 +23,13 @@ def default_workspace(on_cpu: bool) -> int:
     return _HOST_WORKSPACE if on_cpu else _DEVICE_WORKSPACE
 
 
-def check_beside(table: calls.Argument, name: str, first: calls.Argument, first_name: str) -> None:
+def check_beside(table: Argument, name: str, first: Argument, first_name: str) -> None:
     """An argument must have the type and the device of the first."""
     signature, wanted = table.view.signature, first.view.signature
     shapes.check_alike(name, (signature.device, signature.dtype), first_name, (wanted.device, wanted.dtype))
 
 
-def check_bias(table: calls.Argument, filters: int, first: calls.Argument, first_name: str) -> None:
+def check_bias(table: Argument, filters: int, first: Argument, first_name: str) -> None:
     check_beside(table, "bias", first, first_name)
     shapes.check_bias(table.view.shape, filters)
 
@@ -35,25 +37,17 @@ def check_bias(table: calls.Argument, filters: int, first: calls.Argument, first
 class Layer:
     """``x`` has one batch axis here, and every array is of the library that has the GEMM."""
 
-    def __init__(
-        self,
-        program: Program,
-        arguments: list[calls.Argument],
-        groups: Any,
-        channels_last: Any,
-        backend: Any,
-        transposed: bool,
-    ) -> None:
+    def __init__(self, program: Program, arguments: list[Argument], options: shapes.LayerOptions) -> None:
         self.program, (self.given, kernels, *rest) = program, arguments
         signature = self.given.view.signature
         dtypes.check_arithmetic(signature.dtype, "x")
         self.dtype, self.device = dtypes.native(signature.dtype), signature.device
-        self.backend = devices.choose(backend, signature.device)
-        self.groups = parsing.parse_int(groups, "groups", groups, 1)
-        self.channels_last = parsing.parse_flag(channels_last, "channels_last")
+        self.backend = devices.choose(options.backend, signature.device)
+        self.groups = parsing.parse_int(options.groups, "groups", options.groups, 1)
+        self.channels_last = parsing.parse_flag(options.channels_last, "channels_last")
         check_beside(kernels, "weight", self.given, "x")
         self.batch, self.channels, self.spatial, self.filters, self.kernel = shapes.of_layer(
-            signature.shape, kernels.view.shape, self.groups, self.channels_last, transposed
+            signature.shape, kernels.view.shape, self.groups, self.channels_last, options.transposed
         )
         offsets = rest[0] if rest else None
         if offsets is not None:
@@ -70,7 +64,7 @@ class Layer:
             )
         self.x = self._usable(self.given).reshape(math.prod(self.batch), *signature.shape[len(self.batch) :])
         self.weight, self.bias = self._usable(kernels), None if offsets is None else self._usable(offsets)
-        self.like = calls.argument(self.x, "x")
+        self.like = argument(self.x, "x")
         self.xp = self.like.adapter.namespace
         if dtypes.is_integer(self.dtype):
             self._check_product()
@@ -86,7 +80,7 @@ class Layer:
                 "convert x and weight to a float type"
             ) from error
 
-    def _usable(self, table: calls.Argument) -> Any:
+    def _usable(self, table: Argument) -> Any:
         return table.view.owner if self.is_native else host_array(table.view)
 
     @property
@@ -100,10 +94,7 @@ class Layer:
     def is_contiguous(self) -> bool:
         signature = self.like.view.signature
         dense = contiguous_strides(signature.shape, signature.dtype.itemsize)
-        return all(
-            count == 1 or a == b
-            for count, a, b in zip(signature.shape, signature.strides, dense, strict=True)
-        )
+        return all(count == 1 or a == b for count, a, b in zip(*signature[:2], dense, strict=True))
 
     def budget(self, workspace: Any, least: int) -> int:
         """How many entries of the columns may be alive at once; one piece needs at least ``least``."""

@@ -1,12 +1,37 @@
 """The rules for a convolution's arguments, which need their shapes and types but not their memory."""
 
+from collections.abc import Hashable
+from marshal import dumps
 from typing import Any, NamedTuple
 
 from patchfold.core import dtypes, parsing
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.geometry import Axis
-from patchfold.core.window import Shape
+from patchfold.core.window import Shape, WindowOptions
+
+
+class LayerOptions(NamedTuple):
+    """Of `conv` or `conv_transpose`, as the caller spelled them."""
+
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: Any
+    channels_last: Any
+    workspace: Any
+    backend: Any
+    pad_mode: Any = "constant"
+    output_padding: Any = 0
+    transposed: bool = False
+
+    def key(self) -> Hashable:
+        return dumps(self[:], 2)
+
+    def window(self, kernel: Shape, by_rows: bool, channels_last: bool) -> WindowOptions:
+        plain = window_of(kernel, by_rows, channels_last)
+        steps = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return plain._replace(**steps, pad_mode=self.pad_mode)
 
 
 class LayerShape(NamedTuple):
@@ -39,17 +64,10 @@ def of_layer(image: Shape, weight: Shape, groups: int, channels_last: bool, tran
     return LayerShape(image[: -rank - 1], channels, spatial, filters, weight[2:])
 
 
-def spelling(
-    by_rows: bool,
-    channels_last: bool,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    pad_mode: Any = "constant",
-) -> tuple[Any, ...]:
-    """The arguments of `window.parse` that follow the kernel, for the columns of a layer."""
-    layout = "rows" if by_rows else "columns"
-    return stride, padding, dilation, layout, channels_last, True, pad_mode, False, False
+def window_of(kernel: Shape, by_rows: bool, channels_last: bool) -> WindowOptions:
+    """For the columns of a layer with no stride, padding or dilation."""
+    ones, layout = (1,) * len(kernel), "rows" if by_rows else "columns"
+    return WindowOptions(kernel, ones, "valid", ones, layout, channels_last, True, "constant", False, False)
 
 
 def check_alike(name: str, place: tuple[Any, DType], first_name: str, wanted: tuple[Any, DType]) -> None:

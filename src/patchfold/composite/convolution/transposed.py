@@ -3,57 +3,27 @@
 import math
 from typing import Any
 
-from patchfold import calls, frameworks
 from patchfold.composite.convolution import shapes
 from patchfold.composite.convolution.layer import Layer, part
 from patchfold.composite.convolution.packing import filter_rows
-from patchfold.composite.convolution.program import Program, run
-from patchfold.core.geometry import Axis, Geometry, resolve, with_axes
-from patchfold.core.parsing import Ints, Padding
+from patchfold.composite.convolution.program import Program
+from patchfold.core.geometry import Axis, piece
+from patchfold.core.protocols import Argument
 from patchfold.core.tiles import boxes, shrink
+from patchfold.operators.columns import compiling
+from patchfold.operators.columns.options import FoldOptions
+from patchfold.runtime.arguments import argument
 
 # A band of the result is at least this many windows high, or its halo would be much of the work.
 _BAND_EXTENTS = 8
 
 
-def conv_transpose(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    *,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    output_padding: Ints = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    channels_last: bool = False,
-    workspace: int | None = None,
-    backend: str | None = None,
-) -> Any:
-    """A transposed convolution layer, computed as a matrix product and col2im, which also adds the bias.
-
-    Along each axis the result has ``(size - 1)*stride + dilation*(kernel - 1) + 1 + output_padding``
-    elements, less the padding; ``padding="same"`` leaves ``size*stride``.
-
-    Args:
-        weight: ``(C, filters/groups, *kernel)`` in both image orders, of the type of ``x``.
-        output_padding: Elements added at the end of each axis; below the stride or the dilation.
-
-    The other arguments are those of `conv`.
-    """
-    spelled = stride, padding, output_padding, dilation, groups, channels_last, workspace, backend
-    framework = frameworks.tracing(x)
-    if framework is not None:
-        return framework.conv_transpose(x, weight, bias, *spelled)
-    return run(deconvolve, x, weight, bias, *spelled)
-
-
-def deconvolve(program: Program, arguments: list[calls.Argument], *spelled: Any) -> Any:
-    stride, padding, output_padding, dilation, groups, channels_last, workspace, backend = spelled
-    layer = Layer(program, arguments, groups, channels_last, backend, transposed=True)
-    axes = shapes.transposed_axes(layer.spatial, layer.kernel, stride, padding, output_padding, dilation)
+def deconvolve(program: Program, arguments: list[Argument], options: shapes.LayerOptions) -> Any:
+    layer = Layer(program, arguments, options)
+    steps = options.stride, options.padding, options.output_padding, options.dilation
+    axes = shapes.transposed_axes(layer.spatial, layer.kernel, *steps)
     least = math.prod(axis.kernel * _most_windows(axis, 1) for axis in axes)
-    budget = layer.budget(workspace, least)
+    budget = layer.budget(options.workspace, least)
     result = layer.new_result(tuple(axis.size for axis in axes))
     if len(result):
         _Pieces(layer, axes, result).run(budget)
@@ -72,8 +42,7 @@ class _Pieces:
         self.image, self.out = (
             array if layer.by_rows else layer.channels_first(array) for array in (layer.x, result)
         )
-        spelled = shapes.spelling(layer.by_rows, channels_last=layer.by_rows)
-        self.template: Geometry = resolve(tuple(self.out.shape), (1,) * len(axes), *spelled)
+        self.window = shapes.window_of(layer.kernel, layer.by_rows, channels_last=layer.by_rows)
 
     def run(self, budget: int) -> None:
         layer, dims = self.layer, range(len(self.axes))
@@ -123,21 +92,21 @@ class _Pieces:
             groups.start * self.per_group + filters.start, (groups.stop - 1) * self.per_group + filters.stop
         )
         taken = slice(*(group * layer.channels // layer.groups for group in (groups.start, groups.stop)))
-        image, out = (
-            self.image[self._index(batch, taken, windows)],
-            self.out[self._index(batch, made, elements)],
-        )
+        image = self.image[self._index(batch, taken, windows)]
+        out = self.out[self._index(batch, made, elements)]
         axes = tuple(axis.part(*kept) for axis, *kept in zip(self.axes, elements, windows, strict=True))
-        geometry = with_axes(self.template, tuple(out.shape), axes)
+        geometry = piece(self.window, tuple(out.shape), axes)
         cols = space[: math.prod(geometry.cols_shape)]
         if layer.by_rows:
             layer.multiply(image.reshape(-1, layer.channels), weight, cols.reshape(-1, weight.shape[1]))
         else:
             stack = len(batch), len(groups), -1, math.prod(geometry.windows)
             layer.multiply(weight, image.reshape(stack), cols.reshape(stack))
-        bias = None if layer.bias is None else layer.bias[made]
-        source = calls.argument(cols.reshape(geometry.cols_shape), "x")
-        layer.program.launch(calls.fold(geometry, source, bias=bias, out=out, backend=layer.backend))
+        bias = None if layer.bias is None else argument(layer.bias[made], "bias")
+        arguments = argument(cols.reshape(geometry.cols_shape), "x"), None, bias, argument(out, "out")
+        options = FoldOptions(geometry.window, layer.dtype, geometry.shape)
+        signatures = (each and each.view.signature for each in arguments)
+        layer.program.launch(compiling.cached_fold(geometry, options, layer.backend, *signatures), arguments)
 
     def _index(self, batch: range, channels: slice, spatial: list[range]) -> tuple[slice, ...]:
         inner = (*map(part, spatial), channels) if self.layer.by_rows else (channels, *map(part, spatial))

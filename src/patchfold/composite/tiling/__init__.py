@@ -1,5 +1,1 @@
-"""Running a function over the overlapping tiles of an image of any size, and blending the results."""
-
-from patchfold.composite.tiling.mapping import map_patches
-
-__all__ = ["map_patches"]
+"""Tiled inference: cutting an image, applying a function, and merging its results in bounded memory."""

@@ -4,22 +4,23 @@ Each element's tiles are merged one by one, in row-major order. So its bits depe
 are batched nor on how the image is chunked.
 """
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from patchfold import calls
 from patchfold.composite.tiling import pieces
-from patchfold.composite.tiling.grid import Grid, Run
+from patchfold.composite.tiling.grid import Grid, Line, Run
 from patchfold.composite.tiling.pieces import Place
 from patchfold.composite.tiling.results import Result
-from patchfold.composite.tiling.strips import shifted, strips, under
+from patchfold.composite.tiling.strips import Strip, shifted, strips, under
 from patchfold.composite.tiling.weighting import Table, Taper, Weights
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import DTypeError
+from patchfold.core.protocols import Argument
 from patchfold.core.view import View, moved, sliced
 from patchfold.core.window import Shape
 from patchfold.operators.columns import coverage
@@ -100,12 +101,14 @@ class Blender:
         else:
             self.weighting = Taper(place, self.grid.lines, weights, result.reduce, weight_type)
         one_plane = self.grid.channels == 1 and self.dtype.kind != "c"
-        self._may_overlap = place.on_host and (one_plane or self._tallies is None)
+        may_overlap = place.on_host and (one_plane or self._tallies is None)
+        # Every row of tiles asks the same of the later axes.
+        self._covered = functools.lru_cache(1024)(functools.partial(_covered, self.grid.lines, may_overlap))
         self._spare: View | None = None
         self._image: Shape | None = None
         self._bands: list[_Band] = []  # the values, and then any tallies
 
-    def check(self, stack: calls.Argument) -> None:
+    def check(self, stack: Argument) -> None:
         """An integer that the working type would round or wrap could pass for another class."""
         if not dtypes.is_integer(self.result.dtype) or 0 in stack.view.shape:
             return
@@ -122,18 +125,18 @@ class Blender:
             )
 
     def add(self, run: Run, stack: View) -> None:
-        lines, row = self.grid.lines, [tiles.start for tiles in run.tiles[:-1]]
         if run.image != self._image:
             self._begin(run.image)
-        taps = [line.taps_inside(tile) for line, tile in zip(lines, row, strict=False)]
-        cells = [line.inside(line.cells(tiles)) for line, tiles in zip(lines, run.tiles, strict=True)]
+        *outer, (last_cells, last, parts) = map(self._covered, range(len(run.tiles)), run.tiles)
+        cells, rank = [*(each.cells for each in outer), last_cells], len(run.tiles)
         if not (all(cells) and self.grid.channels):
             return
         bands = [sliced(rows, 2, *cells[1:]) for rows in self._reach(cells[0])]
-        last, tiles, rank = lines[-1].part(cells[-1], range(lines[-1].tiles)), run.tiles[-1], len(lines)
-        source = moved(sliced(pieces.channels_first(stack, self.grid.window), 2, *taps), 0, rank)
-        for strip in strips(last, tiles, self._may_overlap):
-            part = sliced(source, rank, shifted(strip.tiles, run.slots.start - tiles.start), strip.taps)
+        row = [each.strips[0] for each in outer]
+        source = moved(pieces.channels_first(stack, self.grid.window), 0, rank)
+        for strip in parts:
+            slots = shifted(strip.tiles, run.slots.start - run.tiles[-1].start)
+            part = sliced(source, 1, *(each.taps for each in row), slots, strip.taps)
             target, *tallies = (under(band, rank, last, strip) for band in bands)
             self.weighting.add(row, strip, pieces.real(part), pieces.real(target), *tallies)
 
@@ -153,7 +156,7 @@ class Blender:
             window, sizes = self.grid.window, [line.size for line in self.grid.lines[1:]]
             spare = self.place.empty(window.join((), self.grid.channels, (self.height, *sizes)), self.dtype)
             self._spare = pieces.channels_first(spare, window)
-        pairs = (memory or self._spare, self.result.fill or 0), (self._tallies, 0)
+        pairs = (memory or self._spare, self.result.fill), (self._tallies, 0)
         self._image, self._bands = image, [_Band(self.place, view, blank) for view, blank in pairs if view]
 
     def _reach(self, rows: range) -> list[View]:
@@ -187,6 +190,21 @@ class Blender:
             band.drop(len(finished))
 
 
+class _Covered(NamedTuple):
+    """By a run of tiles along one axis."""
+
+    cells: range
+    line: Line  # of those cells
+    strips: list[Strip]
+
+
+def _covered(lines: Sequence[Line], may_overlap: bool, dim: int, tiles: range) -> _Covered:
+    line = lines[dim]
+    cells = line.inside(line.cells(tiles))
+    part = line.part(cells, range(line.tiles))
+    return _Covered(cells, part, list(strips(part, tiles, may_overlap)))
+
+
 def _whole_numbers(dtype: DType) -> tuple[int, int]:
     """The range in which the type holds every one."""
     if dtypes.is_integer(dtype):
@@ -195,7 +213,7 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
     return -most, most
 
 
-def _extremes(stack: calls.Argument) -> tuple[int, int]:
+def _extremes(stack: Argument) -> tuple[int, int]:
     _, adapter, view = stack
     # PyTorch has no minimum of wide unsigned integers.
     in_place = adapter.namespace is np or (adapter.namespace is not None and view.dtype.kind == "i")
@@ -206,13 +224,14 @@ def _extremes(stack: calls.Argument) -> tuple[int, int]:
 class _Band:
     """One image's rows from `top` to `end`. Rows start as `blank` when they are first asked for."""
 
-    def __init__(self, place: Place, memory: View, blank: float) -> None:
+    def __init__(self, place: Place, memory: View, blank: float | None) -> None:
         self.place, self.memory, self.blank, self.height = place, memory, blank, memory.shape[1]
         self.top = self.end = 0
 
     def rows(self, rows: range) -> View:
         if rows.stop > self.end:
-            self.place.fill(self._view(range(self.end, rows.stop)), self.blank)
+            if self.blank is not None:  # Otherwise the first tile on each element replaces what is there.
+                self.place.fill(self._view(range(self.end, rows.stop)), self.blank)
             self.end = rows.stop
         return self._view(rows)
 

@@ -1,5 +1,6 @@
 """From an image to stacks of tiles."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -7,13 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from patchfold import calls
 from patchfold.composite.tiling import pieces
 from patchfold.composite.tiling.grid import Grid, Line, Run
 from patchfold.core import dtypes
 from patchfold.core.dtypes import Array
+from patchfold.core.geometry import Axis
+from patchfold.core.protocols import Argument
 from patchfold.core.view import HOST, View, array_at, contiguous_strides, moved, repeated, sliced
 from patchfold.core.window import Shape
+from patchfold.runtime.arguments import allocate, argument
 
 # Rows of tiles that start on a cache line are written and read faster.
 _LINE = 64
@@ -35,9 +38,10 @@ class InMemory:
 class Cutter:
     """The function may change or keep its tiles. On the host their memory is reused once it lets go."""
 
-    def __init__(self, source: Source, like: calls.Argument, grid: Grid, pad_value: bytes) -> None:
+    def __init__(self, source: Source, like: Argument, grid: Grid, pad_value: bytes) -> None:
         self.source, self.like, self.grid, self.pad_value = source, like, grid, pad_value
         self.dtype = dtypes.native(like.view.dtype)
+        self._along = functools.lru_cache(1024)(functools.partial(_along, grid.window.pad_mode))
         self._memory: Array | None = None
         self._lent: Callable[[], Any] = lambda: None
 
@@ -50,11 +54,9 @@ class Cutter:
     def _empty(self, shape: Shape) -> View:
         adapter, size = self.like.adapter, math.prod(shape) * self.dtype.itemsize
         if self.like.view.device != HOST or adapter.namespace is None or not size:
-            return calls.allocate(self.like, shape, self.dtype)
+            return allocate(self.like, shape, self.dtype)
         if self._memory is None or self._memory.size < size + _LINE or self._lent() is not None:
-            self._memory = calls.allocate(
-                calls.argument(np.empty(0), "x"), (size + _LINE,), np.dtype("u1")
-            ).owner
+            self._memory = allocate(argument(np.empty(0), "x"), (size + _LINE,), np.dtype("u1")).owner
         # Every view of the tiles keeps this object alive.
         loan, address = self._memory[:], -(-self._memory.ctypes.data // _LINE) * _LINE
         self._lent = weakref.ref(loan)
@@ -65,17 +67,18 @@ class Cutter:
         """Fills the run's slots of the stack."""
         grid = self.grid
         image, first_line, first_tiles = self.source.rows(run.image, grid.lines[0], run.tiles[0])
-        kept, axes = [], []
-        for line, tiles in zip((first_line, *grid.lines[1:]), (first_tiles, *run.tiles[1:]), strict=True):
-            cells = line.cells(tiles)
-            # With only the elements that it reads, a run has the geometry of most others, and shares their
-            # plan.
-            elements = line.inside(cells)
-            if len(elements) < len(cells) and grid.window.pad_mode != "constant":
-                elements = range(line.size)
-            kept.append(elements)
-            axes.append(line.axis(tiles, elements))
+        lines, tiles = (first_line, *grid.lines[1:]), (first_tiles, *run.tiles[1:])
+        kept, axes = zip(*map(self._along, lines, tiles), strict=True)
         cols = moved(sliced(pieces.channels_first(stack, grid.window), 0, run.slots), 0, 1)
         for _ in axes[1:]:
             cols = repeated(cols, 1, 1)
         pieces.unfold(sliced(image, 1, *kept), cols, axes, grid.window.pad_mode, self.pad_value)
+
+
+def _along(pad_mode: str, line: Line, tiles: range) -> tuple[range, Axis]:
+    """With only the elements that it reads, a run has the geometry of most others, and shares their plan."""
+    cells = line.cells(tiles)
+    elements = line.inside(cells)
+    if len(elements) < len(cells) and pad_mode != "constant":
+        elements = range(line.size)
+    return elements, line.axis(tiles, elements)

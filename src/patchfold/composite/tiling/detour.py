@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from patchfold import frameworks
+from patchfold import arrays
 from patchfold.core import forking
+from patchfold.core.view import HOST
+from patchfold.runtime.arguments import is_out_of_reach
 
 
 def _is_tensor(array: Any) -> bool:
@@ -19,10 +21,8 @@ def needs_gradient(array: Any) -> bool:
 
 def is_needed(array: Any) -> bool:
     """JAX's arrays cannot be written, so on any accelerator they take it."""
-    if _is_tensor(array) or frameworks.tracing(array) is None:
-        return frameworks.is_out_of_reach(array)
-    traced = isinstance(array, sys.modules["jax"].core.Tracer)
-    return not traced and (len(array.devices()) > 1 or _device_of(array).platform != "cpu")
+    places = arrays.adapter_for(array).devices(array)
+    return is_out_of_reach(array) if _is_tensor(array) else places not in ([], [HOST])
 
 
 def reachable(array: Any) -> Any:
@@ -36,15 +36,9 @@ def beside(array: Any, given: Any) -> Any:
     """From the host to where ``given`` is, if that took the detour."""
     if not is_needed(given):
         return array
-    return (
-        array.to(given.device)
-        if _is_tensor(given)
-        else sys.modules["jax"].device_put(array, _device_of(given))
-    )
-
-
-def _device_of(array: Any) -> Any:
-    return min(array.devices(), key=lambda device: device.id)
+    if _is_tensor(given):
+        return array.to(given.device)
+    return sys.modules["jax"].device_put(array, min(given.devices(), key=lambda device: device.id))
 
 
 def can_write(array: Any) -> bool:

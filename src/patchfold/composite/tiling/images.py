@@ -4,15 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchfold import arrays, calls, frameworks
+from patchfold import arrays
 from patchfold.arrays.numpy import is_picture
 from patchfold.composite.tiling import detour, storage
 from patchfold.composite.tiling.structure import Structure
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import BackendError, DTypeError, GeometryError
+from patchfold.core.protocols import Argument
 from patchfold.core.view import HOST, Device
 from patchfold.core.window import Shape, WindowOptions, parse
+from patchfold.runtime.arguments import argument
 
 # Grey or colour, with or without alpha.
 _MOST_COLOURS = 4
@@ -21,7 +23,7 @@ _MOST_COLOURS = 4
 class Image(NamedTuple):
     name: str
     given: Any
-    memory: calls.Argument | None  # None if it is stored or lazy
+    memory: Argument | None  # None if it is stored or lazy
     shape: Shape
     dtype: DType
 
@@ -30,9 +32,9 @@ class Image(NamedTuple):
         return HOST if self.memory is None else self.memory.view.device
 
     @property
-    def like(self) -> calls.Argument:
+    def like(self) -> Argument:
         """The kind of array that its tiles are."""
-        return self.memory or calls.argument(np.empty(0, self.dtype), "x")
+        return self.memory or argument(np.empty(0, self.dtype), "x")
 
 
 def open_all(x: Any) -> tuple[Structure, list[Image]]:
@@ -57,14 +59,13 @@ def _is_image(value: Any) -> bool:
 
 
 def _opened(array: Any, name: str) -> Image:
-    if frameworks.is_lazy(array) or storage.is_stored(array):
-        if frameworks.is_lazy(array):
-            frameworks.route(array).check(array, name, None)
+    if arrays.is_lazy(array) or storage.is_stored(array):
+        arrays.check_sized(array, name)
         image = Image(name, array, None, tuple(array.shape), np.dtype(array.dtype))
     else:
         if detour.needs_gradient(array):
             raise BackendError(f"{name} needs a gradient, and map_patches gives none; pass {name}.detach()")
-        memory = calls.argument(detour.reachable(array), name)
+        memory = argument(detour.reachable(array), name)
         image = Image(name, array, memory, memory.view.shape, memory.view.dtype)
         if image.device != HOST and memory.adapter.namespace is None:
             raise BackendError(

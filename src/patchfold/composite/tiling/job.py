@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from patchfold import calls
 from patchfold.composite.tiling import images as inputs
 from patchfold.composite.tiling import placing, scaling, weighting
 from patchfold.composite.tiling.grid import Grid
@@ -17,6 +16,7 @@ from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.view import HOST
 from patchfold.core.window import Shape, WindowOptions
 from patchfold.operators.columns import coverage
+from patchfold.operators.columns.options import pad_bytes
 
 # The default batch: what stays in a CPU's cache, and what hides a GPU's launches.
 _HOST_BATCH_BYTES, _DEVICE_BATCH_BYTES = 4 * 2**20, 32 * 2**20
@@ -98,7 +98,7 @@ def _pad_bytes(window: WindowOptions, pad_value: Any, image: Image) -> bytes:
             "too"
         )
     try:
-        return calls.pad_bytes(window.pad_mode, pad_value, image.dtype)
+        return pad_bytes(window.pad_mode, pad_value, image.dtype)
     except DTypeError as error:
         if image.name == "x":
             raise
@@ -113,6 +113,5 @@ def _batch_size(given: Any, grids: tuple[Grid, ...], images: list[Image]) -> int
         return parsing.parse_int(given, "batch_size", given, 1, 2**63)
     pairs = zip(grids, images, strict=True)
     tile_bytes = sum(math.prod(grid.stack_shape(image.dtype.itemsize)) for grid, image in pairs)
-    return max(
-        1, (_HOST_BATCH_BYTES if images[0].device == HOST else _DEVICE_BATCH_BYTES) // max(1, tile_bytes)
-    )
+    budget = _HOST_BATCH_BYTES if images[0].device == HOST else _DEVICE_BATCH_BYTES
+    return max(1, budget // max(1, tile_bytes))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from patchfold import calls, frameworks, recipes
+from patchfold import arrays
 from patchfold.composite.tiling import blending, detour, storage
 from patchfold.composite.tiling.images import Image
 from patchfold.composite.tiling.results import Result
@@ -12,7 +12,9 @@ from patchfold.composite.tiling.structure import Structure
 from patchfold.core import dtypes
 from patchfold.core.errors import GeometryError
 from patchfold.core.overlap import overlap
+from patchfold.core.protocols import Argument
 from patchfold.core.view import HOST, View
+from patchfold.runtime.arguments import allocate, check_writable, destination, shape_of
 
 
 def check(out: Any, images: list[Image]) -> None:
@@ -40,7 +42,7 @@ def check(out: Any, images: list[Image]) -> None:
 
 def _writable(array: Any, name: str) -> View | None:
     """Its memory, if that is written in place."""
-    if frameworks.is_lazy(array):
+    if arrays.is_lazy(array):
         raise GeometryError(f"{name} is a Dask array, which cannot be written; pass the array that it reads")
     if storage.is_stored(array):
         storage.check_writable(array, name)
@@ -48,8 +50,8 @@ def _writable(array: Any, name: str) -> View | None:
         return storage.memory_of(array)
     if detour.can_write(array):
         return None
-    view = calls.destination(array).view
-    recipes.check_writable(view.signature)
+    view = destination(array).view
+    check_writable(view.signature)
     dtypes.check_arithmetic(view.dtype, name)
     return view
 
@@ -59,26 +61,27 @@ class Output:
 
     def __init__(self, result: Result, image: Image, out: Any, name: str) -> None:
         self.image, self.out, grid = image, out, result.grid
-        self.target: calls.Argument | None = None
+        self.target: Argument | None = None
         self.sink: blending.Sink
         if out is None:
-            self.view = calls.allocate(image.like, grid.shape, result.dtype)
+            self.view = allocate(image.like, grid.shape, result.dtype)
             self.sink = blending.InMemory(self.view, grid, is_own=True)
-        elif (shape := frameworks.shape_of(out, name)) != grid.shape:
+        elif (shape := shape_of(out, name)) != grid.shape:
             raise GeometryError(
                 f"{name} has shape {shape} but the result has shape {grid.shape}; they must be equal"
             )
         elif storage.is_stored(out):
             self.sink = storage.Writer(out, grid)
         else:
-            self.target = calls.destination(detour.reachable(out))
+            self.target = destination(detour.reachable(out))
             self.sink = blending.InMemory(self.target.view, grid, is_own=False)
 
     def flush(self) -> None:
         """Whether or not all rows are finished."""
         self.sink.flush()
         if self.target is not None:
-            self.target.adapter.finished(self.target.view, True)
+            self.target.adapter.finished(self.target.view)
+            self.target.adapter.written(self.target.array)
             if self.target.array is not self.out:
                 self.out.copy_(self.target.array)
 

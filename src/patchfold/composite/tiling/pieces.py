@@ -3,21 +3,24 @@
 An image is ``[C, *spatial]`` here and a stack of tiles ``[B, C, *kernel]``, whatever their order in memory.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from patchfold import calls, recipes
+from patchfold import devices
 from patchfold.composite.tiling.merging import merge
 from patchfold.composite.tiling.merging.rules import Rule
 from patchfold.core import dtypes
 from patchfold.core.dtypes import Array, DType
-from patchfold.core.geometry import SHAPES_KEPT, Axis, Geometry
+from patchfold.core.geometry import Axis, piece
 from patchfold.core.parsing import PadMode
-from patchfold.core.view import HOST, View, moved, repeated, restrided
+from patchfold.core.protocols import Argument, Launch
+from patchfold.core.view import HOST, ArraySignature, View, moved, repeated, restrided
 from patchfold.core.window import Shape, WindowOptions
-from patchfold.operators.columns.problem import Views
+from patchfold.operators.columns import compiling
+from patchfold.operators.columns.options import pad_bytes
+from patchfold.runtime import cache, calls
+from patchfold.runtime.arguments import allocate, argument
 
 
 def channels_first(view: View, window: WindowOptions) -> View:
@@ -42,37 +45,40 @@ def real(view: View) -> View:
     return repeated(view._replace(signature=view.signature._replace(dtype=part)), 0, 2, part.itemsize)
 
 
-@functools.lru_cache(SHAPES_KEPT)
-def _geometry(shape: Shape, axes: tuple[Axis, ...], pad_mode: PadMode) -> Geometry:
-    return Geometry(shape, axes, "patches", False, False, pad_mode, False, False, None)
-
-
 def unfold(image: View, cols: View, axes: Sequence[Axis], pad_mode: PadMode, pad_value: bytes) -> None:
     """From ``[*planes, *spatial]`` to ``[*planes, *windows, *kernel]``."""
-    geometry = _geometry(image.shape, tuple(axes), pad_mode)
-    for launch in recipes.unfold(geometry, image.signature, cols.signature, pad_value, None).launches:
-        launch(Views(image, cols))
+    launch = _unfolding(image.signature, cols.signature, tuple(axes), pad_mode, pad_value)
+    calls.run_on_views(launch, image, cols)
+
+
+@cache.memoized
+def _unfolding(
+    image: ArraySignature, cols: ArraySignature, axes: tuple[Axis, ...], pad_mode: PadMode, pad_value: bytes
+) -> Launch:
+    patches = WindowOptions((), (), (), (), "patches", False, False, pad_mode, False, False)
+    geometry = piece(patches, image.shape, axes)
+    return compiling.unfold(geometry, pad_value, devices.choose(None, image.device), image, cols)
 
 
 class Place:
     """The device on which tiles are blended."""
 
-    def __init__(self, like: calls.Argument) -> None:
+    def __init__(self, like: Argument) -> None:
         self.device = like.view.device
         self.on_host = self.device == HOST
-        self.like = calls.argument(np.empty(0), "x") if self.on_host else like
+        self.like = argument(np.empty(0), "x") if self.on_host else like
 
     def empty(self, shape: Shape, dtype: DType) -> View:
-        return calls.allocate(self.like, shape, dtypes.native(dtype))
+        return allocate(self.like, shape, dtypes.native(dtype))
 
     def upload(self, values: Array) -> View:
-        return calls.argument(self.like.adapter.from_host(values, self.like.view), "weights").view
+        return argument(self.like.adapter.from_host(values, self.like.view), "weights").view
 
     def fill(self, view: View, value: float = 0) -> None:
         """As the padding of an empty image, and so on all cores: the first touch of new memory is slow."""
         *planes, size = view.shape
         nothing = restrided(view, (*planes, 0), view.strides)
-        bits = calls.pad_bytes("constant", value, view.dtype)
+        bits = pad_bytes("constant", value, view.dtype)
         unfold(nothing, repeated(view, len(planes) + 1, 1), [Axis(0, 1, 1, 1, 0, size)], "constant", bits)
 
     def copy(self, source: View, target: View) -> None:

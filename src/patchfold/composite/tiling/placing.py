@@ -64,9 +64,8 @@ def _padded(axis: Axis) -> Line:
 def _shifted(axis: Axis, before: int, after: int, has_halo: bool, unit: int) -> Line:
     spare = before + axis.size + after - axis.kernel
     if has_halo:  # A network that pools gives the untiled result only if every tile keeps to one grid.
-        return _padded(
-            axis._replace(before=before, after=after + (-spare % axis.stride if spare > 0 else -spare))
-        )
+        rest = -spare % axis.stride if spare > 0 else -spare
+        return _padded(axis._replace(before=before, after=after + rest))
     if spare < 0:
         start = -(-spare // 2 // unit * unit) - before
         return Line(axis.size, axis.kernel, axis.stride, start, 1, start)
@@ -114,6 +113,5 @@ def _cells(line: Line) -> tuple[int, Array]:
         tiles=line.tiles - dropped,
         last=line.last - dropped * line.stride,
     )
-    return line.size, np.array([line.start(tile) for tile in range(line.tiles)])[:, None] + np.arange(
-        line.kernel
-    )
+    starts = [line.start(tile) for tile in range(line.tiles)]
+    return line.size, np.add.outer(starts, np.arange(line.kernel))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchfold import calls
 from patchfold.composite.tiling import detour, pieces, placing, scaling
 from patchfold.composite.tiling.grid import Grid
 from patchfold.composite.tiling.job import Job
@@ -14,8 +13,10 @@ from patchfold.composite.tiling.structure import Structure, only_fit
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.core.errors import BackendError, DTypeError, GeometryError
+from patchfold.core.protocols import Argument
 from patchfold.core.view import HOST, View, sliced
 from patchfold.core.window import Shape
+from patchfold.runtime.arguments import argument
 
 _NAME = "the result of fn"
 
@@ -24,7 +25,7 @@ class Returned(NamedTuple):
     """From one call."""
 
     structure: Structure
-    arrays: list[calls.Argument]
+    arrays: list[Argument]
     given: Shape  # the shape of the stack of tiles, for messages
 
     @property
@@ -47,7 +48,7 @@ class Results(NamedTuple):
     structure: Structure
     each: tuple[Result, ...]
 
-    def cores(self, returned: Returned, place: Place) -> list[calls.Argument]:
+    def cores(self, returned: Returned, place: Place) -> list[Argument]:
         """For each result, its stack without the halo."""
         if self.structure.kind is None and returned.structure.kind is list:
             arrays = [_stacked(returned, place)]
@@ -69,7 +70,7 @@ def read(value: Any, given: Shape, place: Place) -> Returned:
     return Returned(structure, [_fetched(leaf, name, place) for leaf, name in named], given)
 
 
-def _fetched(leaf: Any, name: str, place: Place) -> calls.Argument:
+def _fetched(leaf: Any, name: str, place: Place) -> Argument:
     if leaf is None or isinstance(leaf, tuple | dict):
         what = "None" if leaf is None else f"a {type(leaf).__name__}"
         raise DTypeError(f"{name} is {what}; return one array of tiles, or a flat tuple or dict of them")
@@ -78,7 +79,7 @@ def _fetched(leaf: Any, name: str, place: Place) -> calls.Argument:
             f"{name} needs a gradient, and map_patches gives none; run the model under torch.no_grad(), "
             "inside fn if Dask's threads call it"
         )
-    array = calls.argument(detour.reachable(leaf), name)
+    array = argument(detour.reachable(leaf), name)
     signature = array.view.signature
     dtypes.check_arithmetic(signature.dtype, name)
     if signature.device == place.device:
@@ -87,7 +88,7 @@ def _fetched(leaf: Any, name: str, place: Place) -> calls.Argument:
         raise GeometryError(
             f"fn returned tiles on {signature.device} for an image on {place.device}; keep them there"
         )
-    return calls.argument(array.adapter.to_host(array.view), name)
+    return argument(array.adapter.to_host(array.view), name)
 
 
 def describe(job: Job, returned: Returned) -> Results:
@@ -97,9 +98,8 @@ def describe(job: Job, returned: Returned) -> Results:
         return _described(job, returned.structure, returned.shapes, types, returned.given)
 
     def as_tiles() -> Results:
-        return _described(
-            job, Structure(), [_stack_shape(returned)], [np.result_type(*types)], returned.given
-        )
+        shape, dtype = _stack_shape(returned), np.result_type(*types)
+        return _described(job, Structure(), [shape], [dtype], returned.given)
 
     if returned.structure.kind is not list:
         return as_results()
@@ -120,13 +120,9 @@ def _described(
         rows = zip(structure.names(""), shapes, types, scales, reductions, fills, strict=True)
         return Results(structure, tuple(_result(job, given, *row) for row in rows))
 
-    return only_fit(
-        [
-            functools.partial(scaled_by, each)
-            for each in scaling.readings(job.scale, structure, len(job.halo))
-        ],
-        "scale could be one entry per axis or one per result; give each result a tuple of its own",
-    )
+    readings = scaling.readings(job.scale, structure, len(job.halo))
+    ambiguous = "scale could be one entry per axis or one per result; give each result a tuple of its own"
+    return only_fit([functools.partial(scaled_by, each) for each in readings], ambiguous)
 
 
 def _result(
@@ -177,16 +173,15 @@ def _stack_shape(returned: Returned) -> Shape:
     return (len(returned.arrays), *returned.shapes[0])
 
 
-def _stacked(returned: Returned, place: Place) -> calls.Argument:
-    stack = place.empty(
-        _stack_shape(returned), np.result_type(*(each.view.dtype for each in returned.arrays))
-    )
+def _stacked(returned: Returned, place: Place) -> Argument:
+    dtype = np.result_type(*(each.view.dtype for each in returned.arrays))
+    stack = place.empty(_stack_shape(returned), dtype)
     for slot, tile in enumerate(returned.arrays):
         place.copy(tile.view, pieces.one_image(stack, (slot,)))
-    return calls.argument(stack.owner, _NAME)
+    return argument(stack.owner, _NAME)
 
 
-def _core(result: Result, array: calls.Argument, given: Shape) -> calls.Argument:
+def _core(result: Result, array: Argument, given: Shape) -> Argument:
     signature, expected = array.view.signature, (given[0], *result.tile)
     if signature.shape != expected:
         raise _wrong_shape(given, signature.shape, f"going by its first batch, it must return {expected}")

@@ -130,10 +130,8 @@ class Reader(_Blocks):
         cells = line.cells(tiles)
         if self.latest is None or self.latest[0] != (image, cells):
             self.latest = None
-            self.latest = (
-                (image, cells),
-                pieces.channels_first(host_view(self._band(image, cells)), self.grid.window),
-            )
+            band = host_view(self._band(image, cells))
+            self.latest = (image, cells), pieces.channels_first(band, self.grid.window)
         return self.latest[1], line.part(cells, tiles), range(len(tiles))
 
     def _band(self, image: Shape, cells: range) -> Array:
@@ -148,9 +146,8 @@ class Reader(_Blocks):
         for key in sorted(needed):
             rows = self.block(key[1])
             if key not in self.blocks:
-                self.blocks[key] = np.moveaxis(
-                    converted(self.array[(*image, *self.index(rows))], self.name), self.dim, 0
-                )
+                block = converted(self.array[(*image, *self.index(rows))], self.name)
+                self.blocks[key] = np.moveaxis(block, self.dim, 0)
             here = np.flatnonzero((sources >= rows.start) & (sources < rows.stop))
             by_row[_as_slice(here)] = self.blocks[key][_as_slice(sources[here] - rows.start)]
         return band

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from patchfold import calls
 from patchfold.composite.tiling import cutting, detour, results, storage
 from patchfold.composite.tiling.blending import Blender
 from patchfold.composite.tiling.grid import Grid, Run
@@ -11,6 +10,7 @@ from patchfold.composite.tiling.images import Image
 from patchfold.composite.tiling.job import Job
 from patchfold.composite.tiling.outputs import Output
 from patchfold.composite.tiling.pieces import Place
+from patchfold.core.protocols import Argument
 
 
 class Applier:
@@ -67,7 +67,7 @@ class _Blend:
         self.outputs: list[Output] = []
         self.blenders: list[Blender] = []
 
-    def accept(self, returned: results.Returned) -> list[calls.Argument]:
+    def accept(self, returned: results.Returned) -> list[Argument]:
         """The stacks to add, once all of them are checked."""
         self.results = self.results or self._set_up(results.describe(self.job, returned))
         stacks = self.results.cores(returned, self.place)
@@ -80,12 +80,11 @@ class _Blend:
         outs = structure.spread(self.out, "out", None, "the result of fn", shared=self.out is None)
         for result, out, name in zip(described.each, outs, structure.names("out"), strict=True):
             self.outputs.append(Output(result, self.image, out, name))
-            self.blenders.append(
-                Blender(self.place, result, job.weights, self.outputs[-1].sink, job.batch_size)
-            )
+            sink = self.outputs[-1].sink
+            self.blenders.append(Blender(self.place, result, job.weights, sink, job.batch_size))
         return described
 
-    def add(self, runs: list[Run], stacks: list[calls.Argument]) -> None:
+    def add(self, runs: list[Run], stacks: list[Argument]) -> None:
         for blender, stack in zip(self.blenders, stacks, strict=True):
             for each in runs:
                 blender.add(each, stack.view)

@@ -24,11 +24,7 @@ class Structure(NamedTuple):
     def __str__(self) -> str:
         if self.kind is None:
             return "one array"
-        return (
-            f"a dict of {list(self.keys)}"
-            if self.kind is dict
-            else f"a {self.kind.__name__} of {len(self.keys)}"
-        )
+        return f"a {self.kind.__name__} of {list(self.keys) if self.kind is dict else len(self.keys)}"
 
     def matches(self, other: "Structure") -> bool:
         """A dict's order does not matter, nor the kind of a sequence."""

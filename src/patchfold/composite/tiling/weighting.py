@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from patchfold import calls
 from patchfold.composite.tiling.grid import Line
 from patchfold.composite.tiling.merging import merge
 from patchfold.composite.tiling.merging.rules import Rule
@@ -17,7 +16,9 @@ from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import GeometryError
 from patchfold.core.view import View, repeated, restrided, sliced
 from patchfold.core.window import Shape
-from patchfold.operators.columns import arithmetic, tables
+from patchfold.operators.columns import arithmetic
+from patchfold.operators.columns.options import check_weights
+from patchfold.runtime.arguments import host_copy
 
 # A taper's name, an array on the host, or None if all are equal.
 Weights = str | Array | None
@@ -36,11 +37,10 @@ def parse_weights(weights: Any, kernel: Shape, core: Shape) -> Weights:
         return None
     if isinstance(weights, str):
         return parsing.parse_choice(weights, "weights", arithmetic.TAPERS)
-    table = calls.host_copy(weights, "weights")
-    tables.check_weights(table.shape, table.dtype, core if table.shape == core else kernel)
-    kept = (
-        slice((size - inner) // 2, (size + inner) // 2) for size, inner in zip(table.shape, core, strict=True)
-    )
+    table = host_copy(weights, "weights")
+    check_weights(table.shape, table.dtype, core if table.shape == core else kernel)
+    rims = np.subtract(table.shape, core) // 2
+    kept = map(slice, rims, rims + core)
     values = table[*kept].astype(np.float32 if table.dtype == np.float32 else np.float64, copy=False)
     low, high = float(values.min()), float(values.max())
     if not (0 < high < np.inf and low >= -_ROUNDING * high):
@@ -68,21 +68,13 @@ class Taper:
         self, place: Place, lines: Sequence[Line], name: str | None, reduce: str, dtype: DType
     ) -> None:
         self.lines, self.rule, self.on_host = lines, Rule(reduce, separable=True), place.on_host
-        shares = functools.partial(_shares, name, reduce)
-        self._across = functools.lru_cache(_TABLES_KEPT)(functools.partial(_across, place, shares, dtype))
-        self._down = functools.lru_cache(_TABLES_KEPT)(functools.partial(_down, place, shares, dtype))
-        self._row: tuple[Sequence[int], View] | None = None
+        kept = functools.lru_cache(_TABLES_KEPT)
+        self._nearby, shares = kept(_nearby), kept(functools.partial(_shares, name, reduce))
+        self._across = kept(functools.partial(_across, place, shares, dtype))
+        self._down = kept(functools.partial(_down, place, shares, dtype))
 
-    def add(self, row: Sequence[int], strip: Strip, source: View, target: View) -> None:
-        """Both are ``[*planes, *taps, tiles, taps]``, of the tiles ``row`` on the axes before the last."""
-        if self._row is None or self._row[0] != row:
-            pairs = zip(self.lines, row, strict=False)
-            self._row = (
-                row,
-                self._down(
-                    *(_nearby(line, Strip(range(at, at + 1), line.taps_inside(at))) for line, at in pairs)
-                ),
-            )
+    def add(self, row: Sequence[Strip], strip: Strip, source: View, target: View) -> None:
+        """Both are ``[*planes, *taps, tiles, taps]``. ``row`` has one tile of each axis before the last."""
         repeats = 1
         for dim in range(len(source.shape) - len(self.lines) - 1):
             if _is_interleaved(source, dim) and _is_interleaved(
@@ -90,8 +82,9 @@ class Taper:
             ):  # Whole pixels make longer vectors.
                 repeats *= source.shape[dim]
                 source, target = _by_pixels(source, dim), _by_pixels(target, dim)
-        across = self._across(*_nearby(self.lines[-1], strip), repeats)
-        merge(self.rule, target, source, across, self._row[1], overlapping=self.on_host)
+        across = self._across(*self._nearby(self.lines[-1], strip), repeats)
+        down = self._down(*map(self._nearby, self.lines, row))
+        merge(self.rule, target, source, across, down, overlapping=self.on_host)
 
 
 def _nearby(line: Line, strip: Strip) -> tuple[Line, Strip]:
@@ -154,16 +147,14 @@ class Table:
         if reduce != "nearest":
             least, most = float(values.min()), float(values.max())
             shares = np.divide(values, most, dtype=np.result_type(values, dtype))
-            values = (
-                shares if least > most * _LEAST_WEIGHT else np.maximum(shares, _LEAST_WEIGHT) * (values > 0)
-            )
-        self.lines, self.reduce, self.on_host = lines, reduce, place.on_host
+            has_tiny = least <= most * _LEAST_WEIGHT
+            values = np.maximum(shares, _LEAST_WEIGHT) * (values > 0) if has_tiny else shares
+        self.reduce, self.on_host = reduce, place.on_host
         self.table = place.upload(np.ascontiguousarray(values, dtype))
 
-    def add(self, row: Sequence[int], strip: Strip, source: View, target: View, before: View) -> None:
+    def add(self, row: Sequence[Strip], strip: Strip, source: View, target: View, before: View) -> None:
         """As `Taper.add`. With several planes, the strip must not overlap itself."""
-        taps = (line.taps_inside(tile) for line, tile in zip(self.lines, row, strict=False))
-        weights = repeated(sliced(self.table, 0, *taps, strip.taps), len(row), 1)
+        weights = repeated(sliced(self.table, 0, *(each.taps for each in (*row, strip))), len(row), 1)
         if target.shape == before.shape:
             merge(Rule(self.reduce, tallies=True), target, source, weights, before, overlapping=self.on_host)
         else:

@@ -40,12 +40,8 @@ class Function:
     """Loaded machine code, unloaded with this object. ``call`` takes 64-bit ints and releases the GIL."""
 
     def __init__(self, source: str, target: Target, parameters: int) -> None:
-        key = (
-            "llvm",
-            str(llvm.llvm_version_info),
-            repr((target, _TUNING, _SPEED_LEVEL, _CODE_MODEL)),
-            source,
-        )
+        settings = repr((target, _TUNING, _SPEED_LEVEL, _CODE_MODEL))
+        key = "llvm", str(llvm.llvm_version_info), settings, source
         binary = disk_cache.compiled(key, lambda: compile_object(source, target))
         library = llvm.JITLibraryBuilder().add_object_img(binary).export_symbol(ENTRY)
         with forking.LOCK:

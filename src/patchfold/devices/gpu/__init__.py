@@ -1,1 +1,1 @@
-"""The GPU backends: one set of kernels, printed in each API's dialect and run by its thin runtime."""
+"""The GPU backends: a thin runtime for each API, which compiles a kernel's source and launches it."""

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from patchfold.codegen.gpu import dialects
@@ -13,14 +13,12 @@ from patchfold.core import cuda
 from patchfold.core.cuda import check
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import BackendError
-from patchfold.core.protocols import Shortcut, Status
-from patchfold.core.view import HOST, Device, View
-from patchfold.devices.gpu import cuda_memory, cuda_shortcut, nvrtc
-from patchfold.devices.gpu.launch import Launch, Pointer, Queue, Runtime
-from patchfold.operators.columns.problem import Problem, Views
-
-# A CUDA graph refers to its kernels and tables for as long as it likes.
-_captured: dict[int, Any] = {}
+from patchfold.core.protocols import Arguments, Launch, Status
+from patchfold.core.view import HOST, Device
+from patchfold.devices.gpu import cuda_memory, nvrtc
+from patchfold.devices.gpu.cuda_launch import InPlaceLaunch
+from patchfold.devices.gpu.launch import Binding, Pointer, Queue, Runtime
+from patchfold.devices.gpu.staging import Transfer
 
 
 def status() -> Status:
@@ -48,24 +46,14 @@ def _runtimes() -> list["_Runtime"]:
     return [_runtime(Device("cuda", ordinal)) for ordinal in range(check(cuda.driver().cuDeviceGetCount()))]
 
 
-def prepare(problem: Problem) -> Launch:
-    if problem.device == HOST:
-        runtimes = _runtime(cuda.current_device()), *_runtimes()
-        return Launch(next(each for each in runtimes if not each.obstacle), problem)
-    return _DeviceLaunch(runtime_of(problem.device), problem)
-
-
-def runtime_of(device: Device) -> Runtime:
+def runtime_for(device: Device) -> Runtime:
+    """Host arrays go to the calling thread's device, or else to the first that works."""
+    if device == HOST:
+        return next(each for each in (_runtime(cuda.current_device()), *_runtimes()) if not each.obstacle)
     runtime = _runtime(device)
     if runtime.obstacle:
         raise BackendError(f"backend='cuda' is unavailable on {runtime.name}: {runtime.obstacle}")
     return runtime
-
-
-class _DeviceLaunch(Launch):
-    def shortcut(self) -> Shortcut:
-        keep = functools.partial(_captured.setdefault, id(self.kernel), self.kernel)
-        return cuda_shortcut.launcher(self, keep)
 
 
 class _Kernel:
@@ -97,14 +85,19 @@ class _Runtime(Runtime):
     def memory(self) -> cuda_memory.Memory:
         return cuda_memory.Memory(self.device)
 
+    def launch(self, job: GpuJob, bindings: Sequence[Binding]) -> Launch:
+        if any(each.transfer and each.access != "table" for each in bindings):
+            return super().launch(job, bindings)
+        return InPlaceLaunch(self, job, bindings)
+
     def compile(self, source: str) -> _Kernel:
         return _Kernel(self.device, nvrtc.binary(source, self.architecture))
 
     @contextlib.contextmanager
-    def queue(self, views: Views, source: str) -> Iterator[Queue]:
+    def queue(self, stream: Any, arguments: Arguments) -> Iterator[Queue]:
         with cuda.on(self.device) as api:
-            queue = _Queue(api, self, getattr(views, source))
-            others = _other_streams(views, queue.stream)
+            queue = _Queue(api, self, stream or 0)
+            others = _other_streams(arguments, queue.stream)
             if others and queue.is_capturing():
                 others = set()
             try:
@@ -120,9 +113,11 @@ class _Runtime(Runtime):
 _runtime = functools.cache(_Runtime)
 
 
-def _other_streams(views: Views, own: int) -> set[int]:
+def _other_streams(arguments: Arguments, own: int) -> set[int]:
     """Each library has a current stream of its own."""
-    streams = {view.stream or cuda.DEFAULT_STREAM for view in views if view and view.stream is not None}
+    streams = {
+        each.view.stream or cuda.DEFAULT_STREAM for each in arguments if each and each.view.stream is not None
+    }
     return streams - {own or cuda.DEFAULT_STREAM}
 
 
@@ -137,9 +132,8 @@ def _order(api: Any, first: int, second: int) -> None:
 
 
 class _Queue(Queue):
-    def __init__(self, api: Any, runtime: _Runtime, source: View) -> None:
-        self.api, self.runtime, self.stream = api, runtime, source.stream or 0
-        self.outlasts_call = source.device != HOST
+    def __init__(self, api: Any, runtime: _Runtime, stream: int) -> None:
+        self.api, self.runtime, self.stream = api, runtime, stream
         self.allocated: list[int] = []
         self.tables: list[cuda_memory.Table] = []
         self.kernels: list[_Kernel] = []
@@ -148,34 +142,29 @@ class _Queue(Queue):
         return bool(self.stream and check(self.api.cuStreamIsCapturing(self.stream)))
 
     def allocate(self, size: int, content: Array | None) -> Pointer:
-        if content is not None and self.outlasts_call:  # Beside arrays on the device, it is only read.
-            return self.table(content)
         address = self.runtime.memory.allocator.allocate(size, self.stream)
         self.allocated.append(address)
         if content is not None and size:
             check(self.api.cuMemcpyHtoDAsync(address, content.ctypes.data, size, self.stream))
         return Pointer(None, address)
 
-    def table(self, content: Array, constant: bool = False) -> Pointer:
-        self.tables.append(self.runtime.memory.table(content, constant))
+    def table(self, transfer: Transfer, address: int, constant: Hashable) -> Pointer:
+        self.tables.append(self.runtime.memory.table(transfer, address, constant))
         return Pointer(None, self.tables[-1].address)
 
     def close(self) -> None:
         for address in self.allocated:
             self.runtime.memory.allocator.free(address, self.stream)
-        if self.is_capturing():  # Asked anew: a stream joins the capture of one that it waits for.
-            _captured.update((id(each), each) for each in (*self.kernels, *self.tables))
-        else:
-            for table in self.tables:
-                table.mark_read(self.stream)
+        # Asked anew: a stream joins the capture of one that it waits for.
+        cuda_memory.keep_for_kernels(self.stream, self.is_capturing(), self.kernels, self.tables)
 
     def download(self, pointer: Pointer, target: Array) -> None:
         cuda.download(self.runtime.device, pointer.offset, target, self.stream)
 
-    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer | None], numbers: Array) -> None:
+    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer], numbers: Array) -> None:
         self.kernels.append(kernel)
         # The arguments, followed by the table of their addresses that the driver asks for.
-        addresses = [pointer.offset for pointer in pointers if pointer is not None]
+        addresses = [pointer.offset for pointer in pointers]
         block = (ctypes.c_uint64 * (2 * len(addresses) + 1))()
         start, table = ctypes.addressof(block), ctypes.addressof(block) + 8 * len(addresses)
         block[:] = [*addresses, *range(start, table, 8), numbers.ctypes.data]

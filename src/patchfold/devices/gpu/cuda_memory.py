@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from patchfold.core.cuda import check
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import BackendError
 from patchfold.core.view import Device
+from patchfold.devices.gpu.staging import Transfer
 
 # Eight 1024×1024 tables of float32, or a bias for each layer of a large network.
 _TABLE_BYTES, _TABLES_KEPT = 32 * 2**20, 256
@@ -21,6 +22,8 @@ _TABLE_BYTES, _TABLES_KEPT = 32 * 2**20, 256
 _TABLES_OF_A_CALL = 2
 # Room for the tables, and for copies the least that the driver maps.
 _POOL_BYTES = _TABLE_BYTES + 32 * 2**20
+# A CUDA graph refers to its kernels and tables for as long as it likes.
+_captured: dict[int, Any] = {}
 
 
 class Pool:
@@ -68,7 +71,7 @@ class Table:
     """
 
     def __init__(self, memory: "Memory", key: Hashable, content: Array) -> None:
-        self.api, self.key, self.content = memory.api, key, content
+        self.api, self.device, self.key, self.size = memory.api, memory.device, key, content.nbytes
         self.address = memory.allocator.allocate(content.nbytes, memory.uploads)
         self._last_reads: dict[Hashable, Any] = {}
         weakref.finalize(self, memory.release, self.address, self._last_reads).atexit = False
@@ -79,8 +82,18 @@ class Table:
         """The work that is on ``stream`` now may read the table."""
         reader = stream, threading.get_ident()  # One handle stands for every thread's own default stream.
         if reader not in self._last_reads:
-            self._last_reads[reader] = cuda.new_event()
+            with cuda.on(self.device):
+                self._last_reads[reader] = cuda.new_event()
         check(self.api.cuEventRecord(self._last_reads[reader], stream))
+
+
+def keep_for_kernels(stream: int, capturing: bool, kernels: Sequence[Any], tables: Sequence[Table]) -> None:
+    """After launches that read these tables."""
+    if capturing:
+        _captured.update((id(each), each) for each in (*kernels, *tables))
+    else:
+        for table in tables:
+            table.mark_read(stream)
 
 
 class _Snapshot(NamedTuple):
@@ -105,20 +118,21 @@ class Memory:
         self._tables: collections.OrderedDict[Hashable, Table] = collections.OrderedDict()
         self._table_bytes, self._lock = 0, threading.Lock()
 
-    def table(self, content: Array, constant: bool) -> Table:
-        """A table is found by its bytes, or, if they are ``constant``, by their address."""
-        key: Hashable = content.ctypes.data, content.nbytes  # The table keeps the address from being reused.
-        if not constant:
-            key = snapshot = _Snapshot(content.tobytes())
-            content = np.frombuffer(snapshot.data, np.uint8)
+    def table(self, transfer: Transfer, address: int, constant: Hashable) -> Table:
+        """A table is found by its bytes, unless it is a named ``constant``."""
+        key = (constant, transfer) if constant else _Snapshot(transfer.outgoing(address).tobytes())
         with self._lock:
             if table := self._tables.get(key):
                 self._tables.move_to_end(table.key)  # The same object needs no second comparison.
                 return table
-            table = self._tables[key] = Table(self, key, content)
-            self._table_bytes += content.nbytes
+            content = (
+                np.frombuffer(key.data, np.uint8) if type(key) is _Snapshot else transfer.outgoing(address)
+            )
+            with cuda.on(self.device):
+                table = self._tables[key] = Table(self, key, content)
+            self._table_bytes += table.size
             while self._is_over_budget():
-                self._table_bytes -= self._tables.popitem(last=False)[1].content.nbytes
+                self._table_bytes -= self._tables.popitem(last=False)[1].size
             return table
 
     def _is_over_budget(self) -> bool:

@@ -114,13 +114,8 @@ def contexts() -> list[Context]:
     # Drivers that list no devices still have a display without a window system, or a default one.
     for platform in (_PLATFORM_SURFACELESS, None) if not found else ():
         with contextlib.suppress(*failures):
-            return [
-                Context(
-                    display_of(platform, None, None)
-                    if platform
-                    else egl.eglGetDisplay(egl.EGL_DEFAULT_DISPLAY)
-                )
-            ]
+            one = display_of(platform, None, None) if platform else egl.eglGetDisplay(egl.EGL_DEFAULT_DISPLAY)
+            return [Context(one)]
     if not found:
         raise BackendError(
             f"no EGL device offers OpenGL ES 3.1; install your GPU's driver, or Mesa ({_PACKAGES})"

@@ -11,17 +11,15 @@ from typing import Any
 import numpy as np
 
 from patchfold.codegen.gpu import dialects
-from patchfold.codegen.gpu.job import GpuJob
+from patchfold.codegen.gpu.job import Abilities, GpuJob
 from patchfold.codegen.gpu.shader import ShaderBuilder
 from patchfold.codegen.values import Kind
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import AllocationError, BackendError, DTypeError
-from patchfold.core.protocols import Launch, Status
-from patchfold.core.view import MAX_ALIGNMENT
+from patchfold.core.protocols import Arguments, Launch, Status
+from patchfold.core.view import MAX_ALIGNMENT, Device
 from patchfold.devices.gpu import egl, selection
-from patchfold.devices.gpu.launch import Pointer, Queue, Runtime
-from patchfold.operators.columns.gpu import planning, rounds, splitting
-from patchfold.operators.columns.problem import Problem, Views
+from patchfold.devices.gpu.launch import Binding, Pointer, Queue, Runtime
 
 _CHOICE = "PATCHFOLD_GLES_DEVICE"
 # Shaders address bytes with 32-bit ints, and a piece's padding needs room too.
@@ -37,13 +35,8 @@ def status() -> Status:
         return Status(False, str(error))
 
 
-def chosen_runtime() -> "_Runtime":
+def runtime_for(device: Device) -> Runtime:
     return _runtime(egl.contexts()[selection.chosen(_CHOICE, [context.name for context in egl.contexts()])])
-
-
-def prepare(problem: Problem) -> Launch:
-    runtime = chosen_runtime()
-    return splitting.prepare(runtime, problem, runtime.most_bytes)
 
 
 @contextlib.contextmanager
@@ -77,18 +70,16 @@ class _Program:
             raise BackendError(
                 f"the shader did not compile on {runtime.name}:\n{gl.glGetProgramInfoLog(self.handle)!r}"
             )
-        names = ["late.at[0]", "first_thread", *(f"{name}_origin" for name in Views._fields)]
-        self.runtime_args, self.first_thread, *self.origins = (
-            gl.glGetUniformLocation(self.handle, name) for name in names
-        )
+        self.location = functools.cache(functools.partial(gl.glGetUniformLocation, self.handle))
 
 
 class _Runtime(Runtime):
-    dialect = dialects.GLSL
+    dialect, abilities = dialects.GLSL, Abilities(shader=True)
 
     def __init__(self, context: egl.Context) -> None:
         self.context, self.name = context, context.name
         self.unused: list[int] = []
+        self.most_rounds = _LLVMPIPE_ROUNDS if "llvmpipe" in self.name else None
         with _bound(context) as gl:
             block_size = _integer(gl.glGetInteger64v, gl.GL_MAX_SHADER_STORAGE_BLOCK_SIZE, kind=np.int64)
             self.most_bytes = min(block_size, _MOST_BYTES) // MAX_ALIGNMENT * MAX_ALIGNMENT
@@ -98,15 +89,13 @@ class _Runtime(Runtime):
                 _integer(gl.glGetIntegerv, gl.GL_MAX_COMPUTE_WORK_GROUP_INVOCATIONS),
             )
 
-    def plan(self, problem: Problem) -> GpuJob:
-        job = planning.plan(problem, planning.Abilities(shader=True))
+    def launch(self, job: GpuJob, bindings: Sequence[Binding]) -> Launch:
         if job.index_kind.bits > 32:
             raise BackendError(
                 "this geometry has positions beyond the 32-bit integers of GLSL ES; use smaller strides, "
                 "dilations and paddings, or another backend"
             )
-        bodies = rounds.bodies_for(job.schedule, _LLVMPIPE_ROUNDS) if "llvmpipe" in self.name else 1
-        return job._replace(block=min(job.block, self.most_threads), loop_bodies=bodies)
+        return super().launch(job._replace(block=min(job.block, self.most_threads)), bindings)
 
     def builder(self, job: GpuJob) -> ShaderBuilder:
         return ShaderBuilder(job.block, job.loop_bodies)
@@ -114,8 +103,8 @@ class _Runtime(Runtime):
     def check(self, kinds: set[Kind]) -> None:
         if any(kind.bits > 32 for kind in kinds):
             raise DTypeError(
-                "this col2im needs 64-bit numbers, which GLSL ES lacks: 'gles' folds only float32, float16 "
-                "and bfloat16; convert the columns, or use another backend"
+                "this call needs 64-bit numbers, which GLSL ES lacks: 'gles' sums only float32, float16 "
+                "and bfloat16; convert the input, or use another backend"
             )
 
     def compile(self, source: str) -> _Program:
@@ -125,7 +114,7 @@ class _Runtime(Runtime):
             return _Program(self, gl, source)
 
     @contextlib.contextmanager
-    def queue(self, views: Views, source: str) -> Iterator[Queue]:
+    def queue(self, stream: Any, arguments: Arguments) -> Iterator[Queue]:
         with _bound(self.context) as gl:
             queue = _Queue(gl, self.most_groups)
             try:
@@ -166,17 +155,16 @@ class _Queue(Queue):
         if not gl.glUnmapBuffer(self.target):
             raise BackendError("the driver lost the result while it was being read; call again")
 
-    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer | None], numbers: Array) -> None:
+    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer], numbers: Array) -> None:
         gl = self.gl
         gl.glUseProgram(kernel.handle)
-        gl.glUniform1iv(kernel.runtime_args, numbers.size, numbers)
-        for binding, pointer in enumerate(pointers):
-            if pointer is not None:
-                gl.glBindBufferBase(self.target, binding, pointer.buffer)
-                gl.glUniform1i(kernel.origins[binding], pointer.offset)
+        gl.glUniform1iv(kernel.location("late.at[0]"), numbers.size, numbers)
+        for binding, (buffer, pointer) in enumerate(zip(job.schedule.buffers, pointers, strict=True)):
+            gl.glBindBufferBase(self.target, binding, pointer.buffer)
+            gl.glUniform1i(kernel.location(f"{buffer.name}_origin"), pointer.offset)
         groups = -(-job.threads // job.block)
         for first in range(0, groups, self.most_groups):
-            gl.glUniform1i(kernel.first_thread, first * job.block)
+            gl.glUniform1i(kernel.location("first_thread"), first * job.block)
             gl.glDispatchCompute(min(self.most_groups, groups - first), 1, 1)
 
     def seconds(self, launches: Callable[[], None]) -> float:

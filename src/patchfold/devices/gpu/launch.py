@@ -3,26 +3,24 @@
 import functools
 import math
 import statistics
+import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from patchfold.codegen import runtime_args
 from patchfold.codegen.gpu.builder import KernelBuilder
 from patchfold.codegen.gpu.dialects import Dialect
-from patchfold.codegen.gpu.job import GpuJob
+from patchfold.codegen.gpu.job import Abilities, GpuJob
 from patchfold.codegen.values import Kind
 from patchfold.core.dtypes import Array
-from patchfold.core.errors import BackendError
-from patchfold.devices.gpu import staging
-from patchfold.operators.columns.gpu import planning
-from patchfold.operators.columns.narrowing import without_idle_taper
-from patchfold.operators.columns.problem import Problem, Views
+from patchfold.core.protocols import Arguments, Launch
+from patchfold.devices.gpu.staging import Transfer
 
 # A loaded kernel and its source take about 50 kB.
 _KERNELS_KEPT = 256
@@ -36,23 +34,34 @@ class Pointer(NamedTuple):
     offset: int
 
 
+class Binding(NamedTuple):
+    """Where a call's array meets one of a kernel's buffers."""
+
+    position: int  # among the call's arrays
+    offset: int  # from its address to the buffer's element 0
+    access: Literal["read", "table", "write", "update"] = (
+        "read"  # A table is small, and may stay on the device.
+    )
+    transfer: Transfer | None = None  # if the array is on the host
+    constant: Hashable = None  # names a table whose values never change
+
+
 class Queue(ABC):
     """Ordered work on a device, for one call. What it allocates is released once that work is done."""
 
     @abstractmethod
     def allocate(self, size: int, content: Array | None) -> Pointer: ...
 
-    def table(self, content: Array, constant: bool = False) -> Pointer:
-        """Contiguous host values that kernels only read. Nobody ever writes to ``constant`` ones."""
-        return self.allocate(content.nbytes, content)
+    def table(self, transfer: Transfer, address: int, constant: Hashable) -> Pointer:
+        return self.allocate(transfer.size, transfer.outgoing(address))
 
     @abstractmethod
     def download(self, pointer: Pointer, target: Array) -> None:
         """Returns when the bytes have arrived."""
 
     @abstractmethod
-    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer | None], numbers: Array) -> None:
-        """``pointers`` are in the order of `Views`, and ``numbers`` are the late ones."""
+    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer], numbers: Array) -> None:
+        """``pointers`` are in the order of the buffers, and ``numbers`` are the run-time arguments."""
 
     @abstractmethod
     def seconds(self, launches: Callable[[], None]) -> float:
@@ -94,10 +103,12 @@ class Runtime(ABC):
 
     dialect: Dialect
     name: str
-    abilities = planning.Abilities()
+    abilities = Abilities()
+    most_bytes = sys.maxsize  # in one buffer
+    most_rounds: int | None = None  # of all the loops that one thread runs
 
-    def plan(self, problem: Problem) -> GpuJob:
-        return planning.plan(problem, self.abilities)
+    def launch(self, job: GpuJob, bindings: Sequence[Binding]) -> Launch:
+        return GpuLaunch(self, job, bindings)
 
     def builder(self, job: GpuJob) -> KernelBuilder:
         return KernelBuilder(self.dialect, job.index_kind, job.block, job.least_blocks)
@@ -109,8 +120,7 @@ class Runtime(ABC):
     def compile(self, source: str) -> Any: ...
 
     @abstractmethod
-    def queue(self, views: Views, source: str) -> AbstractContextManager[Queue]:
-        """On the stream of the view named ``source``."""
+    def queue(self, stream: Any, arguments: Arguments) -> AbstractContextManager[Queue]: ...
 
 
 def generate(b: KernelBuilder, template: Any) -> str:
@@ -127,66 +137,42 @@ def _kernel(runtime: Runtime, template: GpuJob) -> tuple[Any, str, GpuJob]:
     return runtime.compile(source), source, template
 
 
-def loaded(runtime: Runtime, job: GpuJob) -> tuple[Any, str, GpuJob, Array]:
-    """The compiled kernel, its source, the job with its template, and the late numbers."""
-    template, numbers = runtime_args.split(job.schedule)
-    kernel, source, shared = _kernel(runtime, job._replace(schedule=template, threads=0))
-    # No language has an argument of size 0.
-    arguments = np.array(numbers or [0], np.int64).astype(f"i{job.index_kind.bits // 8}")
-    return kernel, source, shared._replace(threads=job.threads), arguments
+class GpuLaunch(Launch):
+    def __init__(self, runtime: Runtime, job: GpuJob, bindings: Sequence[Binding]) -> None:
+        template, numbers = runtime_args.split(job.schedule)
+        self.kernel, self.source, shared = _kernel(runtime, job._replace(schedule=template, threads=0))
+        self.runtime, self.bindings, self.job = runtime, bindings, shared._replace(threads=job.threads)
+        # No language has an argument of size 0.
+        self.numbers = np.array(numbers or [0], np.int64).astype(f"i{job.index_kind.bits // 8}")
 
-
-class Launch:
-    def __init__(self, runtime: Runtime, problem: Problem) -> None:
-        problem, transfers = staging.stage(without_idle_taper(problem))
-        _check_aligned(problem)
-        self.runtime, self.problem, job = runtime, problem, runtime.plan(problem)
-        self.transfers = {transfer.name: transfer for transfer in transfers}
-        self.result = staging.result_name(problem)
-        self.source_name = "image" if self.result == "cols" else "cols"
-        self.kernel, self.source, self.job, self.numbers = loaded(runtime, job)
-
-    def __call__(self, views: Views) -> None:
-        with self.runtime.queue(views, self.source_name) as queue:
-            pointers = [self._pointer(queue, name, views) for name in Views._fields]
-            queue.launch(self.kernel, self.job, pointers, self.numbers)
-            watch = _stopwatch.get()
-            if watch is not None:
-                watch.add(
-                    queue, functools.partial(queue.launch, self.kernel, self.job, pointers, self.numbers)
-                )
-            transfer, pointer = self.transfers.get(self.result), pointers[Views._fields.index(self.result)]
-            if transfer is not None and pointer is not None:
-                view = getattr(views, self.result)
-                landed = transfer.landing(view)
-                queue.download(pointer._replace(offset=pointer.offset - transfer.origin), landed)
-                transfer.unpack(landed, view)
-
-    def _pointer(self, queue: Queue, name: str, views: Views) -> Pointer | None:
-        view, operand, transfer = getattr(views, name), getattr(self.problem, name), self.transfers.get(name)
-        if operand is None:
-            return None
-        if transfer is None:
-            return Pointer(view.buffer, view.address + operand.offset)
-        if name in ("weights", "bias"):
-            buffer, offset = queue.table(transfer.outgoing(view), constant=operand.taper)
-        else:
-            arithmetic = self.problem.arithmetic
-            is_read = name != self.result or (arithmetic is not None and arithmetic.accumulate)
-            buffer, offset = queue.allocate(transfer.size, transfer.outgoing(view) if is_read else None)
-        return Pointer(buffer, offset + transfer.origin)
+    def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
+        with self.runtime.queue(stream, arguments) as queue:
+            pointers = [_pointer(queue, binding, addresses, arguments) for binding in self.bindings]
+            launch = functools.partial(queue.launch, self.kernel, self.job, pointers, self.numbers)
+            launch()
+            if watch := _stopwatch.get():
+                watch.add(queue, launch)
+            for (position, offset, access, transfer, _), pointer in zip(self.bindings, pointers, strict=True):
+                if transfer and access in ("write", "update"):
+                    landed = transfer.landing(addresses[position] + offset)
+                    queue.download(pointer._replace(offset=pointer.offset - transfer.origin), landed)
+                    transfer.unpack(landed, addresses[position] + offset)
 
     def explain(self) -> str:
         schedule = runtime_args.bind(self.job.schedule, lambda position, _: int(self.numbers[position]))
         return f"device: {self.runtime.name}\n{runtime_args.describe(schedule)}\n\n{self.source}"
 
 
-def _check_aligned(problem: Problem) -> None:
-    for name, operand in zip(Views._fields, problem.operands(), strict=True):
-        if operand is not None and (
-            problem.alignment(name) < operand.dtype.itemsize or not operand.dtype.isnative
-        ):
-            raise BackendError(
-                f"the {operand.dtype} elements of the {name} are byte-swapped or not aligned to their size, "
-                "which a GPU cannot read in place; pass a contiguous copy"
-            )
+def _pointer(queue: Queue, binding: Binding, addresses: list[int], arguments: Arguments) -> Pointer:
+    position, offset, access, transfer, constant = binding
+    address = addresses[position] + offset
+    if transfer is None:
+        argument = arguments[position] if arguments else None
+        return Pointer(argument and argument.view.buffer, address)
+    if access == "table":
+        buffer, start = queue.table(transfer, address, constant)
+    else:
+        buffer, start = queue.allocate(
+            transfer.size, None if access == "write" else transfer.outgoing(address)
+        )
+    return Pointer(buffer, start + transfer.origin)

@@ -10,23 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from patchfold.codegen.gpu import dialects
-from patchfold.codegen.gpu.job import GpuJob
+from patchfold.codegen.gpu.job import Abilities, GpuJob
 from patchfold.codegen.values import F64, Kind
-from patchfold.core import protocols
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import AllocationError, BackendError, DTypeError
-from patchfold.core.protocols import Status
-from patchfold.core.view import HOST
+from patchfold.core.protocols import Arguments, Launch, Status
+from patchfold.core.view import HOST, Device
 from patchfold.devices.gpu import selection
-from patchfold.devices.gpu.launch import Launch, Pointer, Queue, Runtime
-from patchfold.operators.columns.gpu import splitting
-from patchfold.operators.columns.gpu.planning import Abilities
-from patchfold.operators.columns.gpu.tuning import BLOCK
-from patchfold.operators.columns.problem import Problem, Views
+from patchfold.devices.gpu.launch import Binding, GpuLaunch, Pointer, Queue, Runtime
 
 _CHOICE = "PATCHFOLD_OPENCL_DEVICE"
 # Contexts whose kernels stay compiled; a program rarely has more than one for each device.
 _CONTEXTS_KEPT = 16
+# No kernel that uses shared memory has more threads in a block.
+_BLOCK = 256
 
 
 @functools.cache
@@ -87,21 +84,18 @@ def host_queue() -> Any:
     return _own_queue(_chosen_device())
 
 
-def prepare(problem: Problem) -> protocols.Launch:
-    if problem.device != HOST:
-        return _DeviceLaunch(_runtime(problem.device.key, None), problem)
-    queue = host_queue()
-    return splitting.prepare(_runtime(queue.context, queue), problem, queue.device.max_mem_alloc_size)
+def runtime_for(device: Device) -> Runtime:
+    return _runtime(host_queue().context, host_queue()) if device == HOST else _runtime(device.key, None)
 
 
-class _DeviceLaunch(Launch):
-    def __call__(self, views: Views) -> None:
-        arithmetic = self.problem.arithmetic
-        if arithmetic and arithmetic.accumulate and views.image.buffer.flags & _api().mem_flags.WRITE_ONLY:
-            raise BackendError(
-                "out is in a WRITE_ONLY buffer, which accumulate=True would have to read; use READ_WRITE"
-            )
-        super().__call__(views)
+class _DeviceLaunch(GpuLaunch):
+    def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
+        for out in (arguments[each.position] for each in self.bindings if each.access == "update"):
+            if out and out.view.buffer.flags & _api().mem_flags.WRITE_ONLY:
+                raise BackendError(
+                    "out is in a WRITE_ONLY buffer, which accumulate=True would have to read; use READ_WRITE"
+                )
+        super().__call__(addresses, stream, arguments)
 
 
 @contextlib.contextmanager
@@ -121,7 +115,7 @@ def _shared_bytes(device: Any) -> int:
     """OpenCL's embedded profile promises only 1 kB; the full one, 32. A driver may keep a little."""
     most = min(device.max_work_group_size, device.max_work_item_sizes[0])
     size = min(int(device.local_mem_size), Abilities().shared_bytes)
-    return size - 2**8 if most >= BLOCK and size >= 2**15 else 0
+    return size - 2**8 if most >= _BLOCK and size >= 2**15 else 0
 
 
 class _Runtime(Runtime):
@@ -135,12 +129,16 @@ class _Runtime(Runtime):
             divides_exactly=all(device.single_fp_config & rounds for device in context.devices),
             shared_bytes=min(map(_shared_bytes, context.devices)),
         )
+        if own_queue is not None:
+            self.most_bytes = own_queue.device.max_mem_alloc_size
+
+    def launch(self, job: GpuJob, bindings: Sequence[Binding]) -> Launch:
+        return (_DeviceLaunch if self.own_queue is None else GpuLaunch)(self, job, bindings)
 
     def check(self, kinds: set[Kind]) -> None:
         if F64 in kinds and not all(device.double_fp_config for device in self.context.devices):
             raise DTypeError(
-                f"this call computes in float64, which {self.name} lacks; "
-                "use float32 columns, or backend='cpu'"
+                f"this call computes in float64, which {self.name} lacks; use float32, or backend='cpu'"
             )
 
     def compile(self, source: str) -> Any:
@@ -154,10 +152,10 @@ class _Runtime(Runtime):
             return cl.Kernel(program, dialects.ENTRY), threading.Lock()
 
     @contextlib.contextmanager
-    def queue(self, views: Views, source: str) -> Iterator[Queue]:
-        arrays = [view.owner for view in views if view is not None and view.device != HOST]
+    def queue(self, stream: Any, arguments: Arguments) -> Iterator[Queue]:
+        arrays = [each.view.owner for each in arguments if each and each.view.device != HOST]
         with _reported():
-            yield _Queue(self.own_queue or getattr(views, source).stream, arrays)
+            yield _Queue(self.own_queue or stream, arrays)
 
 
 _runtime = functools.lru_cache(_CONTEXTS_KEPT)(_Runtime)
@@ -177,16 +175,13 @@ class _Queue(Queue):
     def download(self, pointer: Pointer, target: Array) -> None:
         _api().enqueue_copy(self.queue, target, pointer.buffer, src_offset=pointer.offset)
 
-    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer | None], numbers: Array) -> None:
+    def launch(self, kernel: Any, job: GpuJob, pointers: Sequence[Pointer], numbers: Array) -> None:
         cl, (function, lock) = _api(), kernel
         device = self.queue.device
         group = function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
         block = min(job.block, group, device.max_work_item_sizes[0])
         arguments = [
-            part
-            for pointer in pointers
-            if pointer
-            for part in (pointer.buffer, struct.pack("q", pointer.offset))
+            part for pointer in pointers for part in (pointer.buffer, struct.pack("q", pointer.offset))
         ]
         earlier = self._earlier()
         with lock:  # A kernel object holds its arguments.

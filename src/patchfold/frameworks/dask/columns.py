@@ -86,9 +86,9 @@ def chunks_of(geometry: Geometry, division: Division) -> list[Shape]:
 
 
 def index_of(geometry: Geometry, division: Division, batch: Shape, channel: int, spatial: Shape) -> Shape:
-    if geometry.layout == "patches":
+    if geometry.window.layout == "patches":
         return geometry.window.join((*batch, *spatial), channel, [0] * len(spatial))
     flat = 0
     for groups, number in zip(division.spatial, spatial, strict=True):
         flat = flat * len(groups) + number
-    return (*batch, channel, flat) if geometry.layout == "columns" else (*batch, flat, channel)
+    return (*batch, channel, flat) if geometry.window.layout == "columns" else (*batch, flat, channel)

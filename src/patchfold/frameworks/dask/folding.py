@@ -1,38 +1,40 @@
 """col2im, chunk by chunk. Each block gathers all its windows, so no partial sums are exchanged."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from patchfold import calls
+from patchfold import devices
 from patchfold.core import dtypes
 from patchfold.core.dtypes import Array
-from patchfold.core.geometry import Geometry, with_axes
+from patchfold.core.geometry import Geometry, piece, resolve
 from patchfold.frameworks.dask import columns, graph, halos
 from patchfold.frameworks.dask.columns import Division, picked
 from patchfold.frameworks.dask.graph import between, borders, lengths
-from patchfold.frameworks.requests import Folding
+from patchfold.operators.columns import compiling
+from patchfold.operators.columns.options import FoldOptions
+from patchfold.runtime import calls
+from patchfold.runtime.arguments import allocate, argument
 
 
-def fold(geometry: Geometry, request: Folding, cols: Any, weights: Array | None, bias: Array | None) -> Any:
+def fold(options: FoldOptions, cols: Any, weights: Array | None, bias: Array | None) -> Any:
+    geometry = resolve(options.shape, *options.window)
     if 0 in geometry.shape:
-        return graph.empty(cols, geometry.shape, request.dtype)
+        return graph.empty(cols, geometry.shape, options.dtype)
     # Whether a float bias is whole decides how integers are summed, and must come out alike in each block.
     together = bias is not None and dtypes.is_integer(cols.dtype) and not dtypes.is_integer(bias.dtype)
     division = _division(geometry, cols, together)
     batch, spatial = (list(map(lengths, axes)) for axes in (division.batch, division.spatial))
     chunks = geometry.window.join(batch, lengths(division.channels), spatial)
-    template = dataclasses.replace(geometry, append_ones=False)
-    function = functools.partial(_fold_block, template, request, weights, bias)
-    blocks = _blocks(geometry, division, geometry.pad_mode != "constant" and request.reduce == "sum")
-    return graph.gathered("col2im", cols, function, blocks, chunks, request.dtype)
+    function = functools.partial(_fold_block, options._replace(fill=options.fill or 0), weights, bias)
+    blocks = _blocks(geometry, division, geometry.window.pad_mode != "constant" and options.reduce == "sum")
+    return graph.gathered("col2im", cols, function, blocks, chunks, options.dtype)
 
 
 def _division(geometry: Geometry, cols: Any, together: bool) -> Division:
     """Of the image, after that of the columns."""
-    window, taps, first = geometry.window, math.prod(geometry.kernel), len(geometry.batch)
+    window, taps, first = geometry.window, math.prod(geometry.window.kernel), len(geometry.batch)
     edges = [borders(chunks) for chunks in cols.chunks]
     batch = columns.divided(edges, geometry.batch)
     if window.layout == "patches":
@@ -60,7 +62,7 @@ def _division(geometry: Geometry, cols: Any, together: bool) -> Division:
 
 
 def _blocks(geometry: Geometry, division: Division, mirrored: bool) -> Iterator[graph.Block]:
-    window, taps = geometry.window, math.prod(geometry.kernel)
+    window, taps = geometry.window, math.prod(geometry.window.kernel)
     per_axis = [
         [halos.summing(axis, elements, mirrored) for elements in groups]
         for axis, groups in zip(geometry.axes, division.spatial, strict=True)
@@ -80,15 +82,18 @@ def _blocks(geometry: Geometry, division: Division, mirrored: bool) -> Iterator[
         yield graph.Block(window.join(batch, channel, spatial), [needs], (lengths(images), channels, sums))
 
 
-def _fold_block(
-    template: Geometry, request: Folding, weights: Any, bias: Any, detail: Any, block: Any
-) -> Any:
-    (batch, channels, sums), window = detail, request.window
+def _fold_block(options: FoldOptions, weights: Any, bias: Any, detail: Any, block: Any) -> Any:
+    (batch, channels, sums), window = detail, options.window
     axes = tuple(each.axis for each in sums)
-    geometry = with_axes(template, window.join(batch, len(channels), [axis.size for axis in axes]), axes)
+    shape = window.join(batch, len(channels), [axis.size for axis in axes])
+    geometry = piece(window._replace(append_ones=False), shape, axes)
     if bias is not None and bias.ndim:
         bias = bias[channels.start : channels.stop]
-    how = request.reduce, request.taper or weights, bias, request.saturate, request.dtype, None, False
-    rest = request.algorithm, request.backend, request.fill or 0
-    image = calls.fold(geometry, calls.argument(block, "cols"), *how, *rest).run()
+    cols = argument(block, "cols")
+    result = cols._replace(view=allocate(cols, geometry.shape, options.dtype))
+    arguments = cols, *(None if each is None else argument(each, "table") for each in (weights, bias)), result
+    backend = devices.choose(options.backend, cols.view.device)
+    signatures = (each and each.view.signature for each in arguments)
+    calls.run(compiling.cached_fold(geometry, options, backend, *signatures), arguments)
+    image = cols.adapter.result(result.view, block)
     return image[window.join([slice(None)] * len(batch), slice(None), [each.kept for each in sums])]

@@ -79,11 +79,8 @@ def tasks(label: str, sources: Sequence[Any], function: Callable[..., Any], bloc
         sizes, keys = zip(
             *(cutter.keys(each) for cutter, each in zip(cutters, needs, strict=True)), strict=True
         )
-        layer[name, *index] = (
-            functools.partial(_run, detail, sizes),
-            f"function-{token}",
-            *itertools.chain(*keys),
-        )
+        run = functools.partial(_run, detail, sizes)
+        layer[name, *index] = (run, f"function-{token}", *itertools.chain(*keys))
     return Tasks(name, HighLevelGraph.from_collections(name, layer, dependencies=sources))
 
 
@@ -130,14 +127,10 @@ class _Cutter:
 
 def _pieces(edges: Sequence[int], kept: range) -> list[tuple[int, range]]:
     """The chunks that a range crosses, each with its part. An empty range still needs a piece."""
-    crossed = (
-        range(bisect.bisect_right(edges, kept.start) - 1, bisect.bisect_left(edges, kept.stop))
-        if kept
-        else ()
-    )
+    crossed = range(bisect.bisect_right(edges, kept.start) - 1, bisect.bisect_left(edges, kept.stop))
     parts = [
         (chunk, range(max(kept.start - edges[chunk], 0), min(kept.stop, edges[chunk + 1]) - edges[chunk]))
-        for chunk in crossed
+        for chunk in (crossed if kept else ())
     ]
     return [(chunk, part) for chunk, part in parts if part] or [(0, range(0))]
 

@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
 
-from patchfold import calls, frameworks
+from patchfold.arrays import is_lazy
 from patchfold.composite.tiling import blending, images, results
 from patchfold.composite.tiling.grid import Grid
 from patchfold.composite.tiling.job import Job
@@ -26,11 +26,12 @@ from patchfold.core.view import sliced
 from patchfold.frameworks.dask import graph, halos
 from patchfold.frameworks.dask.columns import Division, divided, picked
 from patchfold.frameworks.dask.graph import between, borders, lengths
+from patchfold.runtime.arguments import argument
 
 
 def map_patches(job: Job, opened: list[images.Image]) -> Any:
     """The first Dask array among the images sets the chunks."""
-    lead = next(at for at, image in enumerate(opened) if frameworks.is_lazy(image.given))
+    lead = next(at for at, image in enumerate(opened) if is_lazy(image.given))
     x, cores = opened[lead].given, job.cores
     batch, _, spatial = job.grids[lead].window.split(x.chunks)
     sources = [
@@ -47,12 +48,8 @@ def map_patches(job: Job, opened: list[images.Image]) -> Any:
         for line, marks in zip(cores.lines, edges, strict=True)
     ]
     division = Division(divided(list(map(borders, batch)), cores.batch), [range(1)], owned)
-    applied = graph.tasks(
-        "tiles",
-        sources,
-        functools.partial(_apply, job, described),
-        _applying(job, division) if cores.total else (),
-    )
+    blocks = _applying(job, division) if cores.total else ()
+    applied = graph.tasks("tiles", sources, functools.partial(_apply, job, described), blocks)
     return described.structure.build(
         [
             _blended(job, result, _tiles(applied, at, result, division, x), division.batch, edges)
@@ -64,7 +61,7 @@ def map_patches(job: Job, opened: list[images.Image]) -> Any:
 
 
 def _lazy(image: images.Image, chunks: Any) -> Any:
-    if frameworks.is_lazy(image.given):
+    if is_lazy(image.given):
         return image.given
     memory = image.memory
     return da.from_array(image.given if memory is None else memory.adapter.to_host(memory.view), chunks)
@@ -78,9 +75,7 @@ def _probe(job: Job, sources: Sequence[Any], count: int) -> Results:
     ]
     with np.errstate(all="ignore"):
         value = job.fn(job.structure.build(stacks))
-    described = results.describe(
-        job, results.read(value, stacks[0].shape, Place(calls.argument(stacks[0], "x")))
-    )
+    described = results.describe(job, results.read(value, stacks[0].shape, Place(argument(stacks[0], "x"))))
     for result in described.each:
         blending.working_type(result, result.dtype)  # which checks its fill
     return described
@@ -99,12 +94,8 @@ def _applying(job: Job, division: Division) -> Iterator[graph.Block]:
         lines = tuple(
             line.part(each.elements, tiles) for (line, tiles), each in zip(pairs, readings, strict=True)
         )
-        needs = [
-            grid.window.join(
-                [[each] for each in kept], [range(grid.channels)], [each.needs for each in readings]
-            )
-            for grid in job.grids
-        ]
+        images, spatial_needs = [[each] for each in kept], [each.needs for each in readings]
+        needs = [grid.window.join(images, [range(grid.channels)], spatial_needs) for grid in job.grids]
         yield graph.Block((*batch, *spatial), needs, (lengths(kept), lines, readings))
 
 
@@ -146,14 +137,10 @@ def _blended(job: Job, result: Result, tiles: Any, batch: list[list[range]], edg
         between((edge * new.kernel // old.kernel for edge in marks), new.size)
         for new, old, marks in zip(grid.lines, job.cores.lines, edges, strict=True)
     ]
-    return graph.gathered(
-        "map_patches",
-        tiles,
-        functools.partial(_blend, result, job.weights),
-        _blending(grid, Division(batch, [range(grid.channels)], elements)),
-        grid.window.join(list(map(lengths, batch)), (grid.channels,), list(map(lengths, elements))),
-        result.dtype,
-    )
+    blocks = _blending(grid, Division(batch, [range(grid.channels)], elements))
+    chunks = grid.window.join(list(map(lengths, batch)), (grid.channels,), list(map(lengths, elements)))
+    blend = functools.partial(_blend, result, job.weights)
+    return graph.gathered("map_patches", tiles, blend, blocks, chunks, result.dtype)
 
 
 def _blending(grid: Grid, division: Division) -> Iterator[graph.Block]:
@@ -172,7 +159,7 @@ def _blending(grid: Grid, division: Division) -> Iterator[graph.Block]:
 
 
 def _blend(result: Result, weights: Weights, grid: Grid, block: Any) -> Any:
-    tiles = calls.argument(block.reshape(grid.stack_shape(grid.total)), "tiles")
+    tiles = argument(block.reshape(grid.stack_shape(grid.total)), "tiles")
     place = Place(tiles)
     image = place.empty(grid.shape, result.dtype)
     if not math.prod(grid.counts):

@@ -1,70 +1,55 @@
-"""JAX: from the public functions to the kernels, directly or through primitives."""
+"""JAX: from a public call to the kernels, directly or through primitives."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from patchfold import calls
-from patchfold.composite.convolution import forward, packing, program, transposed
+from patchfold.composite import convolution
+from patchfold.composite.convolution import checks, packing, products
+from patchfold.composite.convolution.shapes import LayerOptions
+from patchfold.core.dtypes import Array
 from patchfold.core.errors import DTypeError, GeometryError
-from patchfold.core.window import parse
-from patchfold.frameworks import layers, portable, products, requests
-from patchfold.frameworks.jax import reach as reach
+from patchfold.core.operator import Arrays, CompiledOperator
 from patchfold.frameworks.jax.primitives import JAX
-from patchfold.operators.columns.mismatch import fold_geometry
+from patchfold.runtime import calls
+from patchfold.runtime.arguments import host_copy
 
 
-def im2col(x: Any, kernel: Any, spelled: tuple[Any, ...], pad_value: Any, out: Any, backend: Any) -> Any:
-    _refuse(out)
-    if isinstance(pad_value, jax.core.Tracer):
-        raise DTypeError("pad_value is being traced, and must be a constant; pass a Python number")
-    if _are_direct(x):
-        return calls.im2col(x, kernel, spelled, pad_value, None, backend)
-    window = parse(x.shape, kernel, *spelled)
-    return JAX.unfold(requests.unfolding(window, JAX.dtype(x), pad_value, backend), x)
+def call(operator: CompiledOperator[Any], options: Any, arrays: Arrays) -> Any:
+    """As `runtime.calls.call`."""
+    inputs, outs = arrays[: len(operator.inputs)], arrays[len(operator.inputs) :]
+    if any(out is not None for out in outs):
+        raise GeometryError("JAX arrays are immutable, so a call on one takes no out; use the result")
+    for name in operator.numbers:
+        if isinstance(getattr(options, name), jax.core.Tracer):
+            raise DTypeError(f"{name} is being traced, and must be a constant; pass a Python number")
+    tables = dict(zip(operator.inputs, map(_array, inputs, operator.inputs), strict=True))
+
+    def read(name: str) -> Array | None:
+        return host_copy(tables[name], name) if _are_direct(tables[name]) else None
+
+    options = operator.check(options, JAX.types(list(tables.values())), outs)
+    if "dtype" in options._fields:  # Types are as wide as JAX is set to.
+        options = options._replace(dtype=jax.dtypes.canonicalize_dtype(options.dtype))
+    if _are_direct(*inputs):
+        return calls.by_views(operator, options, arrays)
+    operator.check_values(options, inputs, read)
+    return JAX.apply(operator.name, options, *map(_on_device, inputs, operator.inputs))
 
 
-def col2im(cols: Any, shape: Any, kernel: Any, spelled: tuple[Any, ...], *how: Any) -> Any:
-    reduce, weights, bias, saturate, _, out, *rest = how
-    _refuse(out)
-    if requests.is_concrete(cols.shape):
-        geometry = fold_geometry(cols.shape, shape, kernel, spelled)
-        shape, window = geometry.shape, geometry.window
-    else:
-        shape, window = tuple(shape), parse(tuple(shape), kernel, *spelled)
-    request = requests.folding(window, shape, JAX.dtype(cols), None, how)
-    request = dataclasses.replace(request, dtype=jax.dtypes.canonicalize_dtype(request.dtype))
-    if _are_direct(cols, weights, bias):
-        return calls.col2im(
-            cols, shape, kernel, spelled, reduce, weights, bias, saturate, request.dtype, None, *rest
-        )
-    table = None if request.taper else weights
-    if table is not None and requests.must_reach_all(request) and _are_direct(table):
-        requests.check_reached(request, calls.host_copy(table, "weights"))
-    return JAX.fold(request, cols, _array(table, "weights"), _array(bias, "bias"))
-
-
-def conv(x: Any, weight: Any, bias: Any, *spelled: Any) -> Any:
+def convolve(given: LayerOptions, x: Any, weight: Any, bias: Any) -> Any:
     if _are_direct(x, weight, bias):
-        return program.run(forward.convolve, x, weight, bias, *spelled)
-    weight, bias = _array(weight, "weight"), _array(bias, "bias")
-    return products.conv(JAX, layers.convolving(x.shape, weight.shape, spelled), x, weight, bias)
+        return convolution.convolve(given, x, weight, bias)
+    weight, bias = _on_device(weight, "weight"), _on_device(bias, "bias")
+    layer = products.conv_transpose if given.transposed else products.conv
+    return layer(JAX, checks.check(given, x.shape, weight.shape), x, weight, bias)
 
 
-def conv_transpose(x: Any, weight: Any, bias: Any, *spelled: Any) -> Any:
-    if _are_direct(x, weight, bias):
-        return program.run(transposed.deconvolve, x, weight, bias, *spelled)
-    weight, bias = _array(weight, "weight"), _array(bias, "bias")
-    return products.conv_transpose(JAX, layers.transposing(x.shape, weight.shape, spelled), x, weight, bias)
-
-
-def pack_weights(weight: Any, bias: Any, channels_last: Any, backend: Any) -> Any:
+def pack(weight: Any, bias: Any, channels_last: Any, backend: Any) -> Any:
     if _are_direct(weight, bias):
         return packing.pack(weight, bias, channels_last, backend)
-    bias = _array(bias, "bias")
-    return portable.packed(JAX, weight, bias, layers.check_packing(JAX, weight, bias, channels_last, backend))
+    return packing.packed(JAX, weight, _on_device(bias, "bias"), channels_last, backend)
 
 
 def _are_direct(*arguments: Any) -> bool:
@@ -78,11 +63,9 @@ def _are_direct(*arguments: Any) -> bool:
 
 
 def _array(values: Any, name: str) -> Any:
-    if values is None or isinstance(values, jax.Array):
-        return values
-    return jnp.asarray(calls.host_copy(values, name))
+    """JAX's or NumPy's."""
+    return values if values is None or isinstance(values, jax.Array) else host_copy(values, name)
 
 
-def _refuse(out: Any) -> None:
-    if out is not None:
-        raise GeometryError("JAX arrays are immutable, so a call on one takes no out; use the result")
+def _on_device(values: Any, name: str) -> Any:
+    return None if values is None else jnp.asarray(_array(values, name))

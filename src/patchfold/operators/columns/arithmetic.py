@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from patchfold.core import dtypes, parsing
+from patchfold.core import dtypes
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError, GeometryError
 
@@ -73,8 +73,8 @@ def choose_arithmetic(
     reduce: str,
     weighted: bool,
     fractional_bias: bool,
-    saturate: Any,
-    accumulate: Any,
+    saturate: bool,
+    accumulate: bool,
 ) -> Arithmetic:
     if dtypes.is_integer(cols):
         if dtypes.is_integer(result) and not weighted and not fractional_bias:
@@ -84,12 +84,7 @@ def choose_arithmetic(
     else:
         double = {cols.name, result.name} & {"float64", "complex128"}
         accumulator = "float64" if double else "float32"
-    arithmetic = Arithmetic(
-        reduce,
-        np.dtype(accumulator),
-        parsing.parse_flag(saturate, "saturate"),
-        parsing.parse_flag(accumulate, "accumulate"),
-    )
+    arithmetic = Arithmetic(reduce, np.dtype(accumulator), saturate, accumulate)
     if arithmetic.selects:
         if result.kind == "c":
             raise DTypeError(f"reduce={reduce!r} needs an order, and {result} has none; use a real type")
@@ -101,12 +96,10 @@ def choose_arithmetic(
     return arithmetic
 
 
-@functools.lru_cache(16)  # Few, because a table is as large as the kernel.
 def taper(name: str, kernel: tuple[int, ...], dtype: DType) -> Array:
-    profile = TAPERS[parsing.parse_choice(name, "weights", TAPERS)]
+    profile = TAPERS[name]
     per_axis = [profile((np.arange(taps) + 0.5) / taps) for taps in kernel]
     table: Array = functools.reduce(np.multiply.outer, per_axis).astype(dtype)
-    table.flags.writeable = False
     return table
 
 
@@ -120,13 +113,12 @@ def is_whole(values: Array) -> bool:
     return bool(np.all((np.abs(doubles) < 2.0**63) & (doubles == np.rint(doubles))))
 
 
-def as_operand(values: Array, accumulator: DType) -> Array:
-    """Host weights or bias, cast once to the type in which kernels use them."""
-    if values.dtype.kind == "c":
-        target = np.result_type(accumulator, np.complex64)
-    elif dtypes.is_integer(accumulator):
-        target = np.dtype(np.uint64 if values.dtype.kind == "u" else np.int64)
-    else:
-        target = accumulator
-    with np.errstate(over="ignore"):
-        return np.require(values, target, ["C", "A"])
+def operand_type(table: DType, accumulator: DType) -> DType:
+    """In which kernels read weights or a bias from the host."""
+    if table.kind == "c":
+        return np.result_type(accumulator, np.complex64)
+    return (
+        np.dtype(np.uint64 if table.kind == "u" else np.int64)
+        if dtypes.is_integer(accumulator)
+        else accumulator
+    )

@@ -40,9 +40,9 @@ def check_reached(geometry: Geometry, reduce: str, weights: Array | None = None)
     remedy = f"their {reduce!r} a value, such as fill=0"
     for index, axis in enumerate(geometry.axes):
         if not covers(axis):
-            raise GeometryError(f"{_gap(axis, index, geometry.padding_name)}, or give {remedy}")
+            raise GeometryError(f"{_gap(axis, index, geometry.window.padding)}, or give {remedy}")
     if weights is not None and not weights.all():
-        counted = np.flip(weights != 0) if geometry.flip else weights != 0
+        counted = np.flip(weights != 0) if geometry.window.flip else weights != 0
         if not _weighs_all(geometry.axes, counted.tobytes()):
             raise GeometryError(
                 "some elements lie only under weights of 0; use more padding or a smaller stride, or give "
@@ -50,8 +50,8 @@ def check_reached(geometry: Geometry, reduce: str, weights: Array | None = None)
             )
 
 
-def _gap(axis: Axis, index: int, padding_name: str | None) -> str:
-    if axis.overhang < 0 and padding_name != "cover" and axis.stride <= axis.kernel:
+def _gap(axis: Axis, index: int, padding: Any) -> str:
+    if axis.overhang < 0 and padding != "cover" and axis.stride <= axis.kernel:
         return (
             f"the last {min(-axis.overhang, axis.size)} element(s) of spatial axis {index} lie beyond every "
             'window; pass padding="cover" to include them'

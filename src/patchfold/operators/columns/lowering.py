@@ -20,7 +20,8 @@ def lower_im2col(
     geometry: Geometry, image: ArraySignature, cols: ArraySignature, pad_value: bytes
 ) -> list[Problem]:
     problem = without_skipped(_lower(geometry, image, cols))._replace(pad_value=pad_value)
-    problems = [problem, _trailing_ones(geometry, problem, cols)] if geometry.append_ones else [problem]
+    ones = [_trailing_ones(geometry, problem, cols)] if geometry.window.append_ones else []
+    problems = [problem, *ones]
     return [problem for problem in problems if problem.cols_elements]
 
 
@@ -31,14 +32,15 @@ def lower_col2im(
     arithmetic: Arithmetic,
     weights: ArraySignature | None,
     bias: ArraySignature | None,
+    taper: str | None = None,
 ) -> list[Problem]:
-    if arithmetic.fill and (weights is None or weights.taper) and all(map(covers, geometry.axes)):
+    if arithmetic.fill and (weights is None or taper) and all(map(covers, geometry.axes)):
         arithmetic = arithmetic._replace(fill=b"")
     problem = _lower(geometry, image, cols)._replace(arithmetic=arithmetic)
     if arithmetic.reduce != "sum":
         problem = problem._replace(pad_mode="constant")
     if weights is not None:
-        problem = _with_weights(problem, weights, geometry.flip)
+        problem = _with_weights(problem, weights, geometry.window.flip, taper)
     if bias is not None:
         strides = (0,) * (len(problem.planes) - len(bias.shape)) + bias.strides  # as NumPy broadcasts
         planes = tuple(plane._replace(bias=by) for plane, by in zip(problem.planes, strides, strict=True))
@@ -62,14 +64,7 @@ def without_skipped(problem: Problem) -> Problem:
 
 
 def _operand(signature: ArraySignature, offset: int = 0) -> Operand:
-    return Operand(
-        signature.dtype,
-        offset,
-        signature.misalignment,
-        signature.device == HOST,
-        signature.fresh,
-        signature.taper,
-    )
+    return Operand(signature.dtype, offset, signature.misalignment, signature.device == HOST, signature.fresh)
 
 
 def _lower(geometry: Geometry, image: ArraySignature, cols: ArraySignature) -> Problem:
@@ -78,32 +73,32 @@ def _lower(geometry: Geometry, image: ArraySignature, cols: ArraySignature) -> P
     strides = _cols_strides(geometry, cols.strides[batch:])
     planes = [Plane(*entry) for entry in zip(geometry.batch, image.strides, cols.strides, strict=False)]
     planes.append(Plane(geometry.channels, channel, strides.channel))
-    taps, offset = _oriented(geometry.kernel, strides.taps, geometry.flip)
+    taps, offset = _oriented(geometry.window.kernel, strides.taps, geometry.window.flip)
     spans = [Span(*entry) for entry in zip(geometry.axes, spatial, taps, strides.windows, strict=True)]
-    return Problem(
-        tuple(planes), tuple(spans), _operand(image), _operand(cols, offset), image.device, geometry.pad_mode
-    )
+    operands = _operand(image), _operand(cols, offset)
+    return Problem(tuple(planes), tuple(spans), *operands, image.device, geometry.window.pad_mode)
 
 
 def _split_channel(geometry: Geometry, strides: tuple[int, ...], rank: int) -> tuple[int, tuple[int, ...]]:
-    if not geometry.has_channels:
+    if not geometry.window.channels:
         return 0, strides[-rank:]
-    return (strides[-1], strides[:-1]) if geometry.channels_last else (strides[0], strides[1:])
+    return (strides[-1], strides[:-1]) if geometry.window.channels_last else (strides[0], strides[1:])
 
 
 def _entry_and_window(geometry: Geometry, strides: tuple[int, ...]) -> tuple[int, int]:
-    return (strides[-2], strides[-1]) if geometry.layout == "columns" else (strides[-1], strides[-2])
+    return (strides[-2], strides[-1]) if geometry.window.layout == "columns" else (strides[-1], strides[-2])
 
 
 def _cols_strides(geometry: Geometry, strides: tuple[int, ...]) -> _ColsStrides:
     rank = len(geometry.axes)
-    if geometry.layout == "patches":
+    if geometry.window.layout == "patches":
         windows, patch = strides[:rank], strides[rank:]
     else:
         entry, window = _entry_and_window(geometry, strides)
-        channels, kernel = (geometry.channels,), geometry.kernel
+        channels, kernel = (geometry.channels,), geometry.window.kernel
         windows = contiguous_strides(geometry.windows, window)
-        patch = contiguous_strides(kernel + channels if geometry.channels_last else channels + kernel, entry)
+        counts = kernel + channels if geometry.window.channels_last else channels + kernel
+        patch = contiguous_strides(counts, entry)
     return _ColsStrides(*_split_channel(geometry, patch, rank), windows)
 
 
@@ -115,10 +110,10 @@ def _oriented(kernel: tuple[int, ...], strides: tuple[int, ...], flip: bool) -> 
     return tuple(-stride for stride in strides), last
 
 
-def _with_weights(problem: Problem, weights: ArraySignature, flip: bool) -> Problem:
+def _with_weights(problem: Problem, weights: ArraySignature, flip: bool, taper: str | None) -> Problem:
     strides, offset = _oriented(weights.shape, weights.strides, flip)
     spans = tuple(span._replace(weight=stride) for span, stride in zip(problem.spans, strides, strict=True))
-    return problem._replace(spans=spans, weights=_operand(weights, offset))
+    return problem._replace(spans=spans, weights=_operand(weights, offset)._replace(taper=taper))
 
 
 def _trailing_ones(geometry: Geometry, problem: Problem, cols: ArraySignature) -> Problem:
@@ -144,9 +139,7 @@ def _by_parts(problem: Problem) -> list[Problem]:
     assert arithmetic is not None
     complex_bias = bias if bias is not None and bias.dtype.kind == "c" else None
     if cols.dtype.kind == "c" and bias == complex_bias and not arithmetic.fill:
-        parts = Plane(
-            2, _part_bytes(image), _part_bytes(cols), _part_bytes(complex_bias) if complex_bias else 0
-        )
+        parts = Plane(2, *(_part_bytes(each) if each else 0 for each in (image, cols, complex_bias)))
         return [real._replace(planes=(*problem.planes, parts))]
     imaginary = problem._replace(
         image=_part(image, 1),

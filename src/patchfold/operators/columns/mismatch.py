@@ -7,18 +7,17 @@ from typing import Any
 from patchfold.core import parsing
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import Geometry, resolve
+from patchfold.core.window import WindowOptions
 
 
-def fold_geometry(given: tuple[int, ...], shape: Any, kernel: Any, spelled: tuple[Any, ...]) -> Geometry:
+def fold_geometry(given: tuple[int, ...], shape: Any, window: WindowOptions) -> Geometry:
     """The geometry of a col2im of columns of shape ``given``."""
-    if type(shape) is not tuple and isinstance(shape, tuple):
-        shape = tuple(shape)  # torch.Size, for the cache's quick path
     try:
-        geometry = resolve(shape, kernel, *spelled)
+        geometry = resolve(shape, *window)
         if geometry.cols_shape != given:
             raise mismatch(geometry, given)
     except GeometryError as error:
-        raise _with_whole_shape(error, given, shape, kernel, *spelled) from None
+        raise _with_whole_shape(error, given, shape, window) from None
     return geometry
 
 
@@ -26,7 +25,7 @@ def mismatch(geometry: Geometry, given: tuple[int, ...]) -> GeometryError:
     """The error for columns of shape ``given`` where ``geometry`` needs others."""
     return GeometryError(
         f"cols has shape {given}, but an image of shape {geometry.shape} needs {geometry.cols_shape} in "
-        f"layout={geometry.layout!r}: {_cause(geometry, given)}"
+        f"layout={geometry.window.layout!r}: {_cause(geometry, given)}"
     )
 
 
@@ -70,21 +69,21 @@ def _for_windows(geometry: Geometry, windows: tuple[int, ...]) -> str:
 
 
 def _with_whole_shape(
-    error: GeometryError, given: tuple[int, ...], shape: Any, kernel: Any, *spelled: Any
+    error: GeometryError, given: tuple[int, ...], shape: Any, window: WindowOptions
 ) -> GeometryError:
     """``error``, naming the shape to pass if ``shape`` looks like the spatial part alone."""
     try:
         spatial = parsing.parse_shape(shape)
-        kernel = parsing.per_axis(kernel, "kernel", len(spatial))
-        plain = resolve(spatial, kernel, *spelled)
+        window = window._replace(kernel=parsing.per_axis(window.kernel, "kernel", len(spatial)))
+        plain = resolve(spatial, *window)
     except GeometryError:
         return error
     for candidate in _candidates(plain, given):
         with contextlib.suppress(GeometryError):
-            if candidate != spatial and resolve(candidate, kernel, *spelled).cols_shape == given:
+            if candidate != spatial and resolve(candidate, *window).cols_shape == given:
                 return GeometryError(
                     f"shape={spatial} is only the spatial part of what cols of shape {given} hold; shape "
-                    f"is the whole shape of the result, so pass shape={candidate} with kernel={kernel}"
+                    f"is the whole shape of the result, so pass shape={candidate} with kernel={window.kernel}"
                 )
     return error
 
@@ -92,11 +91,14 @@ def _with_whole_shape(
 def _candidates(plain: Geometry, given: tuple[int, ...]) -> list[tuple[int, ...]]:
     """Whole shapes with ``plain``'s spatial axes and as many elements as the columns account for."""
     rank = len(plain.axes)
-    if plain.layout == "patches":
+    if plain.window.layout == "patches":
         splits = [(given[: -2 * rank - 1], count) for count in (*given[-rank - 1 : -rank], *given[-1:])]
     else:
-        entries = given[-2:-1] if plain.layout == "columns" else given[-1:]
-        splits = [(given[:-2], (count - plain.append_ones) // math.prod(plain.kernel)) for count in entries]
+        entries = given[-2:-1] if plain.window.layout == "columns" else given[-1:]
+        splits = [
+            (given[:-2], (count - plain.window.append_ones) // math.prod(plain.window.kernel))
+            for count in entries
+        ]
     shapes = []
     for batch, channels in splits:
         if channels >= 0:

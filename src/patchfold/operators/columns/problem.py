@@ -1,4 +1,4 @@
-"""The one problem that every call becomes.
+"""The one problem that every im2col and col2im becomes.
 
 The image is ``[*planes, *spatial]`` and the columns are ``[*planes, *taps, *windows]``. A plane is any
 dimension that both have: batch axes, channels, a complex number's two parts. Layouts, flips and slices are
@@ -12,8 +12,13 @@ from typing import Any, NamedTuple
 from patchfold.core.dtypes import DType
 from patchfold.core.geometry import Axis
 from patchfold.core.parsing import PadMode
-from patchfold.core.view import MAX_ALIGNMENT, Device, View
+from patchfold.core.view import MAX_ALIGNMENT, Device
 from patchfold.operators.columns.arithmetic import Arithmetic
+
+# In the order of a kernel's pointers.
+OPERANDS = ("image", "cols", "weights", "bias")
+# Among a call's arrays, where the source is the first and the result the last.
+WEIGHTS, BIAS = 1, 2
 
 
 class Plane(NamedTuple):
@@ -39,7 +44,7 @@ class Operand(NamedTuple):
     misalignment: int = 0  # of the view's address
     on_host: bool = True
     fresh: bool = False
-    taper: bool = False
+    taper: str | None = None  # the name of weights, which then lie between 1e-25 and 1
 
 
 class Problem(NamedTuple):
@@ -54,6 +59,19 @@ class Problem(NamedTuple):
     weights: Operand | None = None
     bias: Operand | None = None
     algorithm: str = "auto"
+
+    @property
+    def folds(self) -> bool:
+        """Whether it is a col2im."""
+        return self.arithmetic is not None
+
+    @property
+    def accumulates(self) -> bool:
+        return self.arithmetic is not None and self.arithmetic.accumulate
+
+    @property
+    def result(self) -> str:
+        return "image" if self.folds else "cols"
 
     @property
     def image_elements(self) -> int:
@@ -72,9 +90,13 @@ class Problem(NamedTuple):
     def cols_bytes(self) -> int:
         return self.cols_elements * self.cols.dtype.itemsize
 
-    def operands(self) -> tuple[Operand | None, ...]:
-        """In the order of `Views`."""
-        return self.image, self.cols, self.weights, self.bias
+    def operands(self) -> dict[str, Operand]:
+        """Those that it has, by name."""
+        return {name: operand for name in OPERANDS if (operand := getattr(self, name))}
+
+    def position(self, name: str) -> int:
+        """Of an operand among the call's arrays."""
+        return {self.result: -1, "weights": WEIGHTS, "bias": BIAS}.get(name, 0)
 
     def part(self, dim: int, elements: range, windows: range, taps: range) -> "Problem":
         """The problem of some of one axis."""
@@ -96,9 +118,9 @@ class Problem(NamedTuple):
         return self._replace(planes=planes)._shifted(image, cols, 0, bias)
 
     def _shifted(self, *offsets: int) -> "Problem":
-        named = zip(Views._fields, self.operands(), offsets, strict=True)
+        shifts = dict(zip(OPERANDS, offsets, strict=True))
         changes: dict[str, Any] = {
-            name: each._replace(offset=each.offset + by) for name, each, by in named if each
+            name: each._replace(offset=each.offset + shifts[name]) for name, each in self.operands().items()
         }
         return self._replace(**changes)
 
@@ -109,7 +131,7 @@ class Problem(NamedTuple):
         return math.gcd(MAX_ALIGNMENT, operand.misalignment + operand.offset, *strides)
 
     def dimensions(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The shape and strides of the operand that `Views` calls ``name``."""
+        """The shape and strides of an operand."""
         if name == "image":
             pairs = [(p.size, p.image) for p in self.planes] + [(s.axis.size, s.image) for s in self.spans]
         elif name == "cols":
@@ -132,12 +154,3 @@ class Problem(NamedTuple):
             spans = tuple(span._replace(**{field: next(rest)}) for span in spans)
         changes: dict[str, Any] = {name: operand}
         return self._replace(planes=planes, spans=spans, **changes)
-
-
-class Views(NamedTuple):
-    """The memory that one run of a problem works on."""
-
-    image: View
-    cols: View
-    weights: View | None = None
-    bias: View | None = None

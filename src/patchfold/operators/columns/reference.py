@@ -10,31 +10,28 @@ from patchfold.core import dtypes
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.geometry import Axis
 from patchfold.core.padding import source_of
-from patchfold.core.protocols import Launch, Status
+from patchfold.core.protocols import Arguments, Launch
 from patchfold.core.view import array_at
 from patchfold.devices import float_mode
 from patchfold.operators.columns.arithmetic import Arithmetic
-from patchfold.operators.columns.problem import Problem, Views
+from patchfold.operators.columns.problem import Problem
 
 
-def status() -> Status:
-    return Status(True, f"NumPy {np.__version__}")
-
-
-def prepare(problem: Problem) -> Launch:
+def prepare(problem: Problem, backend: str) -> Launch:
     return _Launch(problem)
 
 
-class _Launch:
+class _Launch(Launch):
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
 
-    def __call__(self, views: Views) -> None:
+    def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
         problem = self.problem
         arrays = {
-            name: array_at(view.address + operand.offset, *problem.dimensions(name), operand.dtype, view)
-            for name, view, operand in zip(Views._fields, views, problem.operands(), strict=True)
-            if view is not None and operand is not None
+            name: array_at(
+                addresses[problem.position(name)] + each.offset, *problem.dimensions(name), each.dtype, None
+            )
+            for name, each in problem.operands().items()
         }
         if problem.arithmetic is None:
             _im2col(problem, **arrays)

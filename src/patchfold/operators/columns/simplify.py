@@ -28,7 +28,7 @@ def _is_a_copy(axis: Axis, problem: Problem) -> bool:
     if axis.padded or min(axis.kernel, axis.windows) > 1 or (problem.weights is not None and axis.kernel > 1):
         return False
     # col2im must also write the elements that such a walk skips.
-    return problem.arithmetic is None or axis.kernel * axis.windows == axis.size
+    return not problem.folds or axis.kernel * axis.windows == axis.size
 
 
 class Block(NamedTuple):

@@ -1,15 +1,11 @@
 """The kernel that merges tiles into an image, element by element, under one of the `rules`."""
 
-import functools
-from collections.abc import Callable
-
 from patchfold import devices
 from patchfold.composite.tiling.merging.rules import Element, Operand, Rule
-from patchfold.core import forking
-from patchfold.core.geometry import SHAPES_KEPT
+from patchfold.core.protocols import InOrder, Launch
 from patchfold.core.view import HOST, ArraySignature, Device, View
 from patchfold.core.window import Shape
-from patchfold.operators.columns.problem import Views
+from patchfold.runtime import cache, calls
 
 # Fewer elements do not fill a CPU's vector.
 _LEAST_ROW = 8
@@ -23,34 +19,32 @@ def merge(rule: Rule, target: View, source: View, *weights: View, overlapping: b
 
     On the host, an ``overlapping`` target may repeat elements along its last two dimensions.
     """
-    views = Views(target, source, *weights)
-    _prepared(rule, overlapping, *(view.signature for view in views if view))(views)
+    views = target, source, *weights
+    calls.run_on_views(_prepared(rule, overlapping, *(view.signature for view in views)), *views)
 
 
-@functools.lru_cache(SHAPES_KEPT)
-def _prepared(rule: Rule, overlapping: bool, *signatures: ArraySignature) -> Callable[[Views], None]:
+@cache.memoized
+def _prepared(rule: Rule, overlapping: bool, *signatures: ArraySignature) -> Launch:
     shape, device = signatures[0].shape, signatures[0].device
     if 0 in shape:
-        return lambda _: None
+        return InOrder([])
     order = _order(signatures[0], overlapping, device == HOST)
     operands = tuple(
         each._replace(strides=tuple(each.strides[dim] for dim in order))
         for each in _operands(rule, signatures)
     )
-    with forking.LOCK:
-        return _on(device, Element(rule, operands), tuple(shape[dim] for dim in order), 1 + overlapping)
+    return _on(device, Element(rule, operands), tuple(shape[dim] for dim in order), 1 + overlapping)
 
 
-def _on(device: Device, element: Element[int], shape: Shape, serial: int) -> Callable[[Views], None]:
-    devices.choose(None, device)  # which raises if it is unavailable
+def _on(device: Device, element: Element[int], shape: Shape, serial: int) -> Launch:
+    backend = devices.choose(None, device)
     if device == HOST:
         from patchfold.composite.tiling.merging import cpu
 
         return cpu.prepare(element, shape, serial)
     from patchfold.composite.tiling.merging import gpu
-    from patchfold.devices.gpu import cuda
 
-    return gpu.prepare(cuda.runtime_of(device), element, shape)
+    return gpu.prepare(devices.load(backend).runtime_for(device), element, shape)
 
 
 def _operands(rule: Rule, signatures: tuple[ArraySignature, ...]) -> list[Operand[int]]:

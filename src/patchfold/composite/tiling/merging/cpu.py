@@ -1,7 +1,6 @@
 """Merging on the host: vectors along the last dimension, and threads over the outer ones."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from patchfold.codegen.cpu import memory, target
@@ -10,9 +9,9 @@ from patchfold.codegen.cpu.frame import CpuJob, Frame, Tiling, locate
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.codegen.values import Index, Value, total
 from patchfold.composite.tiling.merging.rules import Element, Operand
+from patchfold.core.protocols import Launch
 from patchfold.core.window import Shape
-from patchfold.devices.cpu import backend
-from patchfold.operators.columns.problem import Views
+from patchfold.devices.cpu.launch import CpuLaunch
 
 # What a core reads while it waits for one line from memory, with room to spare.
 _PREFETCH_BYTES = 4096
@@ -60,15 +59,14 @@ class MergeRows(NamedTuple):
                 b, lambda each: old[each.name] if each.name in old else load(each, start, lanes)
             )
             for operand in element.written:
-                memory.store(
-                    b, address(operand, start), operand.dtype, new[operand.name], operand.strides[-1]
-                )
+                place, step = address(operand, start), operand.strides[-1]
+                memory.store(b, place, operand.dtype, new[operand.name], step)
 
         widest = max(operand.dtype.itemsize for operand in element.operands)
         memory.cover(b, count, b.lanes_of(max(4, widest)), merge, peek)
 
 
-def prepare(element: Element[int], shape: Shape, serial: int) -> Callable[[Views], None]:
+def prepare(element: Element[int], shape: Shape, serial: int) -> Launch:
     """The last ``serial`` dimensions run in order on one thread."""
     shared = len(shape) - serial
     row_bytes = math.prod(shape[shared:]) * max(each.dtype.itemsize for each in element.operands)
@@ -85,19 +83,16 @@ def prepare(element: Element[int], shape: Shape, serial: int) -> Callable[[Views
         0 if each.name in small else RuntimeArg(rows_ahead * each.strides[shared - 1])
         for each in element.operands
     )
-    schedule = MergeRows(Element(element.rule, tuple(map(_late, element.operands))), tilings, ahead)
+    operands = tuple(map(_with_runtime_args, element.operands))
+    schedule = MergeRows(Element(element.rule, operands), tilings, ahead)
     items = math.prod(shape[: shared - 1]) * -(-shape[shared - 1] // rows)
     traffic = 3 * row_bytes * math.prod(shape[:shared])
-    return backend.Part(CpuJob(schedule, items), target.current(), traffic).run
+    arrays = [(at, 0) for at in range(element.operands[-1].pointer + 1)]
+    return CpuLaunch(CpuJob(schedule, items), target.current(), traffic, arrays)
 
 
-def _late(operand: Operand[int]) -> Operand[Index]:
+def _with_runtime_args(operand: Operand[int]) -> Operand[Index]:
     *outer, step = operand.strides
     inner = step if abs(step) <= _MOST_FIXED_STEP else RuntimeArg(step)
-    return Operand(
-        operand.name,
-        operand.pointer,
-        RuntimeArg(operand.offset),
-        operand.dtype,
-        (*map(RuntimeArg, outer), inner),
-    )
+    name, pointer, offset, dtype, _ = operand
+    return Operand(name, pointer, RuntimeArg(offset), dtype, (*map(RuntimeArg, outer), inner))

@@ -1,7 +1,6 @@
 """Merging on a GPU: one element to a thread."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
@@ -11,10 +10,10 @@ from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.codegen.values import I32, I64, Index, Value, total
 from patchfold.composite.tiling.merging.rules import Element, Operand
 from patchfold.core.errors import BackendError
+from patchfold.core.protocols import Launch
 from patchfold.core.view import byte_span
 from patchfold.core.window import Shape
-from patchfold.devices.gpu.launch import Pointer, Runtime, loaded
-from patchfold.operators.columns.problem import Views
+from patchfold.devices.gpu.launch import Binding, Runtime
 
 _BLOCK = 256
 
@@ -46,7 +45,7 @@ class MergeElements(NamedTuple):
                 b.store(*place(operand), words_of([new[operand.name]], operand.dtype.itemsize), True)
 
 
-def prepare(runtime: Runtime, element: Element[int], shape: Shape) -> Callable[[Views], None]:
+def prepare(runtime: Runtime, element: Element[int], shape: Shape) -> Launch:
     threads, written = math.prod(shape), {operand.pointer for operand in element.written}
     sizes = {operand.pointer: operand.dtype.itemsize for operand in element.operands}
     buffers = tuple(Buffer(f"array{at}", sizes[at], at in written) for at in sorted(sizes))
@@ -57,15 +56,8 @@ def prepare(runtime: Runtime, element: Element[int], shape: Shape) -> Callable[[
         RuntimeArg(threads),
         tuple(Divisor.at_run_time(count, index.bits) for count in reversed(shape[1:])),
     )
-    kernel, _, job, numbers = loaded(runtime, GpuJob(schedule, threads, index, _BLOCK))
-
-    def launch(views: Views) -> None:
-        with runtime.queue(views, "image") as queue:
-            queue.launch(
-                kernel, job, [view and Pointer(view.buffer, view.address) for view in views], numbers
-            )
-
-    return launch
+    bindings = [Binding(at, 0, "update" if at in written else "read") for at in sorted(sizes)]
+    return runtime.launch(GpuJob(schedule, threads, index, _BLOCK), bindings)
 
 
 def _reach(operand: Operand[int], shape: Shape) -> int:

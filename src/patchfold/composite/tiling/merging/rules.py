@@ -27,7 +27,7 @@ class Rule(NamedTuple):
 
 class Operand(NamedTuple, Generic[Number]):
     name: str
-    pointer: int  # which of the kernel's four
+    pointer: int  # which of the kernel's arrays
     offset: Number
     dtype: DType
     strides: tuple[Number, ...]

@@ -32,7 +32,7 @@ def nest_of(problem: Problem, short_run: int = 0) -> tuple[Problem, Nest]:
     if order[-1].role == "window" and windows < short_run and 2 * windows <= count_of(problem, around):
         order = [*(loop for loop in order if loop != around), around]
     major = next(loop for loop in reversed(order) if loop.role != "plane")
-    if problem.arithmetic is not None and _has_column_of_pixels(problem, order, major):
+    if problem.folds and _has_column_of_pixels(problem, order, major):
         major = Loop("tap", len(problem.spans) - 1)
         order = [*(loop for loop in order[:-1] if loop != major), major, order[-1]]
     return problem, Nest(tuple(order), order[-1] if order[-1].role == "plane" else None, major)

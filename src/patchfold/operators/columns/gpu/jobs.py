@@ -12,7 +12,6 @@ from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.codegen.values import I32, I64, Kind
 from patchfold.codegen.walks import classic_walk
 from patchfold.core.view import MAX_ALIGNMENT, byte_span
-from patchfold.devices.gpu.staging import result_name
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.gpu.kernels.fold import Fold, FoldAxis
@@ -20,7 +19,7 @@ from patchfold.operators.columns.gpu.kernels.unfold import Unfold, UnfoldAxis
 from patchfold.operators.columns.gpu.strides import OperandStrides, dimensions_of, window_of
 from patchfold.operators.columns.gpu.thread_mapping import load_width, looped_axes, map_threads
 from patchfold.operators.columns.gpu.tuning import Choices
-from patchfold.operators.columns.problem import Problem, Span, Views
+from patchfold.operators.columns.problem import Problem, Span
 
 # Told that so few threads will do, CUDA spends registers on keeping a col2im's loads in flight. Left to
 # itself it saves them, which only suits a thread with one plain sum.
@@ -29,14 +28,14 @@ _FEW_THREADS = 512
 
 def direct(problem: Problem, choices: Choices, pointers: bool = True) -> GpuJob:
     """A kernel without tiles: threads read and write global memory. A shader has no ``pointers``."""
-    dimensions, result = dimensions_of(problem), getattr(problem, result_name(problem))
+    dimensions, result = dimensions_of(problem), getattr(problem, problem.result)
     index = pointer_kind(problem) if pointers else index_kind(problem)
     mapping = map_threads(dimensions, result, choices, index)
     # Digits that pass the ends of their dimensions can take more threads than there are results.
     if index == I32 and cast("int", mapping.threads) >= NARROW:
         mapping, index = map_threads(dimensions, result, choices, I64), I64
     job = GpuJob(schedule_of(problem, mapping, choices), cast("int", mapping.threads), index, choices.block)
-    if problem.arithmetic is None or problem.algorithm != "auto":
+    if not problem.folds or problem.algorithm != "auto":
         return job
     busy = job.schedule.looped or choices.rotates or mapping.repeat > 1 or problem.pad_mode != "constant"
     return job._replace(least_blocks=_FEW_THREADS // choices.block if busy else 0)
@@ -50,10 +49,9 @@ def fixed(job: GpuJob) -> GpuJob:
 def index_kind(problem: Problem) -> Kind:
     """32 bits unless an offset or a position could pass them."""
     numbers = [problem.image_elements, problem.cols_elements]
-    for name, operand in zip(Views._fields, problem.operands(), strict=True):
-        if operand is not None:
-            low, end = byte_span(*problem.dimensions(name), operand.dtype.itemsize)
-            numbers.append((end - low) // operand.dtype.itemsize)
+    for name, operand in problem.operands().items():
+        low, end = byte_span(*problem.dimensions(name), operand.dtype.itemsize)
+        numbers.append((end - low) // operand.dtype.itemsize)
     for span in problem.spans:
         axis = span.axis
         numbers.append(2 * (axis.size + abs(axis.before)) + axis.reach + max(axis.stride, axis.dilation))
@@ -67,7 +65,7 @@ def pointer_kind(problem: Problem) -> Kind:
 
 def _pointer_is_far(problem: Problem) -> bool:
     """Whether the pointer that loads share, which may lie outside their array, could pass 32 bits."""
-    source, beyond = "image" if problem.arithmetic is None else "cols", 0
+    source, beyond = "cols" if problem.folds else "image", 0
     for axis, image, _, window, _ in problem.spans:
         if source == "image":
             shift = MAX_ALIGNMENT * max(axis.stride, axis.dilation)
@@ -79,12 +77,12 @@ def _pointer_is_far(problem: Problem) -> bool:
 
 
 def buffers_of(problem: Problem) -> tuple[Buffer, ...]:
-    named = zip(Views._fields, problem.operands(), strict=True)
-    return tuple(Buffer(name, x.dtype.itemsize, name == result_name(problem)) for name, x in named if x)
+    named = problem.operands().items()
+    return tuple(Buffer(name, operand.dtype.itemsize, name == problem.result) for name, operand in named)
 
 
 def schedule_of(problem: Problem, mapping: ThreadMapping, choices: Choices) -> Unfold | Fold:
-    return _unfold(problem, mapping) if problem.arithmetic is None else _fold(problem, mapping, choices)
+    return _fold(problem, mapping, choices) if problem.folds else _unfold(problem, mapping)
 
 
 def _unfold(problem: Problem, mapping: ThreadMapping) -> Unfold:

@@ -1,28 +1,17 @@
 """The GPU planner's entry: simplify a problem, map threads by rules, and pass large problems to `large`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from patchfold.codegen.gpu.job import GpuJob
+from patchfold.codegen.gpu.job import Abilities, GpuJob
 from patchfold.core.decisions import turn_down
 from patchfold.core.errors import BackendError
 from patchfold.core.view import MAX_ALIGNMENT
-from patchfold.devices.gpu.staging import result_name
 from patchfold.operators.columns.gpu import jobs, tuning
 from patchfold.operators.columns.gpu.strides import dimensions_of
 from patchfold.operators.columns.gpu.thread_mapping import Dimension, vector_depth
 from patchfold.operators.columns.narrowing import narrowed
 from patchfold.operators.columns.problem import Problem
 from patchfold.operators.columns.simplify import deepened, interleaved, simplify
-
-
-class Abilities(NamedTuple):
-    """Of a device."""
-
-    divides_exactly: bool = True  # a quotient of floats is correctly rounded
-    shared_bytes: int = 48 * 2**10  # of a block; 0 unless a whole one runs together
-    shader: bool = False  # no two threads may store to one 32-bit word, provided that the result is dense
 
 
 def plan(problem: Problem, abilities: Abilities) -> GpuJob:
@@ -36,7 +25,7 @@ def plan(problem: Problem, abilities: Abilities) -> GpuJob:
     choices, declined = by_rules(problem, dimensions), f"Tiled or {tuning.SEARCHED}"
     if abilities.shader:
         turn_down(declined, "GLSL shaders take their thread mapping from the rules alone")
-        itemsize = getattr(problem, result_name(problem)).dtype.itemsize
+        itemsize = getattr(problem, problem.result).dtype.itemsize
         return jobs.direct(problem, _for_shaders(choices, itemsize), pointers=False)
     if dimensions and not tuning.is_large(problem):
         small = f"the problem moves under {tuning.LARGE >> 20} MiB, so it shares a kernel with other sizes"
@@ -52,7 +41,7 @@ def plan(problem: Problem, abilities: Abilities) -> GpuJob:
 def rewritten(problem: Problem, abilities: Abilities) -> Problem:
     """With the fewest dimensions, the cheapest arithmetic and the widest accesses."""
     problem = simplify(problem)
-    if problem.arithmetic is None:
+    if not problem.folds:
         wider = _widened(problem), _widened(interleaved(problem))
         return max(wider, key=lambda each: each.cols.dtype.itemsize)
     if problem.algorithm != "auto":
@@ -64,7 +53,7 @@ def rewritten(problem: Problem, abilities: Abilities) -> Problem:
 
 def by_rules(problem: Problem, dimensions: list[Dimension]) -> tuning.Choices:
     order = [each.loop for each in dimensions]
-    if problem.arithmetic is None:
+    if not problem.folds:
         return tuning.for_unfold(problem, order)
     return tuning.for_fold(problem, order) if problem.algorithm == "auto" else tuning.CLASSIC
 

@@ -93,7 +93,7 @@ class Search:
 
     def __init__(self, problem: Problem, dimensions: list[Dimension], exchanges: bool) -> None:
         self.problem, self.dimensions, self.exchanges = problem, dimensions, exchanges
-        self.folds = problem.arithmetic is not None
+        self.folds = problem.folds
         self.result = problem.image if self.folds else problem.cols
         self.mapping = functools.cache(lambda choices: map_threads(dimensions, self.result, choices, I64))
         self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)

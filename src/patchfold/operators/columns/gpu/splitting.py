@@ -2,43 +2,37 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from patchfold.core import protocols
 from patchfold.core.errors import BackendError, format_bytes
 from patchfold.core.geometry import Axis
-from patchfold.core.view import contiguous_strides, host_view
-from patchfold.devices.gpu import staging
-from patchfold.devices.gpu.launch import Launch, Runtime
+from patchfold.core.protocols import Arguments, InOrder, Launch
+from patchfold.core.view import contiguous_strides
+from patchfold.devices.gpu.launch import Runtime
 from patchfold.operators.columns import reference
+from patchfold.operators.columns.gpu import binding
 from patchfold.operators.columns.lowering import without_skipped
-from patchfold.operators.columns.problem import Operand, Problem, Span, Views
+from patchfold.operators.columns.problem import Operand, Problem, Span
 
 
-def prepare(runtime: Runtime, problem: Problem, most: int) -> protocols.Launch:
-    """``most`` is the size of the largest buffer."""
+def prepare(runtime: Runtime, problem: Problem) -> Launch:
+    most = runtime.most_bytes
     if _fits(problem, most):
-        return Launch(runtime, problem)
+        return binding.launch(runtime, problem)
     if problem.pad_mode != "constant" and not _fits(_one_plane(problem), most):
         return _ThroughPadding(runtime, problem, most)
-    return _Pieces([Launch(runtime, piece) for piece in _pieces(problem, most)])
+    return _Pieces([binding.launch(runtime, piece) for piece in _pieces(problem, most)])
 
 
-class _Pieces:
-    def __init__(self, launches: list[Launch]) -> None:
-        self.launches = launches
-
-    def __call__(self, views: Views) -> None:
-        for launch in self.launches:
-            launch(views)
-
+class _Pieces(InOrder):
     def explain(self) -> str:
         return f"in {len(self.launches)} pieces, of which the first is:\n{self.launches[0].explain()}"
 
 
 def _fits(problem: Problem, most: int) -> bool:
-    return all(transfer.size <= most for transfer in staging.stage(problem)[1])
+    return all(binding.transfer_of(problem, name).size <= most for name in problem.operands())
 
 
 def _one_plane(problem: Problem) -> Problem:
@@ -53,9 +47,7 @@ def _pieces(problem: Problem, most: int) -> Iterator[Problem]:
     if _fits(problem, most):
         yield problem
         return
-    halves = _halved_planes(problem) or (_halved_unfold if problem.arithmetic is None else _halved_fold)(
-        problem
-    )
+    halves = _halved_planes(problem) or (_halved_fold if problem.folds else _halved_unfold)(problem)
     if not halves:
         raise BackendError(
             f"what one element of the result needs does not fit a buffer of {format_bytes(most)}; "
@@ -107,7 +99,7 @@ def _halved_fold(problem: Problem) -> list[Problem]:
     return halves
 
 
-class _ThroughPadding:
+class _ThroughPadding(Launch):
     """A plane whose padding repeats it cannot be cut, so its padded image is made, on the host, in between.
 
     im2col fills it by indexing. col2im sums onto it in pieces, and then folds its padding back.
@@ -140,7 +132,7 @@ class _ThroughPadding:
             "cols", padded, (*strides[:planes], *[0] * len(cells), *strides[planes:])
         )._replace(weights=None)
         if arithmetic is None:
-            self.outer = reference.prepare(outer)
+            self.outer = reference.prepare(outer, "reference")
         elif arithmetic.fill:  # The padded image would not tell which of its cells were touched.
             raise BackendError(
                 f"a sum with fill under pad_mode={problem.pad_mode!r} needs a plane's columns in one buffer "
@@ -148,20 +140,20 @@ class _ThroughPadding:
             )
         elif _fits(_one_plane(outer), most):
             inner = inner._replace(arithmetic=arithmetic._replace(saturate=False, accumulate=False))
-            self.outer = prepare(runtime, outer, most)
+            self.outer = prepare(runtime, outer)
         else:
             raise BackendError(
                 f"a sum under pad_mode={problem.pad_mode!r} needs a whole padded plane, "
                 f"{format_bytes(math.prod(cells) * self.dtype.itemsize)}, in a buffer of "
                 f"{format_bytes(most)}; use backend='cpu'"
             )
-        self.inner = prepare(runtime, inner, most)
+        self.inner = prepare(runtime, inner)
 
-    def __call__(self, views: Views) -> None:
-        padded = host_view(np.empty(self.shape, self.dtype))
-        steps = [(self.outer, views._replace(cols=padded)), (self.inner, views._replace(image=padded))]
-        for launch, operands in steps if self.problem.arithmetic is None else reversed(steps):
-            launch(operands)
+    def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
+        padded = np.empty(self.shape, self.dtype)
+        first, second = (self.inner, self.outer) if self.problem.folds else (self.outer, self.inner)
+        first([*addresses[:-1], padded.ctypes.data], stream)
+        second([padded.ctypes.data, *addresses[1:]], stream)
 
     def explain(self) -> str:
         return f"through a padded image on the host, {self.inner.explain()}"

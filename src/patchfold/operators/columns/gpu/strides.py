@@ -8,7 +8,6 @@ from typing import NamedTuple
 from patchfold.codegen.axes import Window
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
-from patchfold.devices.gpu.staging import result_name
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.gpu.thread_mapping import Dimension
 from patchfold.operators.columns.gpu.tuning import is_large
@@ -64,8 +63,8 @@ class OperandStrides(NamedTuple):
 
 def dimensions_of(problem: Problem) -> list[Dimension]:
     """The result's dimensions of more than one element, outermost first."""
-    roles = ("tap", "window") if problem.arithmetic is None else ("element",)
-    result = OperandStrides.of(problem, result_name(problem))
+    roles = ("element",) if problem.folds else ("tap", "window")
+    result = OperandStrides.of(problem, problem.result)
     return result.dimensions(loops.loops_of(problem, "plane", *roles))
 
 

@@ -71,7 +71,7 @@ def cycles(units: Iterable[Mapping[str, float]], counts: Mapping[str, float]) ->
 class _Counter:
     def __init__(self, problem: Problem, mapping: ThreadMapping, choices: Choices) -> None:
         self.problem, self.mapping, self.block = problem, mapping, choices.block
-        self.folds, self.threads = problem.arithmetic is not None, cast("int", mapping.threads)
+        self.folds, self.threads = problem.folds, cast("int", mapping.threads)
         sizes = problem.image.dtype.itemsize, problem.cols.dtype.itemsize
         self.read_size, self.written_size = sizes[::-1] if self.folds else sizes
         self.load_width = load_width(problem, mapping) if self.folds else 1

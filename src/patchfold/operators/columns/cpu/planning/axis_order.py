@@ -42,4 +42,4 @@ def _with_image_rows(problem: Problem) -> Problem:
 def _is_better_as_rows(problem: Problem, plane: Plane) -> bool:
     if plane.cols == problem.cols.dtype.itemsize:  # If the image is dense along it too, it is a good depth.
         return plane.image != problem.image.dtype.itemsize and plane.size >= SHORTEST_ROW
-    return problem.arithmetic is not None and len(problem.spans) == 1 and plane.size >= LONG_ROW
+    return problem.folds and len(problem.spans) == 1 and plane.size >= LONG_ROW

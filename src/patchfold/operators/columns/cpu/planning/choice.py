@@ -19,7 +19,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
         from patchfold.operators.columns.cpu.planning import axis_order
 
         problem = axis_order.with_best_last_axis(problem)
-    if problem.arithmetic is None:
+    if not problem.folds:
         return [(problem, _unfold(problem, target, tuning))]
     from patchfold.operators.columns.cpu.planning import fold_choice
 

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 class Whole:
     def __init__(self, problem: Problem, skewed: tuple[int, ...] = ()) -> None:
         """``skewed`` are some axes of a col2im; see `Tiled`."""
-        self.problem, self.folds, self.skewed = problem, problem.arithmetic is not None, skewed
+        self.problem, self.folds, self.skewed = problem, problem.folds, skewed
         self.source, self.result = (self._layout(name) for name in list(ROLES)[:: -1 if self.folds else 1])
         self.sector = SECTOR // self.result.itemsize
         self.sizes = {each.loop: each.size for each in self.result.dimensions}

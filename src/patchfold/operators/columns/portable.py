@@ -3,8 +3,7 @@
 They go one axis at a time, by tables of indices, so sums agree with the kernels' only to rounding.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,95 +11,84 @@ import numpy as np
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
 from patchfold.core.geometry import Axis, place
+from patchfold.core.library import Library
+from patchfold.core.operator import Arrays
 from patchfold.core.padding import source_of
 from patchfold.core.window import WindowOptions
-from patchfold.frameworks import requests
-from patchfold.frameworks.library import Library
-from patchfold.frameworks.requests import Folding, Unfolding
 from patchfold.operators.columns import arithmetic
-
-# From a grid, (*planes, *taps, *windows), to (*planes, *spatial), given the axes, pad mode and reduction.
-Combine = Callable[[Library, Any, Sequence[Axis], str, str], Any]
+from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
 
 
-def unfold(lib: Library, request: Unfolding, x: Any) -> Any:
-    window, shape = request.window, tuple(x.shape)
+def unfold(lib: Library, options: UnfoldOptions, inputs: Arrays, outs: Arrays) -> Arrays:
+    (x,), window, shape = inputs, options.window, tuple(inputs[0].shape)
     (batch, channels, _), axes = window.split(shape), place(window, shape)
     planes, image = (*batch, channels), _planar(lib, window, x)
     for dim, axis in enumerate(axes, len(planes)):
         if window.pad_mode == "constant":
-            image = lib.append(image, dim, request.pad_value)
+            image = lib.append(image, dim, options.pad_value)
         image = lib.take(image, dim, _sources(lib, axis, window.pad_mode, window.flip, x))
     pairs = image.reshape((*planes, *(count for axis in axes for count in (axis.kernel, axis.windows))))
     first, end = len(planes), pairs.ndim
     grid = [*range(first), *range(first, end, 2), *range(first + 1, end, 2)]
     cols = lib.permute(pairs, [grid[dim] for dim in _stored_order(window, len(batch))])
     cols = cols.reshape(window._replace(append_ones=False).cols_shape(shape, [axis.windows for axis in axes]))
-    return lib.append(cols, window.entry_axis(cols.ndim), 1) if window.append_ones else cols
+    return [lib.append(cols, window.entry_axis(cols.ndim), 1) if window.append_ones else cols]
 
 
-def scattered(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, reduce: str) -> Any:
-    """A `Combine`."""
+def _combined(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, reduce: str) -> Any:
+    """From a grid, ``(*planes, *taps, *windows)``, to ``(*planes, *spatial)``."""
+    if (pad_mode, reduce) == ("constant", "sum") and (image := lib.overlap_add(grid, axes)) is not None:
+        return image
     first = grid.ndim - 2 * len(axes)
     order = [*range(first), *(dim + by for dim in range(first, first + len(axes)) for by in (0, len(axes)))]
-    image = lib.permute(grid, order).reshape(
-        (*grid.shape[:first], *(axis.kernel * axis.windows for axis in axes))
-    )
+    counts = (axis.kernel * axis.windows for axis in axes)
+    image = lib.permute(grid, order).reshape((*grid.shape[:first], *counts))
     for dim, axis in enumerate(axes, first):
         image = lib.scatter(image, dim, _sources(lib, axis, pad_mode, False, grid), axis.size, reduce)
     return image
 
 
-def fold(
-    lib: Library,
-    request: Folding,
-    cols: Any,
-    weights: Any,
-    bias: Any,
-    combine: Combine = scattered,
-    onto: Any = None,
-) -> Any:
-    """``onto`` is an image to which the result is added before it is rounded."""
-    window, reduce, axes = request.window, request.reduce, place(request.window, request.shape)
+def fold(lib: Library, options: FoldOptions, inputs: Arrays, outs: Arrays) -> Arrays:
+    (cols, weights, bias), onto = inputs, outs[0] if options.accumulate else None
+    window, reduce, axes = options.window, options.reduce, place(options.window, options.shape)
     fractional = weights is not None or (bias is not None and not dtypes.is_integer(lib.dtype(bias)))
-    accumulator = lib.computable(requests.accumulator(request, lib.dtype(cols), fractional), cols)
-    number = np.result_type(accumulator, np.complex64) if request.dtype.kind == "c" else accumulator
-    grid = lib.cast(_grid(lib, request, axes, cols), number)
+    accumulator = lib.computable(options.arithmetic(lib.dtype(cols), False, fractional).accumulator, cols)
+    number = np.result_type(accumulator, np.complex64) if options.dtype.kind == "c" else accumulator
+    grid = lib.cast(_grid(lib, options, axes, cols), number)
     table = lib.table(weights, accumulator, cols)
-    if request.taper is not None:
-        table = lib.constant(arithmetic.taper(request.taper, window.kernel, accumulator), cols)
+    if options.taper is not None:
+        table = lib.constant(arithmetic.taper(options.taper, window.kernel, accumulator), cols)
     if table is None:
         table = lib.xp.broadcast_to(lib.one(accumulator, cols), window.kernel)
     else:
         per_tap = table.reshape((*window.kernel, *[1] * window.rank))
-        grid = (grid if request.taper else lib.xp.where(per_tap == 0, 0, grid)) * per_tap
+        grid = (grid if options.taper else lib.xp.where(per_tap == 0, 0, grid)) * per_tap
     if window.flip:
         grid = _flipped(lib, grid, grid.ndim - 2 * window.rank, window.kernel)
         table = _flipped(lib, table, 0, window.kernel)
     pad_mode = window.pad_mode if reduce == "sum" else "constant"
-    total = combine(lib, grid, axes, pad_mode, reduce if reduce in ("max", "min") else "sum")
+    total = _combined(lib, grid, axes, pad_mode, reduce if reduce in ("max", "min") else "sum")
     if bias is not None:
         bias = lib.table(bias, number, cols).reshape((-1, *[1] * window.rank))
     if onto is not None:
         onto = lib.cast(_planar(lib, window, onto), number)
         bias = onto if bias is None else bias + onto
-    if reduce != "sum" or request.fill:
+    if reduce != "sum" or options.fill:
         shares = lib.cast(table != 0, accumulator) if reduce == "sum" else table
-        shares = (shares * shares if reduce == "wola" else shares).reshape(
-            (1, *window.kernel, *[1] * window.rank)
-        )
+        shares = shares * shares if reduce == "wola" else shares
+        shares = shares.reshape((1, *window.kernel, *[1] * window.rank))
         spread = lib.xp.broadcast_to(shares, (1, *window.kernel, *(axis.windows for axis in axes)))
-        divisor = combine(lib, spread, axes, pad_mode, "sum")
-        fill = lib.constant(np.array(requests.fill_value(request)).astype(request.dtype).astype(number), cols)
+        divisor = _combined(lib, spread, axes, pad_mode, "sum")
+        value = np.array(options.unchecked().fill or 0).astype(options.dtype)
+        fill = lib.constant(value.astype(number), cols)
         total = lib.xp.where(divisor == 0, fill, total)
     if reduce in ("mean", "wola"):
         total = _quotient(lib, total, lib.xp.where(divisor == 0, 1, divisor), bias)
     elif bias is not None:
         total = total + bias
-    image = _stored(lib, total, request.dtype, request.saturate)
-    return (lib.xp.moveaxis(image, -window.rank - 1, -1) if window.channels_last else image).reshape(
-        request.shape
-    )
+    image = _stored(lib, total, options.dtype, options.saturate)
+    image = lib.xp.moveaxis(image, -window.rank - 1, -1) if window.channels_last else image
+    return [image.reshape(options.shape)]
 
 
 def _planar(lib: Library, window: WindowOptions, image: Any) -> Any:
@@ -126,11 +114,11 @@ def _stored_order(window: WindowOptions, batch: int) -> list[int]:
     return [*range(batch), *(entries + windows if window.layout == "columns" else windows + entries)]
 
 
-def _grid(lib: Library, request: Folding, axes: Sequence[Axis], cols: Any) -> Any:
-    window = request.window
+def _grid(lib: Library, options: FoldOptions, axes: Sequence[Axis], cols: Any) -> Any:
+    window = options.window
     if window.append_ones:
         cols = cols[..., :-1, :] if window.layout == "columns" else cols[..., :-1]
-    batch, channels, _ = window.split(request.shape)
+    batch, channels, _ = window.split(options.shape)
     counts = (*batch, channels, *window.kernel, *(axis.windows for axis in axes))
     order = _stored_order(window, len(batch))
     return lib.permute(cols.reshape([counts[dim] for dim in order]), np.argsort(order).tolist())
@@ -169,10 +157,3 @@ def _stored(lib: Library, total: Any, dtype: DType, saturate: bool) -> Any:
         ]
         total = parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]
     return lib.cast(total, dtype)
-
-
-def packed(lib: Library, weight: Any, bias: Any, channels_last: bool) -> Any:
-    """`patchfold.pack_weights`."""
-    filters = lib.xp.moveaxis(weight, 1, -1) if channels_last else weight
-    rows = filters.reshape((weight.shape[0], math.prod(weight.shape[1:]))).T
-    return lib.xp.concatenate([rows] if bias is None else [rows, bias[None]], 0)

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from patchfold import frameworks
+from patchfold import arrays
+from patchfold.api import routing
 from patchfold.composite.tiling import images, job, outputs, streaming
 from patchfold.core import forking, parsing
 from patchfold.core.errors import BackendError, DTypeError
@@ -64,22 +65,9 @@ def map_patches(
         ``out``, or a new array of the kind of ``x`` and of the type that ``fn`` returns; or several, in the
         structure that ``fn`` returns.
     """
-    given = job.Options(
-        kernel=kernel,
-        stride=stride,
-        halo=halo,
-        scale=scale,
-        padding=padding,
-        pad_mode=pad_mode,
-        pad_value=pad_value,
-        channels_last=channels_last,
-        channels=channels,
-        reduce=reduce,
-        weights=weights,
-        fill=fill,
-        batch_size=batch_size,
-    )
-    return frameworks.uncompiled(_map_patches)(fn, x, given, out, progress)
+    cutting = kernel, stride, halo, scale, padding, pad_mode, pad_value, channels_last, channels
+    given = job.Options(*cutting, reduce=reduce, weights=weights, fill=fill, batch_size=batch_size)
+    return routing.uncompiled(_map_patches)(fn, x, given, out, progress)
 
 
 def _map_patches(fn: Any, x: Any, given: job.Options, out: Any, progress: Any) -> Any:
@@ -89,9 +77,8 @@ def _map_patches(fn: Any, x: Any, given: job.Options, out: Any, progress: Any) -
         )
     structure, opened = images.open_all(x)
     parsed, progress = job.parse(fn, structure, opened, given), parsing.parse_flag(progress, "progress")
-    for image in opened:
-        if frameworks.is_lazy(image.given):
-            return frameworks.route(image.given).map_patches(parsed, opened, out, progress)
+    if any(arrays.is_lazy(image.given) for image in opened):
+        return forking.load("patchfold.frameworks.dask").map_patches(parsed, opened, out, progress)
     outputs.check(out, opened)
     with _counting(parsed.cores.total, progress) as count:
         return streaming.run(parsed, opened, out, count)

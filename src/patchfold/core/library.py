@@ -1,11 +1,12 @@
 """The few array operations in which derivatives and portable versions are written for all frameworks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from patchfold.core.dtypes import Array, DType
-from patchfold.frameworks.requests import Folding, Unfolding
+from patchfold.core.geometry import Axis
+from patchfold.core.view import ArrayType
 
 
 class Library(ABC):
@@ -13,12 +14,16 @@ class Library(ABC):
     xp: Any
 
     @abstractmethod
-    def unfold(self, request: Unfolding, x: Any) -> Any:
-        """By patchfold's kernels, and differentiable."""
+    def apply(self, name: str, options: Any, *inputs: Any, like: Any = None) -> Any:
+        """An operator, differentiable. Its result may take the memory order of ``like``."""
 
-    @abstractmethod
-    def fold(self, request: Folding, cols: Any, weights: Any = None, bias: Any = None) -> Any:
-        """By patchfold's kernels, and differentiable."""
+    def linear(self, function: Callable[..., Any], transpose: Callable[[Any], Any], *arrays: Any) -> Any:
+        """A step of a forward-mode rule in the library's own operators. ``transpose`` returns a tuple."""
+        return function(*arrays)
+
+    def overlap_add(self, grid: Any, axes: Sequence[Axis]) -> Any:
+        """The sum of windows, ``(*planes, *taps, *windows)``, if the library has an operator for it."""
+        return None
 
     @abstractmethod
     def dtype(self, array: Any) -> DType: ...
@@ -63,9 +68,12 @@ class Library(ABC):
         """The nearest type that the library computes with on the device of ``like``."""
         return accumulator
 
-    def place(self, array: Any) -> tuple[Any, DType]:
-        """Its device, as far as that is known before the graph runs, and its type."""
-        return None, self.dtype(array)
+    def types(self, arrays: Sequence[Any]) -> list[Any]:
+        return [None if each is None else ArrayType(tuple(each.shape), self.dtype(each)) for each in arrays]
+
+    @abstractmethod
+    def map(self, function: Callable[[dict[int, Any]], Any], arrays: dict[int, Any]) -> Sequence[Any]:
+        """Each of the function's results, stacked over the first axis of the arrays."""
 
     def beside(self, table: Any, like: Any) -> Any:
         """A table may be on the host when the columns are not."""

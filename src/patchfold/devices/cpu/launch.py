@@ -1,0 +1,136 @@
+"""Running a CPU schedule: generate it, compile it, and share its work among threads."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from patchfold.codegen import runtime_args
+from patchfold.codegen.cpu import target
+from patchfold.codegen.cpu.builder import VectorBuilder
+from patchfold.codegen.cpu.frame import CpuJob, Frame
+from patchfold.codegen.cpu.target import PAGE, Target
+from patchfold.codegen.values import I64
+from patchfold.core.dtypes import Array
+from patchfold.core.errors import BackendError
+from patchfold.core.protocols import Arguments, Launch, Status
+from patchfold.devices.cpu import controls, jit, threads
+
+# Waking a worker takes about 0.1 ms, in which one core moves this much.
+BYTES_PER_THREAD = 3 * 2**20
+# The least that a thread takes at once: enough to keep its streams going.
+_CHUNK_BYTES = 2**20
+_CHAINED_CHUNK_BYTES = 8 * 2**20
+# Between returns to Python, where Ctrl-C is seen: a few milliseconds.
+_CALL_BYTES = 64 * 2**20
+# A loaded kernel and its source take about 100 kB.
+_KERNELS_KEPT = 256
+
+# Tiles fit a core's caches, so more is rare.
+_SCRATCH_KEPT = 2**20
+
+_local = threading.local()
+
+
+def status() -> Status:
+    try:
+        chosen = target.current()
+    except BackendError as error:
+        return Status(False, str(error))
+    version = ".".join(map(str, llvm.llvm_version_info))
+    return Status(True, f"{chosen.cpu}, {8 * chosen.vector_bytes}-bit vectors, LLVM {version}")
+
+
+def generate(template: Any, chosen: Target, frame_type: type[Frame], arrays: int) -> str:
+    b = VectorBuilder(chosen, arrays + Frame.FIXED)
+    frame = frame_type(b)
+    with controls.standard(b):
+        runtime_args.bind(template, lambda position, _: b.load(frame.runtime_args + 8 * position, I64)).emit(
+            b, frame
+        )
+    return b.finish()
+
+
+@functools.lru_cache(_KERNELS_KEPT)
+def _kernel(template: Any, chosen: Target, frame_type: Any, arrays: int) -> jit.Function:
+    return jit.Function(generate(template, chosen, frame_type, arrays), chosen, arrays + Frame.FIXED)
+
+
+def _scratch(size: int) -> tuple[Array, int]:
+    """Scratch memory for this thread, and the address of its first whole page."""
+    kept: tuple[Array, int] | None = getattr(_local, "scratch", None)
+    if kept is None or kept[0].size < size + PAGE:
+        memory = np.empty(size + PAGE, np.uint8)
+        kept = memory, -(-memory.ctypes.data // PAGE) * PAGE
+        if size <= _SCRATCH_KEPT:
+            _local.scratch = kept
+    return kept
+
+
+class CpuLaunch(Launch):
+    """It moves ``traffic`` bytes. Each of ``arrays`` is a position in the call, and an offset."""
+
+    def __init__(
+        self,
+        job: CpuJob,
+        chosen: Target,
+        traffic: int,
+        arrays: Sequence[tuple[int, int]],
+        frame_type: Any = Frame,
+    ) -> None:
+        template, numbers = runtime_args.split(job.schedule)
+        self.job, self.traffic, self.arrays = job, traffic, arrays
+        self.kernel = _kernel(template, chosen, frame_type, len(arrays))
+        self._numbers = (ctypes.c_int64 * len(numbers))(*numbers)
+
+    def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
+        pointers = [addresses[position] + offset for position, offset in self.arrays]
+        items, counter = self.job.items, ctypes.c_int64()
+        rest = ctypes.addressof(self._numbers), items, ctypes.addressof(counter)
+        if self.traffic < 2 * BYTES_PER_THREAD:  # One thread does it in one call.
+            _memory, scratch = _scratch(self.job.scratch_bytes)
+            self.kernel.call(*pointers, scratch, *rest, items, 1)
+        else:
+            self._run_shared(pointers, rest, counter)
+
+    def _run_shared(self, pointers: list[int], rest: tuple[int, ...], counter: ctypes.c_int64) -> None:
+        items, workers = self.job.items, self._workers()
+
+        def work() -> None:
+            _memory, scratch = _scratch(self.job.scratch_bytes)
+            while (left := items - counter.value) > 0:
+                self.kernel.call(*pointers, scratch, *rest, *self._share(left, workers))
+
+        def cancel() -> None:
+            counter.value = items
+
+        if workers == 1:
+            work()
+        else:
+            threads.share(work, cancel, workers)
+
+    def _workers(self) -> int:
+        most = min(self.traffic // BYTES_PER_THREAD, self.job.items)
+        return min(threads.get_num_threads(), most) if most > 1 else 1
+
+    def _share(self, left: int, workers: int) -> tuple[int, int]:
+        """How many of the items that are left a thread takes at once, and how often it does so in one call.
+
+        Shares start large, because two threads that first touch one huge page each clear a copy of it. They
+        shrink so that the threads finish together.
+        """
+        items, traffic = self.job.items, self.traffic
+        most = max(1, items * _CALL_BYTES // traffic)
+        if workers == 1:
+            return min(most, items), 1
+        least = items * (_CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES) // traffic
+        least = max(1, min(least, items // (4 * workers)))
+        chunk = min(most, left // (2 * workers))
+        return (chunk, 1) if chunk > least else (least, max(1, min(most, left) // least))
+
+    def explain(self) -> str:
+        return f"{runtime_args.describe(self.job.schedule)}\n\n{self.kernel.source}"

@@ -1,0 +1,107 @@
+"""A repeated call: one lookup, an allocation and a launch.
+
+A small call costs more in Python than in its kernel. So all that follows from the options and from the
+arrays' shapes, strides and types is settled by the first call, and later ones need only addresses.
+"""
+
+from collections.abc import Hashable
+from operator import itemgetter
+from typing import Any
+
+from patchfold.arrays import IDENTIFIERS
+from patchfold.core.operator import Arrays, Signatures
+from patchfold.core.overlap import byte_extent
+from patchfold.core.protocols import Arguments, Launch, WarmAdapter
+from patchfold.runtime import cache
+from patchfold.runtime.arguments import cannot_allocate
+
+# Not a plain array, or options that cannot be a key. The full checks then say what is wrong, if anything is.
+_NOT_PLAIN = (KeyError, RuntimeError, TypeError, ValueError)
+
+
+def call(operator: Hashable, options: Any, arrays: Arrays, only_key: bool = False) -> Any:
+    """The result, or None if no such call has been compiled."""
+    try:
+        key: tuple[Hashable, ...] = operator, options.key()
+        addresses: list[int] = []
+        for array in arrays:
+            if array is None:
+                addresses.append(0)
+            else:
+                signature, address = IDENTIFIERS[type(array)](array)
+                key += len(addresses), signature
+                addresses.append(address)
+        compiled = cache.find(key)
+    except _NOT_PLAIN:
+        return None
+    return key if only_key else compiled and compiled.run(arrays, addresses)
+
+
+def find(operator: Hashable, options: Any, arrays: Arrays) -> Any:
+    return cache.find(call(operator, options, arrays, only_key=True))
+
+
+def remember(operator: Hashable, options: Any, arrays: Arrays, compiled: Any) -> None:
+    """From now on, such a call is ``compiled.run(arrays, addresses)``."""
+    if compiled and key_of(options) is not None and (key := call(operator, options, arrays, only_key=True)):
+        cache.store(key, compiled)
+
+
+def key_of(options: Any) -> Hashable:
+    """None unless it is safe to store. A NumPy number marshals as bare bytes, which another could share."""
+    try:
+        hash(key := options.key())
+    except _NOT_PLAIN:
+        return None
+    return None if _has_buffer(options) else key
+
+
+def _has_buffer(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_has_buffer, value))
+    if value is None or type(value) in (int, bool, str):
+        return False
+    try:
+        return memoryview(value) is not None
+    except TypeError:
+        return False
+
+
+class CompiledCall:
+    """``signatures`` are those of the inputs and results, and ``outs`` the results that were passed."""
+
+    def __init__(self, launch: Launch, adapter: WarmAdapter, signatures: Signatures, outs: Arguments) -> None:
+        present = {at: each for at, each in enumerate(signatures) if each}
+        self.launch, self.signatures = launch.by_address(), present
+        first_result = len(signatures) - len(outs)
+        self.returned = itemgetter(*range(first_result, len(signatures)))
+        self.stream = adapter.stream_finder(device := present[0].device)
+        self.outs = {at: out.adapter for at, out in enumerate(outs, first_result) if out}
+        new = [at for at in present if at >= first_result and at not in self.outs]
+        self.allocators = [
+            (at, adapter.allocator(present[at].shape, present[at].dtype, device)) for at in new
+        ]
+        extents = {at: byte_extent(each) for at, each in present.items() if at not in new}
+        # For each array that is written and each other one: the distances at which they might overlap.
+        self.hazards = [
+            (out, other, low - extents[out][1], end - extents[out][0])
+            for out in self.outs
+            for other, (low, end) in extents.items()
+            if other != out and present[other].device == present[out].device
+        ]
+
+    def run(self, arrays: Arrays, addresses: list[int]) -> Any:
+        for out, other, least, most in self.hazards:
+            if least < addresses[out] - addresses[other] < most:
+                return None  # Interleaved arrays need the exact test.
+        results = [*arrays]
+        for at, allocate in self.allocators:
+            try:
+                results[at], addresses[at] = allocate(arrays[0])
+            except MemoryError:
+                shape, _, dtype, device, *_ = self.signatures[at]
+                raise cannot_allocate(shape, dtype, device) from None
+        self.launch(addresses, self.stream())
+        for at in self.outs:
+            self.outs[at].written(arrays[at])
+        return self.returned(results)

@@ -1,0 +1,149 @@
+"""A repeated call skips the checks, so whatever they depend on must be in its key or be tested again."""
+
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+from support import kinds
+from support.memory import assert_same_bits
+
+import patchfold as pf
+from patchfold.arrays.numpy import ADAPTER
+from patchfold.runtime import cache, calls
+
+X = np.arange(2 * 3 * 5 * 6, dtype=np.float32).reshape(2, 3, 5, 6)
+COLS = pf.im2col(X, 3, padding=1, backend="reference")
+WARM = [
+    kinds.Target(*pair)
+    for pair in (("cpu", "numpy"), ("cpu", "torch"), ("cuda", "torch_cuda"), ("cuda", "cupy"))
+]
+OPTIONS = {
+    "plain": {},
+    "out": {"out": X},
+    "accumulate": {"out": X, "accumulate": True},
+    "bias": {"bias": np.float32([1, 2, 3])},
+    "weights": {"weights": np.arange(1.0, 10).reshape(3, 3), "reduce": "mean"},
+    "taper": {"weights": "hann", "reduce": "wola", "fill": 0},
+    "dtype": {"dtype": np.float64},
+}
+
+
+def fold(cols, **options):
+    return pf.col2im(cols, X.shape, 3, padding=1, **options)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("target", WARM, ids=str)
+def test_a_second_call_is_warm_and_reads_its_own_arrays(target, name, replan):
+    kind = target.required().kind
+    for factor in (1, 2):
+        arrays = {
+            key: factor * value for key, value in OPTIONS[name].items() if isinstance(value, np.ndarray)
+        }
+        placed = {key: kind.place(value).array for key, value in arrays.items()}
+        cols = kind.place(factor * COLS).array
+        with mock.patch.object(calls, "by_views", wraps=calls.by_views) as by_views:
+            image = fold(cols, **OPTIONS[name] | placed)
+        assert by_views.called == (factor == 1)
+        assert_same_bits(
+            kind.fetch(image), fold(factor * COLS, **OPTIONS[name] | arrays, backend="reference")
+        )
+
+
+@pytest.mark.parametrize("target", WARM[1:], ids=str)
+def test_a_table_on_the_host_may_change_between_warm_calls(target):
+    kind, bias = target.required().kind, np.zeros(3, np.float32)
+    cols = kind.place(COLS).array
+    for value in (1, 2, 3):
+        bias[:] = value
+        assert_same_bits(kind.fetch(fold(cols, bias=bias)), fold(COLS) + value)
+
+
+def test_the_address_of_an_array_is_the_one_that_numpy_gives():
+    for array in (X, X[::-1, 1:], np.broadcast_to(X, (2, *X.shape)), np.frombuffer(b"1234567", "u2", 3, 1)):
+        assert ADAPTER.identify(array)[1] == array.ctypes.data
+
+
+def test_a_warm_call_still_refuses_an_out_that_overlaps_or_is_read_only():
+    memory = np.arange(32, dtype=np.float32)
+    for _ in range(2):
+        pf.im2col(memory[:8], 1, out=memory[None, 16:24])
+    with pytest.raises(pf.GeometryError, match="out overlaps x"):
+        pf.im2col(memory[:8], 1, out=memory[None, 4:12])
+    out = memory[None, 16:24]
+    out.flags.writeable = False
+    with pytest.raises(pf.GeometryError, match="read-only"):
+        pf.im2col(memory[:8], 1, out=out)
+    assert memory[:16].tolist() == list(range(16))
+
+
+def test_options_that_are_equal_or_share_their_bytes_are_told_apart():
+    x = np.ones(3, np.float64)
+    for value in (0.0, -0.0, np.int64(1), np.int64(1).view(np.float64), 0.0):
+        assert_same_bits(pf.im2col(x, 1, padding=1, pad_value=value)[0, :1], np.float64([value]))
+    pf.im2col(x, 1)
+    for kernel in (1.0, True):
+        with pytest.raises(pf.GeometryError, match="must be made of ints"):
+            pf.im2col(x, kernel)
+
+
+def test_the_values_of_tables_are_checked_by_every_call():
+    cols = np.ones((2, 2), np.int32)
+    for bias, expected in [(1.0, [2, 3, 2]), (0.5, [2, 2, 2]), (2.0, [3, 4, 3])]:
+        assert pf.col2im(cols, 3, 2, bias=np.array(bias)).tolist() == expected
+    assert pf.col2im(cols, 3, 2, reduce="mean", weights=np.array([1.0, 2.0])).tolist() == [1, 1, 1]
+    with pytest.raises(pf.GeometryError, match="only under weights of 0"):
+        pf.col2im(cols, 3, 2, reduce="mean", weights=np.array([1.0, 0.0]))
+
+
+def test_what_autograd_needs_is_part_of_the_key():
+    torch = pytest.importorskip("torch")
+    cols, bias, out = torch.from_numpy(COLS), torch.ones(3, requires_grad=True), torch.empty(X.shape)
+    for _ in range(2):
+        with torch.no_grad():
+            assert not fold(cols, bias=bias).requires_grad
+            fold(COLS, bias=bias)
+            version = out._version
+            assert fold(cols, bias=bias, out=out)._version > version
+        assert torch.autograd.grad(fold(cols, bias=bias).sum(), bias)[0].tolist() == [60] * 3
+    for first, more in [(COLS, {}), (cols, {"out": out})]:
+        with pytest.raises(pf.BackendError, match="bias needs a gradient"):
+            fold(first, bias=bias, **more)
+
+
+def test_a_lazily_conjugated_tensor_is_not_read_as_it_lies():
+    z = pytest.importorskip("torch").tensor([1j, 2j])
+    assert [pf.im2col(each, 1).imag.tolist() for each in (z, z, z.conj(), z.conj())] == [[[1, 2]]] * 2 + [
+        [[-1, -2]]
+    ] * 2
+
+
+def test_the_cache_is_bounded(monkeypatch, replan):
+    monkeypatch.setattr(cache, "_ENTRIES_KEPT", 5)
+    for size in range(20, 30):
+        assert pf.im2col(np.ones(size), 2).shape == (2, size - 1)
+    assert len(cache._entries) == 5
+
+
+def test_out_may_be_another_librarys_array_every_time():
+    ones, total = pytest.importorskip("torch").ones(2, 2), np.zeros(3, np.float32)
+    for _ in range(3):
+        pf.col2im(ones, 3, 2, out=total, accumulate=True)
+    assert total.tolist() == [3, 6, 3]
+
+
+@pytest.mark.parametrize("name", ["im2col", "col2im", "conv"])
+def test_no_call_keeps_an_input_once_its_gradient_is_done(name, replan):
+    torch = pytest.importorskip("torch")
+    function = {
+        "im2col": lambda x: pf.im2col(x, (2,)),
+        "col2im": lambda x: pf.col2im(x, (1, 1, 4), (2,), weights=np.ones(2)),
+        "conv": lambda x: pf.conv(x, torch.ones(1, 2, 2)),
+    }[name]
+    for _ in range(2):
+        x = 2 * torch.ones(1, 2, 3, requires_grad=True)
+        alive, loss = weakref.ref(x), function(x).sum()
+        loss.backward()
+        del x
+        assert alive() is None
