@@ -6,7 +6,6 @@ from typing import Any
 
 from patchfold import arrays
 from patchfold.api import routing
-from patchfold.composite.tiling import images, job, outputs, streaming
 from patchfold.core import forking, parsing
 from patchfold.core.errors import BackendError, DTypeError
 from patchfold.core.parsing import Ints, Padding
@@ -66,11 +65,14 @@ def map_patches(
         structure that ``fn`` returns.
     """
     cutting = kernel, stride, halo, scale, padding, pad_mode, pad_value, channels_last, channels
-    given = job.Options(*cutting, reduce=reduce, weights=weights, fill=fill, batch_size=batch_size)
-    return routing.uncompiled(_map_patches)(fn, x, given, out, progress)
+    merging = {"reduce": reduce, "weights": weights, "fill": fill, "batch_size": batch_size}
+    return routing.uncompiled(_map_patches)(fn, x, out, progress, *cutting, **merging)
 
 
-def _map_patches(fn: Any, x: Any, given: job.Options, out: Any, progress: Any) -> Any:
+def _map_patches(fn: Any, x: Any, out: Any, progress: Any, *cutting: Any, **merging: Any) -> Any:
+    with forking.LOCK:  # These would double the time of `import patchfold`.
+        from patchfold.composite.tiling import images, job, outputs, streaming
+    given = job.Options(*cutting, **merging)
     if not callable(fn):
         raise DTypeError(
             f"fn is a {type(fn).__name__}; pass a function of a stack of tiles, and then the image"
