@@ -287,7 +287,7 @@ assert not unfold(jax.numpy.asarray(values)).committed
 fold = lambda x, bias: pf.col2im(unfold(x), x.shape, 2, bias=bias)
 mapped = jax.shard_map(fold, mesh=mesh, in_specs=(by_batch, PartitionSpec()), out_specs=by_batch)
 assert jax.grad(lambda bias: mapped(x, bias).sum())(jax.numpy.ones(1)) == 64
-explicit = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))
+explicit = jax.make_mesh((2,), ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))
 assert np.array_equal(unfold(jax.device_put(values, NamedSharding(explicit, by_batch))), expected)
 try:
     print(unfold(jax.device_put(values, NamedSharding(explicit, PartitionSpec(None, None, "batch")))))
@@ -314,7 +314,7 @@ def check_shards_stay_put():
     x, weight, bias = (np.asarray(normal(shape, "float32")) for shape in ((8, 4, 5, 5), (4, 4, 3, 3), (4,)))
     expected = network(x, weight, bias), *slopes(x, weight, bias)
     for kind, kernel_calls in [(AxisType.Explicit, 4), (AxisType.Auto, 0)]:
-        mesh = jax.make_mesh((4,), ("batch",), (kind,))
+        mesh = jax.make_mesh((4,), ("batch",), axis_types=(kind,))
         by_batch = NamedSharding(mesh, PartitionSpec("batch"))
         arrays = (
             jax.device_put(x, by_batch),

@@ -67,8 +67,8 @@ def conv_transpose(
     """
     if routing.is_proxy(x):
         return routing.as_fx_node(conv_transpose, locals())
-    options = LayerOptions(stride, padding, dilation, groups, channels_last, workspace, backend)
-    options = options._replace(output_padding=output_padding, transposed=True)
+    shared = stride, padding, dilation, groups, channels_last, workspace, backend
+    options = LayerOptions(*shared, output_padding=output_padding, transposed=True)
     return (routing.tracing(x) or convolution).convolve(options, x, weight, bias)
 
 

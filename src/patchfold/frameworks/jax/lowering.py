@@ -76,8 +76,10 @@ def _on_each_shard(primitive: Any, source: Any, results: Arrays, call: Call, arr
 
 
 def _resharded(array: Any, sharding: Any) -> Any:
-    is_sharded = any(jax.typeof(array).sharding.spec) or any(sharding.spec)
-    return jax.sharding.reshard(array, sharding) if is_sharded else array
+    now, wanted = (
+        [*each.spec, *[None] * array.ndim][: array.ndim] for each in (jax.typeof(array).sharding, sharding)
+    )
+    return array if now == wanted else jax.sharding.reshard(array, sharding)
 
 
 def _has_backend(platform: str) -> bool:
