@@ -22,6 +22,7 @@ class Plan:
     """`im2col` and `col2im` for one image shape and one set of options. Make one with `plan`."""
 
     _geometry: Geometry
+    _cols_shape: tuple[int, ...]  # Every `col2im` checks it, and the geometry works it out anew each time.
     _pad_value: complex
 
     @property
@@ -32,7 +33,7 @@ class Plan:
     @property
     def cols_shape(self) -> tuple[int, ...]:
         """The shape that `im2col` returns."""
-        return self._geometry.cols_shape
+        return self._cols_shape
 
     @property
     def windows(self) -> tuple[int, ...]:
@@ -156,4 +157,4 @@ def plan(
     geometry = resolve(
         shape, kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
     )
-    return Plan(geometry, dtypes.parse_number(pad_value, "pad_value"))
+    return Plan(geometry, geometry.cols_shape, dtypes.parse_number(pad_value, "pad_value"))

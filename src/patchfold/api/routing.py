@@ -30,7 +30,7 @@ def route(array: Any) -> Any:
 
 def tracing(array: Any) -> Any:
     """The framework of an array that may be differentiated or compiled, or None."""
-    return None if (framework := route(array)) is calls or is_lazy(array) else framework
+    return None if is_lazy(array) or (framework := route(array)) is calls else framework
 
 
 def as_fx_node(function: Callable[..., Any], variables: dict[str, Any]) -> Any:

@@ -21,8 +21,9 @@ def needs_gradient(array: Any) -> bool:
 
 def is_needed(array: Any) -> bool:
     """JAX's arrays cannot be written, so on any accelerator they take it."""
-    places = arrays.adapter_for(array).devices(array)
-    return is_out_of_reach(array) if _is_tensor(array) else places not in ([], [HOST])
+    if _is_tensor(array):
+        return is_out_of_reach(array)
+    return arrays.adapter_for(array).devices(array) not in ([], [HOST])
 
 
 def reachable(array: Any) -> Any:

@@ -35,7 +35,8 @@ def call(operator: CompiledOperator[Any], options: Any, arrays: Arrays) -> Any:
     if _are_direct(*inputs):
         return calls.by_views(operator, options, arrays)
     operator.check_values(options, inputs, read)
-    return JAX.apply(operator.name, options, *map(_on_device, inputs, operator.inputs))
+    operands = (None if each is None else jnp.asarray(each) for each in tables.values())
+    return JAX.apply(operator.name, options, *operands)
 
 
 def convolve(given: LayerOptions, x: Any, weight: Any, bias: Any) -> Any:
