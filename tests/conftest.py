@@ -1,13 +1,16 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import pytest
-from support import effort, kinds
+from support import effort, gpu_tools, kinds
 
 import patchfold as pf
 from patchfold import devices
+from patchfold.devices.gpu import launch
+from patchfold.operators.columns.gpu import large
 from patchfold.runtime import cache
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -70,3 +73,16 @@ def replan():
     yield cache.clear
     cache.clear()
     pf.set_num_threads(threads)
+
+
+@pytest.fixture
+def sources(replan):
+    """Of the kernels that calls on "cuda" ask for. Nothing runs."""
+    device = gpu_tools.StandIn()
+    stand_in = {"status": mock.Mock(), "runtime_for": lambda _: device}
+    large._fixed.cache_clear()
+    with (
+        mock.patch.multiple(devices.load("cuda"), **stand_in),
+        mock.patch.object(launch.GpuLaunch, "__call__"),
+    ):
+        yield device.sources

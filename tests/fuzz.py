@@ -1,7 +1,8 @@
-"""Random calls of im2col and col2im on one backend, compared bit for bit with the reference.
+"""Random calls on one backend: of im2col and col2im, bit for bit, or of the weighted windows, to rounding.
 
     python tests/fuzz.py --backend cpu --cases 100000 --seed 1 --jobs 16
     python tests/fuzz.py --backend cpu --only 1.37.5
+    python tests/fuzz.py --operators weighted --backend opencl --cases 1000
 
 A case is named SEED.FAMILY.MEMBER, and that name determines it. The exit status is 1 if any case failed.
 """
@@ -26,7 +27,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from support import differential, families, kinds
+from support import differential, families, kinds, weighted_families
 
 import patchfold as pf
 from patchfold import devices
@@ -36,6 +37,8 @@ from patchfold.devices import disk_cache
 _DEVICE_ARRAYS = {"cuda": "cupy", "opencl": "pyopencl"}
 _HUNG_SECONDS = 120
 _MOST_FAILURES = 20
+# For each family of operators: what draws its calls, and what checks them.
+_OPERATORS = {"columns": (families, differential), "weighted": (weighted_families, weighted_families)}
 
 
 class Batch(NamedTuple):
@@ -51,6 +54,10 @@ class Outcome(NamedTuple):
     kernels: tuple = ()
 
 
+def draw_family(name, flags):
+    return _OPERATORS[flags.operators][0].family(name, flags.backend, flags.arrays)
+
+
 def batches(flags):
     if flags.only:
         name, _, index = flags.only.rpartition(".")
@@ -61,14 +68,15 @@ def batches(flags):
         if left <= 0:
             return
         name = f"{flags.seed}.{number}"
-        count = min(left, flags.members or families.family(name, flags.backend, flags.arrays).members)
+        count = min(left, flags.members or draw_family(name, flags).members)
         left -= count
         yield Batch(name, range(count))
 
 
-def attempt(family, index, backend):
+def attempt(family, index, flags):
+    (draws, checks), backend = _OPERATORS[flags.operators], flags.backend
     try:
-        differential.check(family, families.member(family, index), backend)
+        checks.check(family, draws.member(family, index), backend)
     except Exception as error:
         if isinstance(error, pf.DTypeError) and backend in ("opencl", "gles") and "lacks" in str(error):
             return Outcome("refused")
@@ -103,14 +111,14 @@ def serve(pipe, flags, deadline, prepare):
     prepare()
     kernels = record_kernels(flags.backend)
     for batch in iter(pipe.recv, None):
-        family = families.family(batch.family, flags.backend, flags.arrays)
-        with differential.conditions(family, flags.backend):
+        family = draw_family(batch.family, flags)
+        with _OPERATORS[flags.operators][1].conditions(family, flags.backend):
             for index in batch.members:
                 if time.time() > deadline:
                     pipe.send(None)
                     return
                 faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
-                outcome = attempt(family, index, flags.backend)
+                outcome = attempt(family, index, flags)
                 pipe.send(outcome._replace(kernels=tuple(kernels)))
                 kernels.clear()
 
@@ -184,12 +192,11 @@ def outcomes(flags, prepare):
 
 def report_failure(name, outcome, flags):
     family_name, _, index = name.rpartition(".")
-    family = families.family(family_name, flags.backend, flags.arrays)
-    print(
-        f"\ncase {name} {outcome.verdict}: {outcome.detail}\n{family}\n{families.member(family, int(index))}"
-    )
+    family = draw_family(family_name, flags)
+    member = _OPERATORS[flags.operators][0].member(family, int(index))
+    print(f"\ncase {name} {outcome.verdict}: {outcome.detail}\n{family}\n{member}")
     options = f"--backend {flags.backend} --arrays {','.join(flags.arrays)} --only {name}"
-    print(f"reproduce: python tests/fuzz.py {options}", flush=True)
+    print(f"reproduce: python tests/fuzz.py --operators {flags.operators} {options}", flush=True)
 
 
 def run(flags, prepare):
@@ -214,6 +221,7 @@ def run(flags, prepare):
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", choices=[b for b in devices.BACKENDS if b != "reference"], default="cpu")
+    parser.add_argument("--operators", choices=list(_OPERATORS), default="columns")
     parser.add_argument("--cases", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=pf.get_num_threads(), help="worker processes")

@@ -1,4 +1,4 @@
-"""Draws the two diagrams of the manual beside this file. `patchfold bench --chart` draws the charts."""
+"""Draws the diagrams of the manual beside this file. `patchfold bench --chart` draws the charts."""
 
 from pathlib import Path
 
@@ -12,11 +12,11 @@ HERE = Path(__file__).parent
 BLUE, ORANGE = "#2a6fb0", "#e08a2c"
 
 
-def grid(panel, values, left, top, marks, caption):
+def grid(panel, values, left, top, marks, caption, colours=(BLUE, ORANGE)):
     for (row, column), value in np.ndenumerate(values):
         panel.add_patch(Rectangle((left + column, top + row), 1, 1, facecolor="#f3f3f3", edgecolor="white"))
         panel.text(left + column + 0.5, top + row + 0.5, value, ha="center", va="center", fontsize=11)
-    for (column, row, width, height), colour in zip(marks, (BLUE, ORANGE), strict=True):
+    for (column, row, width, height), colour in zip(marks, colours, strict=True):
         corner = (left + column + 0.04, top + row + 0.04)
         panel.add_patch(
             Rectangle(corner, width - 0.08, height - 0.08, fill=False, edgecolor=colour, linewidth=2)
@@ -61,6 +61,36 @@ def lattice(stride=4, dilation=6, cell=36, windows=11, taps=7):
     figure.savefig(HERE / "lattice.png", dpi=100)
 
 
+def weighted():
+    image = np.array([[1, 2, 0, 3], [4, 1, 5, 2], [0, 3, 2, 6], [2, 1, 4, 0]], np.float32)
+    weight = np.zeros((1, 9, 4, 4), np.float32)
+    weight[0, :, 1, 1] = [0, 1, 0, 2, 0, 0, 0, 0, 3]
+    weight[0, :, 2, 2] = [1, 0, 0, 0, 0, 2, 0, 1, 0]
+    output = pf.adaptive_conv(image[None], weight, (3, 3))[0].astype(int)
+    shown = np.where(output, output.astype(str), "·")
+    figure = Figure(figsize=(8.4, 3.0))
+    panel = figure.add_axes((0, 0, 1, 1), xlim=(-0.8, 20.8), ylim=(7.4, -0.3), aspect="equal")
+    panel.axis("off")
+    grid(panel, image.astype(int), 0.5, 0, [(0, 0, 3, 3), (1, 1, 3, 3)], "the image, with two windows")
+    for left, at, colour in ((6.8, 1, BLUE), (10.2, 2, ORANGE)):
+        own = weight[0, :, at, at].reshape(3, 3).astype(int)
+        grid(panel, own, left, 0.5, [(0, 0, 3, 3)], "", [colour])
+    panel.text(10, 4.55, "each output's own weights", ha="center", va="center", fontsize=10)
+    grid(panel, shown, 15.5, 0, [(1, 1, 1, 1), (2, 2, 1, 1)], "their two outputs")
+    for middle, sign in ((5.65, "×"), (14.35, "=")):
+        panel.text(middle, 2, sign, ha="center", va="center", fontsize=16)
+    for middle, name, given in (
+        (2.5, "adaptive_conv_transpose", "weights and outputs"),
+        (10, "local_correlation", "image and outputs"),
+        (17.5, "adaptive_conv", "image and weights"),
+    ):
+        panel.annotate("", (middle, 4.95), (middle, 5.85), arrowprops={"arrowstyle": "->"})
+        panel.text(middle, 6.25, name, ha="center", va="center", family="monospace")
+        panel.text(middle, 6.9, f"from {given}", ha="center", va="center", fontsize=10)
+    figure.savefig(HERE / "weighted.png", dpi=110)
+
+
 if __name__ == "__main__":
     operations()
     lattice()
+    weighted()

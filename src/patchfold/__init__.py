@@ -4,6 +4,7 @@ from patchfold.api.columns import col2im, im2col
 from patchfold.api.convolution import conv, conv_transpose, pack_weights
 from patchfold.api.plans import Plan, plan
 from patchfold.api.tiles import map_patches
+from patchfold.api.weighted import adaptive_conv, adaptive_conv_transpose, local_attention, local_correlation
 from patchfold.core.errors import BackendError, DTypeError, GeometryError, PatchfoldError
 from patchfold.devices import backend_status
 from patchfold.devices.cpu.threads import get_num_threads, set_num_threads
@@ -16,12 +17,16 @@ __all__ = [
     "GeometryError",
     "PatchfoldError",
     "Plan",
+    "adaptive_conv",
+    "adaptive_conv_transpose",
     "backend_status",
     "col2im",
     "conv",
     "conv_transpose",
     "get_num_threads",
     "im2col",
+    "local_attention",
+    "local_correlation",
     "map_patches",
     "pack_weights",
     "plan",

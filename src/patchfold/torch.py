@@ -1,8 +1,13 @@
-"""Drop-ins for `torch.nn.functional.unfold` and `fold`, and their modules.
+"""Drop-ins for `torch.nn.functional.unfold` and `fold`, their modules, and three extensions of PyTorch.
 
-They take PyTorch's arguments and give its shapes and errors. They also take integer tensors, and a
-``kernel_size`` of one or three entries for signals and volumes. Importing this module registers the operators
-``torch.ops.patchfold.*``, which a program saved by `torch.export` needs in order to load.
+`unfold` and `fold` take PyTorch's arguments and give its shapes and errors. They also take integer tensors,
+and a ``kernel_size`` of one or three entries for signals and volumes.
+
+`carafe` stands in for mmcv's, `spatial_correlation_sample` for spatial-correlation-sampler's, and `na1d_qk`
+to `na3d_av` for those of NATTEN 0.17. They raise patchfold's errors.
+
+Importing this module registers the operators ``torch.ops.patchfold.*``, which a program saved by
+`torch.export` needs in order to load.
 """
 
 import contextlib
@@ -18,6 +23,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from patchfold.arrays import torch_private as private
 from patchfold.arrays.torch import ADAPTER
+from patchfold.compat.torch_natten import na1d_av, na1d_qk, na2d_av, na2d_qk, na3d_av, na3d_qk
+from patchfold.compat.torch_windows import carafe, spatial_correlation_sample
 from patchfold.core import parsing
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.parsing import Ints
@@ -29,7 +36,22 @@ from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
 from patchfold.runtime import warm
 from patchfold.runtime.arguments import is_out_of_reach
 
-__all__ = ["Fold", "Unfold", "fold", "install", "patch", "unfold"]
+__all__ = [
+    "Fold",
+    "Unfold",
+    "carafe",
+    "fold",
+    "install",
+    "na1d_av",
+    "na1d_qk",
+    "na2d_av",
+    "na2d_qk",
+    "na3d_av",
+    "na3d_qk",
+    "patch",
+    "spatial_correlation_sample",
+    "unfold",
+]
 
 
 class _ShapeError(GeometryError, RuntimeError):

@@ -24,6 +24,7 @@ is_transformed: Callable[[], bool] = _private("_C._are_functorch_transforms_acti
 dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack", lambda: 1)
 is_profiled: Callable[[], bool] = _private("autograd._profiler_enabled", lambda: True)
 is_tracing: Callable[[], bool] = _private("_C._is_tracing", torch.jit.is_tracing)
+may_autocast: Callable[[], bool] = _private("_C._is_any_autocast_enabled", lambda: True)
 _knows_level = _private("autograd.forward_ad._current_level", None) is not None
 # Only for counting operations.
 active_modes: Callable[[], list[Any]] = _private(

@@ -97,7 +97,7 @@ def cells(
     if pad_mode == "constant" or not axes:
         yield [position + axis.before for position, axis in zip(element, axes, strict=True)]
         return
-    for cell in _mirrors(b, element[0], axes[0], pad_mode):
+    for cell in mirrors(b, element[0], axes[0], pad_mode):
         # Skipping the cells that no tap reaches keeps wide, sparse paddings from multiplying across axes.
         first, stop = (0, 1) if axes[0].near else axes[0].lattice.steps(b, cell)
         with b.when(first < stop):
@@ -105,7 +105,7 @@ def cells(
                 yield [cell, *rest]
 
 
-def _mirrors(b: Builder, element: Index, axis: Window, pad_mode: str) -> Iterator[Index]:
+def mirrors(b: Builder, element: Index, axis: Window, pad_mode: str) -> Iterator[Index]:
     """Loop over the cells that repeat an element, its own included, in ascending order."""
     own = element + axis.before
     if pad_mode == "edge":

@@ -102,6 +102,26 @@ class Builder(ABC):
         """The nearest whole float, ties to even."""
 
     @abstractmethod
+    def fma(self, left: Value, right: Value, addend: Value) -> Value:
+        """``left * right + addend``, rounded once where the processor can."""
+
+    def fma_if(self, condition: Condition, left: Value, right: Value, addend: Value) -> Value:
+        """Otherwise the addend as it is, even if the product is NaN."""
+        return self.select(condition, self.fma(left, right, addend), addend)
+
+    @abstractmethod
+    def exp(self, value: Value) -> Value:
+        """Of a float that is not positive, within a few units in the last place. It may flush subnormals."""
+
+    def at_most(self, value: Value, limit: float) -> Value:
+        """NaN stays."""
+        return self.select(value > limit, limit, value)
+
+    def larger(self, left: Value, right: Value) -> Value:
+        """Of two floats; ``right`` if ``left`` is NaN."""
+        return self.select(left > right, left, right)
+
+    @abstractmethod
     def half_to_float(self, bits: Value) -> Value: ...
 
     @abstractmethod

@@ -17,9 +17,13 @@ class Library(ABC):
     def apply(self, name: str, options: Any, *inputs: Any, like: Any = None) -> Any:
         """An operator, differentiable. Its result may take the memory order of ``like``."""
 
-    def linear(self, function: Callable[..., Any], transpose: Callable[[Any], Any], *arrays: Any) -> Any:
-        """A step of a forward-mode rule in the library's own operators. ``transpose`` returns a tuple."""
+    def step(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """A part of a forward-mode rule that uses the library's own operators."""
         return function(*arrays)
+
+    def conjugate(self, factor: Any) -> Any:
+        """A product's factor, as it appears in the other's gradient. Libraries differ on complex ones."""
+        return factor
 
     def overlap_add(self, grid: Any, axes: Sequence[Axis]) -> Any:
         """The sum of windows, ``(*planes, *taps, *windows)``, if the library has an operator for it."""

@@ -44,6 +44,7 @@ class Operator(ABC, Generic[O]):
     batched: tuple[str, ...]  # inputs that start with the batch axes, as all results do
     saved: tuple[str, ...] = ()  # inputs whose values the derivatives need
     numbers: tuple[str, ...] = ()  # options that must not be traced
+    autocasts = False  # Under PyTorch's autocast, its inputs are converted as those of `matmul` are.
     # The options after `window`, in PyTorch's schema language; and those that go with `out`. Exported
     # programs store them, so they may only gain entries that have defaults.
     schema: str
@@ -52,6 +53,10 @@ class Operator(ABC, Generic[O]):
     def check(self, options: O, inputs: Types, outs: Types) -> O:
         """The options in their one spelling, or an error. Checking them again changes nothing."""
         return options
+
+    def keeps_type(self, options: O, name: str) -> bool:
+        """Whether autocast leaves an input alone, although the operator `autocasts`."""
+        return False
 
     def check_values(self, options: O, inputs: Arrays, read: Callable[[str], Array | None]) -> None:
         """What types do not tell. ``read`` gives an input's values by name, if they are at hand."""

@@ -96,8 +96,8 @@ def parse_choice(value: Any, name: str, choices: Collection[str]) -> str:
     return str(value)
 
 
-def parse_pad_mode(value: Any) -> PadMode:
-    mode = parse_choice(value, "pad_mode", (*PAD_MODES, *_PAD_MODE_ALIASES))
+def parse_pad_mode(value: Any, *others: str) -> PadMode:
+    mode = parse_choice(value, "pad_mode", (*PAD_MODES, *others, *_PAD_MODE_ALIASES))
     return cast("PadMode", _PAD_MODE_ALIASES.get(mode, mode))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from patchfold.core.dtypes import Array, DType
-from patchfold.core.view import Device, View, host_array
+from patchfold.core.view import ArrayType, Device, View, host_array
 
 # From a call's first array to a new array beside it, and its address.
 Allocator: TypeAlias = Callable[[Any], tuple[Any, int]]
@@ -97,6 +97,7 @@ class Launch(ABC):
     """Compiled kernels, for arrays of given signatures."""
 
     needs_arguments = False  # Addresses alone will not do.
+    workspace: ArrayType | None = None  # an array of its own for each call, which follows the results
 
     @abstractmethod
     def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
@@ -115,8 +116,8 @@ class Launch(ABC):
 
 
 class InOrder(Launch):
-    def __init__(self, launches: Sequence[Launch]) -> None:
-        self.launches = launches
+    def __init__(self, launches: Sequence[Launch], workspace: ArrayType | None = None) -> None:
+        self.launches, self.workspace = launches, workspace
 
     @staticmethod
     def of(launches: Sequence[Launch]) -> Launch:

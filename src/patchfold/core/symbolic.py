@@ -3,13 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+from patchfold.core import parsing
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import resolve
 from patchfold.core.window import Shape, WindowOptions
 
+_SYMBOLS = ("SymInt", "_DimExpr")  # PyTorch's and JAX's
+
 
 def is_concrete(shape: Sequence[Any]) -> bool:
     return all(type(size) is int for size in shape)
+
+
+def parse_shape(shape: Any) -> Shape:
+    """A compiler's symbols pass as they are. Reading one as an int would fix it at its present value."""
+    has_symbols = isinstance(shape, tuple | list) and any(type(size).__name__ in _SYMBOLS for size in shape)
+    return tuple(shape) if has_symbols else parsing.parse_shape(shape)
 
 
 def window_counts(window: WindowOptions, shape: Shape) -> Shape:

@@ -4,5 +4,13 @@ from typing import Any
 
 from patchfold.core.operator import CompiledOperator
 from patchfold.operators.columns.definition import COL2IM, IM2COL
+from patchfold.operators.weighted.definition import ADAPTIVE_CONV, CORRELATION, LOGIT_GRADIENT, TRANSPOSE
 
-ALL: tuple[CompiledOperator[Any], ...] = (IM2COL, COL2IM)
+ALL: tuple[CompiledOperator[Any], ...] = (
+    IM2COL,
+    COL2IM,
+    ADAPTIVE_CONV,
+    CORRELATION,
+    TRANSPOSE,
+    LOGIT_GRADIENT,
+)

@@ -51,7 +51,8 @@ def by_views(operator: CompiledOperator[Any], options: Any, arrays: Arrays) -> A
     if launch is None:
         launch = cache.compiled(operator.compile, checked.options, checked.backend, signatures)
         checked.launches[key] = launch
-    run(launch, arguments, given[count:])
+    workspace = [first._replace(view=allocate(first, *launch.workspace))] if launch.workspace else []
+    run(launch, arguments + workspace, given[count:])
     if isinstance(first.adapter, WarmAdapter) and _can_be_warm(launch, first, arrays, arguments):
         compiled = warm.CompiledCall(launch, first.adapter, signatures, given[count:])
         warm.remember(operator, options, arrays, compiled)

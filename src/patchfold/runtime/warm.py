@@ -12,6 +12,7 @@ from patchfold.arrays import IDENTIFIERS
 from patchfold.core.operator import Arrays, Signatures
 from patchfold.core.overlap import byte_extent
 from patchfold.core.protocols import Arguments, Launch, WarmAdapter
+from patchfold.core.view import ArrayType
 from patchfold.runtime import cache
 from patchfold.runtime.arguments import cannot_allocate
 
@@ -72,15 +73,17 @@ class CompiledCall:
 
     def __init__(self, launch: Launch, adapter: WarmAdapter, signatures: Signatures, outs: Arguments) -> None:
         present = {at: each for at, each in enumerate(signatures) if each}
-        self.launch, self.signatures = launch.by_address(), present
+        self.launch, self.device = launch.by_address(), (device := present[0].device)
         first_result = len(signatures) - len(outs)
         self.returned = itemgetter(*range(first_result, len(signatures)))
-        self.stream = adapter.stream_finder(device := present[0].device)
+        self.stream = adapter.stream_finder(device)
         self.outs = {at: out.adapter for at, out in enumerate(outs, first_result) if out}
         new = [at for at in present if at >= first_result and at not in self.outs]
-        self.allocators = [
-            (at, adapter.allocator(present[at].shape, present[at].dtype, device)) for at in new
-        ]
+        self.types = {at: ArrayType(present[at].shape, present[at].dtype) for at in new}
+        self.has_workspace = launch.workspace is not None
+        if launch.workspace:
+            self.types[len(signatures)] = launch.workspace
+        self.allocators = [(at, adapter.allocator(*each, device)) for at, each in self.types.items()]
         extents = {at: byte_extent(each) for at, each in present.items() if at not in new}
         # For each array that is written and each other one: the distances at which they might overlap.
         self.hazards = [
@@ -95,12 +98,14 @@ class CompiledCall:
             if least < addresses[out] - addresses[other] < most:
                 return None  # Interleaved arrays need the exact test.
         results = [*arrays]
+        if self.has_workspace:
+            results.append(None)
+            addresses.append(0)
         for at, allocate in self.allocators:
             try:
                 results[at], addresses[at] = allocate(arrays[0])
             except MemoryError:
-                shape, _, dtype, device, *_ = self.signatures[at]
-                raise cannot_allocate(shape, dtype, device) from None
+                raise cannot_allocate(*self.types[at], self.device) from None
         self.launch(addresses, self.stream())
         for at in self.outs:
             self.outs[at].written(arrays[at])

@@ -4,11 +4,8 @@ import contextlib
 import importlib
 import itertools
 import math
-import os
 import random
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,16 +14,16 @@ import numpy as np
 import pytest
 from support import effort, kinds, tuning
 from support.gpu_schedules import CALLS, CHECKS, SHARINGS, SIZES, TILINGS, Call, check_sharing, check_tiling
+from support.gpu_tools import under
 
 import patchfold as pf
 from patchfold import devices
-from patchfold.codegen.gpu import dialects
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import I32, I64
 from patchfold.core import decisions
 from patchfold.core.geometry import Axis
 from patchfold.core.view import HOST
-from patchfold.devices.gpu import launch, nvrtc
+from patchfold.devices.gpu import nvrtc
 from patchfold.operators.columns.arithmetic import Arithmetic
 from patchfold.operators.columns.gpu import jobs, large, planning, search
 from patchfold.operators.columns.gpu.tiles import choosing
@@ -149,34 +146,6 @@ def test_a_pointer_far_before_the_columns_gets_64_bits():
         assert planning.plan(problem, planning.Abilities()).index_kind == kind
 
 
-class StandIn(launch.Runtime):
-    """Takes the place of an H100, and keeps the source of its kernels."""
-
-    dialect, name = dialects.CUDA, "sm_90"
-
-    def __init__(self):
-        self.sources = []
-
-    def compile(self, source):
-        self.sources.append(source)
-
-    def queue(self, stream, arguments):
-        return mock.MagicMock()
-
-
-@pytest.fixture
-def sources(replan):
-    """Of the kernels that calls on "cuda" ask for. Nothing runs."""
-    device = StandIn()
-    stand_in = {"status": mock.Mock(), "runtime_for": lambda _: device}
-    large._fixed.cache_clear()
-    with (
-        mock.patch.multiple(devices.load("cuda"), **stand_in),
-        mock.patch.object(launch.GpuLaunch, "__call__"),
-    ):
-        yield device.sources
-
-
 def assert_no_spills(sources):
     assert sources
     for source in sources:
@@ -290,25 +259,6 @@ def test_the_weights_in_the_source_predict_the_stored_times(gpu_costs):
 def gpu_costs(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
     return importlib.import_module("gpu_costs")
-
-
-def under(tool, *arguments):
-    """The output of a checking tool that is run on every schedule."""
-    if not shutil.which(tool):
-        (pytest.fail if os.environ.get("CI") and tool == "oclgrind" else pytest.skip)(f"install {tool}")
-    paths = [
-        Path(__file__).parent,
-        Path(__file__).parents[2],
-        Path(pf.__file__).parents[1],
-        os.environ.get("PYTHONPATH", ""),
-    ]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), "PYOPENCL_NO_CACHE": "1"}
-    environment.pop("PATCHFOLD_OPENCL_DEVICE", None)
-    done = subprocess.run(
-        [tool, *arguments], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    assert done.returncode == 0, done.stdout
-    return done.stdout
 
 
 # Optimised, tiles that hand over may switch on a 2-bit number, which oclgrind runs wrongly.

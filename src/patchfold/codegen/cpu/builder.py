@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from patchfold.codegen.cpu.exponential import exponential
 from patchfold.codegen.cpu.target import Target
 from patchfold.codegen.values import (
     BOOL,
@@ -151,6 +152,14 @@ class VectorBuilder(Builder):
         whole_from = 2.0 ** (23 if value.kind == F32 else 52)
         shift = self.select(value < 0, self.value(-whole_from, value), whole_from)
         return self.select((value < whole_from) & (value > -whole_from), value + shift - shift, value)
+
+    def fma(self, left: Value, right: Value, addend: Value) -> Value:
+        name = f"llvm.fmuladd.{f'v{left.lanes}' * (left.lanes > 1)}f{left.kind.bits}"
+        fused = self._call(name, left.handle.type, left.handle, right.handle, addend.handle)
+        return Value(self, fused, left.kind, left.lanes)
+
+    def exp(self, value: Value) -> Value:
+        return exponential(self, value)
 
     def half_to_float(self, bits: Value) -> Value:
         return bits.to(U16).bits_as(_HALF).to(F32)

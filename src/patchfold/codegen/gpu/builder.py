@@ -223,10 +223,39 @@ class KernelBuilder(Builder):
         return self.define(pattern.format(value.handle), kind) if pattern else self.convert(value, kind)
 
     def rint(self, value: Value) -> Value:
-        return self.define(self.dialect.functions["rint"].format(value.handle), value.kind)
+        return self.call("rint", value.kind, value)
+
+    def call(self, function: str, kind: Kind, *arguments: Value) -> Value:
+        """One of the dialect's functions."""
+        return self.define(
+            self.dialect.functions[function].format(*(each.handle for each in arguments)), kind
+        )
+
+    def fma(self, left: Value, right: Value, addend: Value) -> Value:
+        return self.define(f"fma({left.handle}, {right.handle}, {addend.handle})", left.kind)
+
+    def fma_if(self, condition: Condition, left: Value, right: Value, addend: Value) -> Value:
+        if isinstance(condition, Value) and left.kind == F32 and "fma_if" in self.dialect.functions:
+            return self.call("fma_if", F32, condition, left, right, addend)
+        return super().fma_if(condition, left, right, addend)
+
+    def exp(self, value: Value) -> Value:
+        return (
+            self.call("exp", F32, value)
+            if value.kind == F32
+            else self.define(f"exp({value.handle})", value.kind)
+        )
+
+    def at_most(self, value: Value, limit: float) -> Value:
+        if value.kind == F32 and "at_most" in self.dialect.functions:
+            return self.call("at_most", F32, value, self.value(limit, value))
+        return super().at_most(value, limit)
+
+    def larger(self, left: Value, right: Value) -> Value:
+        return self.define(f"fmax({left.handle}, {right.handle})", left.kind)
 
     def mul_hi(self, left: Value, right: Value) -> Value:
-        return self.define(self.dialect.functions["mul_hi"].format(left.handle, right.handle), U32)
+        return self.call("mul_hi", U32, left, right)
 
     def half_to_float(self, bits: Value) -> Value:
         return self.define(f"half_to_float({bits.handle})", F32)
@@ -303,7 +332,18 @@ class KernelBuilder(Builder):
             self.line(f"if ({guard.handle}) {name} = {place};")
         else:
             self.line(f"{UNIT_NAMES[held]} {name} = {place};")
-        return [Value(self, f"{name}.{part}" if held > 4 else name, U32) for part in _COMPONENTS[: held // 4]]
+        return self._words(name, held)
+
+    def load_constant(self, buffer: Buffer, address: Address, count: int, guard: Condition) -> list[Value]:
+        """As `load`, of memory that the kernel never writes. The same access is not repeated."""
+        size = count * buffer.itemsize
+        place, held = self._place(buffer, address, size), max(size, 4)
+        if isinstance(guard, Value):
+            place = f"{guard.handle} ? {place} : {self._unit([self.constant(0, U32)] * (held // 4), held)}"
+        return self._words(self.define(place, U32, buffer.name, type_name=UNIT_NAMES[held]).handle, held)
+
+    def _words(self, name: str, size: int) -> list[Value]:
+        return [Value(self, f"{name}.{part}" if size > 4 else name, U32) for part in _COMPONENTS[: size // 4]]
 
     def fetch(self, buffer: Buffer, tile: Buffer, chunks: Sequence[tuple[Index, Index, Condition]]) -> None:
         """Copy 16 bytes from each first index to the second, if the condition holds; all at the same time."""

@@ -54,14 +54,39 @@ static __device__ uint float_to_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+// As a predicated instruction. A conditional expression often costs a second one.
+static __device__ float fma_if(bool condition, float left, float right, float sum) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }"
+      : "+f"(sum) : "f"(left), "f"(right), "r"((uint)condition));
+  return sum;
+}
+static __device__ float quick_exp(float value) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * 1.44269504f));
+  return value;
+}
 #if __CUDA_ARCH__ >= 800
+static __device__ float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+static __device__ uint bfloat16_pair(float low, float high) {
+  uint bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
 static __device__ void fetch(uint4* tile, const uint4* memory) {
   uint place = (uint)__cvta_generic_to_shared(tile);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(place), "l"(memory) : "memory");
 }
 static __device__ void fetched() { asm volatile("cp.async.wait_all;" : : : "memory"); }
 #else
-static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
+static __device__ float at_most(float value, float limit) { return value > limit ? limit : value; }
+static __device__ uint bfloat16_bits(float value) {
+  uint bits = __float_as_uint(value);
+  return value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
+}
+static __device__ uint bfloat16_pair(float low, float high) { return bfloat16_bits(low) | bfloat16_bits(high)
+<< 16; } static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
 static __device__ void fetched() {}
 #endif
 """,
@@ -81,7 +106,14 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
     },
     vector="make_{unit}({words})",
     streaming_store="__stcs(&{place}, {value});",
-    functions={"rint": "rint({})", "mul_hi": "__umulhi({}, {})"},
+    functions={
+        "rint": "rint({})",
+        "mul_hi": "__umulhi({}, {})",
+        "exp": "quick_exp({})",
+        "at_most": "at_most({}, {})",
+        "fma_if": "fma_if({}, {}, {}, {})",
+        "bfloat16_pair": "bfloat16_pair({}, {})",
+    },
     shared="__shared__ {unit} {name}[{count}];",
     fetch="fetch(&{tile}, &{memory});",
     fetched="fetched();",
@@ -124,7 +156,7 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
         (F64, U64): "as_ulong({})",
     },
     vector="({unit})({words})",
-    functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})"},
+    functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})", "exp": "exp({})"},
     address_space="__global ",
     shared_space="__local ",
     shared="__local {unit} {name}[{count}];",

@@ -31,7 +31,7 @@ _CALL_BYTES = 64 * 2**20
 _KERNELS_KEPT = 256
 
 # Tiles fit a core's caches, so more is rare.
-_SCRATCH_KEPT = 2**20
+_SCRATCH_KEPT = 4 * 2**20
 
 _local = threading.local()
 

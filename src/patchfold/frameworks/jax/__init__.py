@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from patchfold.composite import convolution
+from patchfold.composite.attention import check_bias
 from patchfold.composite.convolution import checks, packing, products
 from patchfold.composite.convolution.shapes import LayerOptions
 from patchfold.core.dtypes import Array
@@ -51,6 +52,12 @@ def pack(weight: Any, bias: Any, channels_last: Any, backend: Any) -> Any:
     if _are_direct(weight, bias):
         return packing.pack(weight, bias, channels_last, backend)
     return packing.packed(JAX, weight, _on_device(bias, "bias"), channels_last, backend)
+
+
+def biased(logits: Any, bias: Any) -> Any:
+    bias = _on_device(bias, "bias")
+    check_bias(logits.shape, *JAX.types([bias]))
+    return logits + bias.astype(logits.dtype)
 
 
 def _are_direct(*arguments: Any) -> bool:

@@ -72,10 +72,10 @@ def _on_each_shard(primitive: Any, source: Any, results: Arrays, call: Call, arr
         out_specs=[result.sharding.spec for result in results],
         axis_names=set(mesh.explicit_axes),
         check_vma=False,
-    )(*(_resharded(array, jax.NamedSharding(mesh, spec)) for array, spec in zip(arrays, specs, strict=True)))
+    )(*(resharded(array, jax.NamedSharding(mesh, spec)) for array, spec in zip(arrays, specs, strict=True)))
 
 
-def _resharded(array: Any, sharding: Any) -> Any:
+def resharded(array: Any, sharding: Any) -> Any:
     now, wanted = (
         [*each.spec, *[None] * array.ndim][: array.ndim] for each in (jax.typeof(array).sharding, sharding)
     )

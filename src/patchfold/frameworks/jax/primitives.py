@@ -34,12 +34,28 @@ JAX = _Jax()
 
 def _bind(name: str, options: Any, inputs: Arrays) -> Any:
     (operator, primitive), inputs = _primitives[name], list(inputs)
-    for at, table in enumerate(inputs):
-        # Under `jax.shard_map`, this makes a table vary as the data does.
-        if operator.inputs[at] in operator.tables and isinstance(table, jax.core.Tracer):
-            inputs[at] = table + jax.lax.full_like(inputs[0], 0, table.dtype, shape=())
+    traced = [at for at, each in enumerate(inputs) if isinstance(each, jax.core.Tracer)]
+    data = [each for name, each in zip(operator.inputs, inputs, strict=True) if name in operator.batched]
+    for at in traced if jax.sharding.get_abstract_mesh().manual_axes else ():
+        # Under `jax.shard_map`, this makes each input vary as all the data does.
+        for other in (each for each in data if each is not inputs[at]):
+            inputs[at] = inputs[at] + jax.lax.full_like(other, 0, inputs[at].dtype, shape=())
+    if len(data) > 1 and jax.typeof(inputs[0]).sharding.mesh.explicit_axes:
+        inputs = _sharded_alike(operator, options, inputs)
     call = Call(operator, options, tuple(each is not None for each in inputs))
     return primitive.bind(*call.present(inputs), call=call)
+
+
+def _sharded_alike(operator: CompiledOperator[Any], options: Any, inputs: Arrays) -> list[Any]:
+    """Each with the first's batch, so that JAX sums the gradient of one that broadcasts over the shards."""
+    first, batch = inputs[0], operator.batch_axes(options, inputs[0].shape)
+    sharding = batch_sharding(jax.typeof(first).sharding, batch)
+    return [
+        lowering.resharded(jnp.broadcast_to(each, first.shape[:batch] + each.shape[batch:]), sharding)
+        if name in operator.batched[1:]
+        else each
+        for name, each in zip(operator.inputs, inputs, strict=True)
+    ]
 
 
 def _results(*arrays: Any, call: Call) -> list[Any]:

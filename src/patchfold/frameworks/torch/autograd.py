@@ -1,6 +1,6 @@
 """An operator's derivatives as a node of PyTorch's autograd graph, in reverse and forward mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from patchfold.core.library import Library
 from patchfold.core.operator import Arrays, Operator
 from patchfold.core.view import contiguous_strides
 from patchfold.core.window import Shape
+from patchfold.frameworks.torch.replay import Recorder
+from patchfold.runtime import warm
 
 
 class Outline(NamedTuple):
@@ -56,6 +58,7 @@ class Node:
     ) -> None:
         self.lib, self.operator, self.options, self.compute = lib, operator, options, compute
         self.backward: Callable[[Any], Any] | None = None  # a quicker way than `_Function.backward`
+        self.is_warm = False  # It serves every call with these signatures, so its backward pass is recorded.
         self.no_outs = (None,) * len(operator.results)
         self.outlines = [None if each is None else Outline.of(each) for each in tensors]
         self.saved = [at for at in map(operator.inputs.index, operator.saved) if self.outlines[at]]
@@ -74,14 +77,30 @@ class Node:
             return
         if self.saved:
             context.save_for_backward(*(kept := [tensors[at] for at in self.saved]))
-            context.save_for_forward(*kept if for_forward_mode else ())
+            if for_forward_mode:
+                context.save_for_forward(*kept)
         context.set_materialize_grads(False)
 
-    def inputs(self, context: Any) -> Arrays:
+    def inputs(self, saved: Arrays) -> Arrays:
         inputs: list[Any] = list(self.outlines)
-        for at, tensor in zip(self.saved, context.saved_tensors if self.saved else (), strict=True):
+        for at, tensor in zip(self.saved, saved, strict=True):
             inputs[at] = tensor
         return inputs
+
+    def gradients(self, needed: Sequence[bool], gradients: Arrays, saved: Arrays) -> Arrays:
+        if all(gradient is None for gradient in gradients):
+            return [None] * len(needed)
+        self.operator.check_differentiable(self.options, needed)
+        if not (self.is_warm and private.is_quiet(gradients[0])) or torch.is_grad_enabled():
+            return self.operator.gradients(self.lib, self.options, self.inputs(saved), needed, gradients)
+        recorder: Any = Recorder(self.lib, arrays := (*gradients, *saved))
+        found = self.operator.gradients(recorder, self.options, self.inputs(saved), needed, gradients)
+        warm.remember(needed, self, arrays, replay := recorder.replay(found))
+        self.is_warm = replay is not None
+        return found
+
+    def key(self) -> "Node":
+        return self
 
 
 class _Function(torch.autograd.Function):  # type: ignore[misc]
@@ -92,18 +111,17 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        node, needed = context.node, context.needs_input_grad[2:]
-        if all(gradient is None for gradient in gradients):
-            return (None,) * (2 + len(needed))
-        node.operator.check_differentiable(node.options, needed)
-        found = node.operator.gradients(node.lib, node.options, node.inputs(context), needed, gradients)
-        return None, None, *found
+        node, needed, saved = context.node, context.needs_input_grad[2:], context.saved_tensors
+        found = node.is_warm and private.is_quiet(gradients[0]) and warm.call(needed, node, gradients + saved)
+        return None, None, *(found or node.gradients(needed, gradients, saved))
 
     @staticmethod
     def jvp(context: Any, _node: None, _addresses: None, *tangents: Any) -> Any:
         node = context.node
         node.operator.check_differentiable(node.options, [each is not None for each in tangents])
-        return returned(node.operator.tangents(node.lib, node.options, node.inputs(context), tangents))
+        return returned(
+            node.operator.tangents(node.lib, node.options, node.inputs(context.saved_tensors), tangents)
+        )
 
 
 class _Transformable(_Function):
@@ -128,7 +146,7 @@ def returned(results: Arrays) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-class Linear(torch.autograd.Function):  # type: ignore[misc]
+class Step(torch.autograd.Function):  # type: ignore[misc]
     """Inside `Function.jvp`, PyTorch's own operators drop the tangents of an outer `torch.func.jvp`.
 
     A second derivative would be zero. Another `Function` keeps them.
@@ -137,17 +155,25 @@ class Linear(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(function: Callable[..., Any], transpose: Callable[..., Any], *tensors: Any) -> Any:
+    def forward(function: Callable[..., Any], *tensors: Any) -> Any:
         return function(*tensors)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        context.function, context.transpose = inputs[:2]
+        context.function, *tensors = inputs
+        context.save_for_backward(*tensors)
+        context.save_for_forward(*tensors)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
-        return None, None, *context.transpose(gradient)
+        return None, *torch.func.vjp(context.function, *context.saved_tensors)[1](gradient)
 
     @staticmethod
-    def jvp(context: Any, _function: None, _transpose: None, *tangents: Any) -> Any:
-        return Linear.apply(context.function, context.transpose, *tangents)
+    def jvp(context: Any, _function: None, *tangents: Any) -> Any:
+        function, count = context.function, len(tangents)
+
+        def tangent(*both: Any) -> Any:
+            both = tuple(each.contiguous() for each in both)  # A dual tensor may not be expanded.
+            return torch.func.jvp(function, both[:count], both[count:])[1]
+
+        return Step.apply(tangent, *context.saved_tensors, *tangents)

@@ -5,7 +5,6 @@
 and ``conv_transpose`` is ``conv_image`` as PyTorch spells it, with a bias.
 """
 
-import functools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -28,7 +27,7 @@ from patchfold.core.tiles import boxes, shrink
 from patchfold.core.view import ArrayType
 from patchfold.frameworks.torch import native_convolution
 from patchfold.frameworks.torch.dispatch import TORCH, as_tensor, in_graph, is_direct
-from patchfold.frameworks.torch.registration import LIBRARY, Registered
+from patchfold.frameworks.torch.registration import Registered, autocast
 from patchfold.operators.columns.definition import COL2IM
 from patchfold.operators.columns.options import FoldOptions
 from patchfold.runtime import calls
@@ -58,27 +57,10 @@ def pack(weight: Any, bias: Any, channels_last: Any, backend: Any) -> Any:
     return packing.packed(TORCH, weight, as_tensor(bias, "bias"), channels_last, backend).contiguous()
 
 
-def autocast(device_type: str, tensors: Arrays) -> Arrays:
-    """As autocast treats PyTorch's own convolution."""
-    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
-        return tensors
-    lower = torch.get_autocast_dtype(device_type)
-    castable = (torch.float32, torch.float16, torch.bfloat16)
-    return [each.to(lower) if getattr(each, "dtype", None) in castable else each for each in tensors]
-
-
 class _RegisteredLayer(Registered):
     def __init__(self, operator: "_Bilinear") -> None:
         super().__init__(TORCH, operator, operator.compute)
         self.roles = operator.roles
-        for device_type in ("cpu", "cuda"):
-            kernel = functools.partial(self._autocast, device_type)
-            LIBRARY.impl(operator.name, kernel, f"Autocast{device_type.upper()}")
-
-    def _autocast(self, device_type: str, *given: Any) -> Any:
-        lowered = autocast(device_type, given)
-        with torch.autocast(device_type, enabled=False):
-            return self.op(*lowered)
 
     def announce(self) -> None:
         """`FlopCounterMode` copies all known formulas when it is made, maybe before this module loads."""
@@ -96,7 +78,7 @@ class _RegisteredLayer(Registered):
 class _Bilinear(Operator[ConvOptions]):
     """The matrix products are PyTorch's own, so these are operators only in PyTorch."""
 
-    options, optional = ConvOptions, ("bias",)
+    options, optional, autocasts = ConvOptions, ("bias",), True
     schema = "int groups, int? workspace, str? backend, SymInt[] sizes"
     # Among the two factors and the result: the one that has an element for each window, and the weight.
     roles: tuple[int, int]
@@ -112,7 +94,7 @@ class _Bilinear(Operator[ConvOptions]):
         if of_right is None:
             return [first]
         second = apply(options, left, of_right, *[None] * len(bias))
-        return [lib.linear(torch.add, lambda g: (g, g), first, second)]
+        return [lib.step(torch.add, first, second)]
 
 
 class _Conv(_Bilinear):

@@ -27,7 +27,11 @@ class _Torch(TorchLibrary):
     def apply(self, name: str, options: Any, *inputs: Any, like: Any = None) -> Any:
         registered = _registered[name]
         out = like.new_gradient() if type(like) is Outline and like.strides and _are_plain(*inputs) else None
-        return call(registered.operator, options, inputs + (registered.no_outs if out is None else (out,)))
+        arrays = inputs + (registered.no_outs if out is None else (out,))
+        return call(registered.operator, options, arrays, casts=False)
+
+    def operator(self, name: str) -> Any:
+        return _registered[name].operator
 
 
 TORCH = _Torch()
@@ -42,11 +46,15 @@ for _operator in operators.ALL:
     register(_operator)
 
 
-def call(operator: Any, options: Any, arrays: Arrays) -> Any:
-    """As `runtime.calls.call`."""
+def call(operator: Any, options: Any, arrays: Arrays, casts: bool = True) -> Any:
+    """As `runtime.calls.call`. A derivative keeps the types of its call, so autocast never ``casts`` it."""
     if is_dynamo_compiling():
         window, *rest = options
         return in_graph(__name__, "_call_in_graph", operator.name, (*window,), (*rest,), *arrays)
+    if (
+        operator.autocasts and casts and private.may_autocast() and arrays[-1] is None
+    ):  # `matmul(out=)` is not cast.
+        arrays = (*_registered[operator.name].autocast(options, arrays), *arrays[len(operator.inputs) :])
     if private.is_quiet(arrays[0]) and (result := warm.call(operator, options, arrays)) is not None:
         return result
     given, inputs, outs = options, arrays[: len(operator.inputs)], arrays[len(operator.inputs) :]
@@ -70,6 +78,7 @@ def call(operator: Any, options: Any, arrays: Arrays) -> Any:
             node = Node(TORCH, operator, options, tensors, compiled.run)
             if adjoint := operator.adjoint(options, TORCH.types(tensors)):
                 node.backward = _by_adjoint(adjoint[0], adjoint[1], node.outlines[0], len(tensors))
+            node.is_warm = True
             warm.remember(operator, given, arrays, node)
     return result
 

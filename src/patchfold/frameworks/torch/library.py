@@ -8,13 +8,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from patchfold.arrays import torch_private as private
 from patchfold.arrays.torch import ADAPTER, numpy_type, torch_type
 from patchfold.core import dtypes
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError
 from patchfold.core.geometry import Axis
 from patchfold.core.library import Library
-from patchfold.frameworks.torch.autograd import Linear
+from patchfold.frameworks.torch.autograd import Step
 
 # Taken at import, which is before `patchfold.torch.patch` can replace them.
 UNFOLD, FOLD = F.unfold, F.fold
@@ -23,8 +24,11 @@ UNFOLD, FOLD = F.unfold, F.fold
 class TorchLibrary(Library):
     xp = torch
 
-    def linear(self, function: Callable[..., Any], transpose: Callable[[Any], Any], *arrays: Any) -> Any:
-        return Linear.apply(function, transpose, *arrays)
+    def step(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        return Step.apply(function, *arrays) if private.is_transformed() else function(*arrays)
+
+    def conjugate(self, factor: Any) -> Any:
+        return factor.conj() if factor.dtype.is_complex else factor
 
     def map(self, function: Callable[[dict[int, Any]], Any], arrays: dict[int, Any]) -> Sequence[Any]:
         size = len(next(iter(arrays.values())))

@@ -32,6 +32,9 @@ class Registered:
         self.op = self._define(self.schema, self._kernel, self._fake, tags=torch.Tag.pt2_compliant_tag)
         LIBRARY.impl(operator.name, self._autograd, "Autograd", with_keyset=True)
         torch.library.register_vmap(f"patchfold::{operator.name}", self._vmap, lib=LIBRARY)
+        for device_type in ("cpu", "cuda") if operator.autocasts else ():
+            kernel = functools.partial(self._autocast, device_type)
+            LIBRARY.impl(operator.name, kernel, f"Autocast{device_type.upper()}")
 
     def _define(self, schema: Schema, kernel: Any, fake: Any, **tags: Any) -> Any:
         LIBRARY.define(schema.text, **tags)
@@ -155,6 +158,18 @@ class Registered:
             return self._differentiable(*self.schema.unflatten(given)[:2])
         return self.op.redispatch(keys.remove(keys.highestPriorityTypeId()), *given)
 
+    def autocast(self, options: Any, tensors: Arrays) -> Arrays:
+        """The inputs among them."""
+        named, device_type = zip(self.operator.inputs, tensors, strict=False), tensors[0].device.type
+        keeps = functools.partial(self.operator.keeps_type, options)
+        return tuple(each if keeps(name) else autocast(device_type, [each])[0] for name, each in named)
+
+    def _autocast(self, device_type: str, *given: Any) -> Any:
+        options, tensors, _ = self.schema.unflatten(given)
+        lowered = self.autocast(options, tensors)
+        with torch.autocast(device_type, enabled=False):
+            return self.op(*lowered, *given[len(lowered) :])
+
     def _vmap(self, info: Any, dims: Sequence[int | None], *given: Any) -> tuple[Any, Any]:
         def apply(options: Any, tensors: Arrays) -> Arrays:
             return _listed(self.op(*self.schema.flatten(options, tensors)))
@@ -162,6 +177,15 @@ class Registered:
         options, tensors, _ = self.schema.unflatten(given)
         results = batching.vmap(self.lib, self.operator, apply, options, tensors, dims[: len(tensors)])
         return returned(results), returned([0] * len(results))
+
+
+def autocast(device_type: str, tensors: Arrays) -> Arrays:
+    """As autocast treats PyTorch's own `matmul` and convolution."""
+    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+        return tensors
+    lower = torch.get_autocast_dtype(device_type)
+    castable = (torch.float32, torch.float16, torch.bfloat16)
+    return [each.to(lower) if getattr(each, "dtype", None) in castable else each for each in tensors]
 
 
 def new_like(tensor: Any, shape: Any, dtype: DType) -> Any:

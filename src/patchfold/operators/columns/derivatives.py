@@ -24,8 +24,7 @@ def unfold_tangents(lib: Library, options: UnfoldOptions, inputs: Arrays, tangen
     if not window.append_ones:
         return [cols]
     dim = window.entry_axis(cols.ndim) - cols.ndim  # from the end, which a vmap leaves in place
-    kept = (..., slice(-1), *[slice(None)] * (-1 - dim))
-    return [lib.linear(lambda each: lib.append(each, each.ndim + dim, 0), lambda g: (g[kept],), cols)]
+    return [lib.step(lambda each: lib.append(each, each.ndim + dim, 0), cols)]
 
 
 def unfold_adjoint(options: UnfoldOptions, inputs: Arrays) -> tuple[str, FoldOptions]:
@@ -56,7 +55,7 @@ def fold_tangents(lib: Library, options: FoldOptions, inputs: Arrays, tangents: 
         per_channel = lib.table(bias, options.dtype, inputs[0]).reshape(shape)
         return lib.xp.broadcast_to(per_channel, options.shape) * 1  # as an array of its own
 
-    return [lib.linear(spread, lambda g: (_of_bias(lib, options, inputs[2], g),), of_bias)]
+    return [lib.step(spread, of_bias)]
 
 
 def fold_gradients(

@@ -1,0 +1,1 @@
+"""The weighted windows on a GPU."""
