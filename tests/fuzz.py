@@ -2,6 +2,7 @@
 
     python tests/fuzz.py --backend cpu --cases 100000 --seed 1 --jobs 16
     python tests/fuzz.py --backend cpu --only 1.37.5
+    python tests/fuzz.py --operators chosen --cases 1000
     python tests/fuzz.py --operators weighted --backend opencl --cases 1000
 
 A case is named SEED.FAMILY.MEMBER, and that name determines it. The exit status is 1 if any case failed.
@@ -27,7 +28,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from support import differential, families, kinds, weighted_families
+from support import chosen, differential, families, kinds, weighted_families
 
 import patchfold as pf
 from patchfold import devices
@@ -38,7 +39,11 @@ _DEVICE_ARRAYS = {"cuda": "cupy", "opencl": "pyopencl"}
 _HUNG_SECONDS = 120
 _MOST_FAILURES = 20
 # For each family of operators: what draws its calls, and what checks them.
-_OPERATORS = {"columns": (families, differential), "weighted": (weighted_families, weighted_families)}
+_OPERATORS = {
+    "columns": (families, differential),
+    "chosen": (chosen, chosen),
+    "weighted": (weighted_families, weighted_families),
+}
 
 
 class Batch(NamedTuple):

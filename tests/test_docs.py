@@ -40,3 +40,12 @@ def test_blending_removes_the_seams_in_the_zarr_example(capsys, tmp_path):
     abutting, blended = map(float, re.findall(r"([\d.]+) times", capsys.readouterr().out))
     assert blended < 1.3 < 2.5 < abutting
     assert (tmp_path / "seams.jpg").exists()
+
+
+def test_the_segmentation_example_resumes(capsys):
+    pytest.importorskip("zarr"), pytest.importorskip("torch")
+    runpy.run_path(str(ROOT / "examples/zarr_segmentation.py"))["main"](48)
+    printed = capsys.readouterr().out
+    assert "region=(slice(24, 48), slice(0, 48), slice(0, 48))" in printed
+    assert "equal to an unbroken run: True" in printed
+    assert float(re.findall(r"([\d.]+)%", printed)[0]) > 98

@@ -14,7 +14,7 @@ from support.effort import scaled
 from support.memory import assert_same_bits
 
 import patchfold as pf
-from patchfold.composite.tiling import blending, merging, storage, strips
+from patchfold.composite.tiling import blending, merging, strips
 from patchfold.core.view import HOST, array_at, byte_span
 
 IMAGE = random_values((2, 50, 70), "float32")
@@ -22,14 +22,6 @@ IMAGE = random_values((2, 50, 70), "float32")
 
 def same(stack):
     return stack
-
-
-@pytest.fixture
-def short_bands(monkeypatch):
-    """So that small images take many steps."""
-    monkeypatch.setattr(blending, "_HOST_STEP", 200)
-    monkeypatch.setattr(blending, "_DEVICE_STEP", 200)
-    monkeypatch.setattr(storage, "_LEAST_BYTES", 1)
 
 
 @pytest.mark.parametrize("seed", range(scaled(20)))
@@ -100,11 +92,11 @@ def merging_on_opencl(monkeypatch):
             for at in (each.position for each in launch.bindings if each.access == "update"):
                 cl.enqueue_copy(queue, hosts[at], buffers[at])
 
-        return launch if 0 in signatures[0].shape else run
+        return launch if 0 in signatures[0].shape else mock.Mock(side_effect=run, by_address=lambda: run)
 
     def enable():
         monkeypatch.setattr(merging, "_prepared", prepared)
-        monkeypatch.setattr(blending, "strips", lambda line, run, may_overlap: strips.strips(line, run))
+        monkeypatch.setattr(blending, "cover", lambda line, run, may_overlap: strips.cover(line, run, False))
 
     return enable
 
@@ -113,6 +105,8 @@ def test_the_way_that_a_gpu_blends_gives_the_same_bits(merging_on_opencl):
     def results():
         for call in map(tiles.random_call, range(scaled(10))):
             yield pf.map_patches(call.fn, call.x, call.kernel, **call.options)
+        where = IMAGE[0] > np.quantile(IMAGE[0], 0.997)
+        yield pf.map_patches(lambda t: t + t[..., :1, :1], IMAGE, (16, 16), where=where, fill=0)
 
     expected = list(results())
     merging_on_opencl()
@@ -296,11 +290,11 @@ class Counted:
 
     def __getitem__(self, index):
         self[index] = None
-        return np.ones((len(self.accesses[index]), self.shape[1]), self.dtype)
+        return np.ones((len(self.accesses[index[0]]), self.shape[1]), self.dtype)
 
     def __setitem__(self, index, values):
         assert index[0].start % 100 == 0
-        self.accesses[index] += 1
+        self.accesses[index[0]] += 1
 
 
 def test_each_chunk_is_read_and_written_once_and_memory_does_not_follow_the_height():

@@ -191,7 +191,7 @@ def test_a_pad_value():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"reduce": "sum"}, "'auto', 'mean', 'nearest', 'max' or 'min'"),
+        ({"reduce": "sum"}, "'auto', 'mean', 'nearest', 'max', 'min' or 'grid'"),
         ({"weights": -BUMP}, "not negative"),
         ({"weights": 0 * BUMP}, "not all 0"),
         ({"weights": BUMP * math.nan}, "finite"),

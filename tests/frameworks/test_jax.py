@@ -238,20 +238,12 @@ def test_the_cache_of_programs_tells_the_zeros_apart():
     assert [bool(jnp.signbit(each[0, 0, 0])) for each in padded] == [False, True]
 
 
-@pytest.mark.parametrize("options", [{"reduce": "max"}, {"saturate": True}])
-def test_a_gradient_that_is_not_given_raises(options):
-    with pytest.raises(pf.BackendError, match="cols needs a gradient"):
-        jax.grad(lambda cols: pf.col2im(cols, 3, 2, **options).sum())(jnp.ones((2, 2)))
-    with pytest.raises(pf.BackendError, match="weights needs a gradient"):
-        jax.grad(lambda weights: pf.col2im(jnp.ones((2, 2)), 3, 2, weights=weights).sum())(jnp.ones(2))
-
-
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
         (lambda x: pf.im2col(x, 9), pf.GeometryError, "no window fits"),
         (lambda x: pf.im2col(x, 2, out=x), pf.GeometryError, "immutable"),
-        (lambda x: pf.im2col(x, 2, pad_value=x[0, 0]), pf.DTypeError, "pad_value is being traced"),
+        (lambda x: pf.im2col(x, 2, pad_value=x[0]), pf.DTypeError, "one number"),
         (lambda x: pf.im2col(x, 2, backend="tpu"), pf.BackendError, "not known"),
         (lambda x: pf.col2im(x, 9, 4), pf.GeometryError, "6 windows were expected"),
         (lambda x: pf.col2im(x, 7, 4, bias=x[0]), pf.GeometryError, "one value per channel"),

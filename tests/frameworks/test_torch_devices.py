@@ -183,7 +183,6 @@ def test_the_drop_ins_of_other_libraries(no_backend):
         ({"bias": [1, 2]}, pf.GeometryError, "one value per channel"),
         ({"out": torch.ones(4)}, pf.GeometryError, "they must be equal"),
         ({"reduce": "mean", "weights": [1, 0]}, pf.GeometryError, "only under weights of 0"),
-        ({"weights": torch.ones(2, requires_grad=True)}, pf.BackendError, "weights needs a gradient"),
     ],
 )
 def test_errors_are_those_of_any_device(monkeypatch, replan, options, error, message):

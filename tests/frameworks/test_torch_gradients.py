@@ -1,7 +1,6 @@
 """Derivatives of every order and mode, torch.func, and autocast."""
 
 import random
-import re
 
 import numpy as np
 import pytest
@@ -106,20 +105,11 @@ def test_an_empty_batch_has_zero_gradients():
     assert not weight.grad.any()
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"reduce": "max"}, "reduce='max' does not give"),
-        ({"reduce": "min"}, "reduce='min' does not give"),
-        ({"saturate": True}, "saturate=True does not give"),
-        ({"out": torch.zeros(4, 4, dtype=torch.float64)}, "not given with out"),
-    ],
-)
-def test_a_gradient_that_is_not_given_raises(options, message):
-    cols = leaf((4, 9))
+def test_out_gives_no_gradient():
+    cols, message = leaf((4, 9)), "not given with out"
 
     def fold(cols):
-        return pf.col2im(cols, (4, 4), 2, **options)
+        return pf.col2im(cols, (4, 4), 2, out=torch.zeros(4, 4, dtype=torch.float64))
 
     with pytest.raises(pf.BackendError, match=message):
         fold(cols)
@@ -127,41 +117,8 @@ def test_a_gradient_that_is_not_given_raises(options, message):
         fold(torch.autograd.forward_ad.make_dual(cols.detach(), cols.detach()))
     with pytest.raises(pf.BackendError, match=message):
         torch.func.grad(lambda cols: fold(cols).sum())(cols)
-    with pytest.raises(pf.BackendError, match=message):
-        torch.vmap(fold)(cols[None]).sum().backward() if "out" not in options else fold(cols)
     with torch.no_grad():
         assert fold(cols).shape == (4, 4)
-
-
-def test_weights_and_the_pad_value_get_no_gradient():
-    with pytest.raises(pf.BackendError, match="weights needs a gradient"):
-        pf.col2im(torch.ones(4, 9), (4, 4), 2, weights=leaf((2, 2)))
-    with pytest.raises(pf.BackendError, match="pad_value needs a gradient"):
-        pf.im2col(torch.ones(4, 4), 2, padding=1, pad_value=leaf(()))
-
-
-@pytest.mark.parametrize("reduce", ["sum", "mean", "wola"])
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_advice_for_learned_weights_gives_the_result_and_its_gradient(layout, channels_last, reduce):
-    shape, options = (2, 3, 4, 3), {"layout": layout, "channels_last": channels_last, "padding": 1}
-    options |= {"flip": True, "append_ones": layout == "rows", "pad_mode": "edge"}
-    cols, weights = leaf(pf.plan(shape, (2, 3), **options).cols_shape), leaf((2, 3)).exp()
-
-    def fold(cols, **more):
-        return pf.col2im(cols, shape, (2, 3), **options, **more)
-
-    with pytest.raises(pf.BackendError, match="weights needs a gradient") as raised:
-        fold(cols, reduce=reduce, weights=weights)
-    *steps, advice = str(raised.value).split("`")
-    values = weights.detach()
-    expected, nudged = (fold(cols, reduce=reduce, weights=each) for each in (values, values + 1e-7))
-    options = {name: value for name, value in options.items() if name not in re.findall(r"\w+", advice)}
-    names = {"np": np, "ones_like": torch.ones_like, "cols": cols, "weights": weights}
-    exec(f"{steps[1]}; image = {steps[3]}", names := names | {"col2im": lambda cols, _: fold(cols)})
-    torch.testing.assert_close(names["image"], expected)
-    (gradient,) = torch.autograd.grad(names["image"].sum(), weights)
-    torch.testing.assert_close(gradient.sum(), (nudged - expected).sum() / 1e-7, rtol=1e-4, atol=1e-4)
 
 
 def test_a_refused_gradient_names_its_one_cause():

@@ -175,8 +175,7 @@ def test_a_pad_value_that_varies_is_compiled_in():
         lambda x, value: pf.im2col(x, 1, padding=1, pad_value=value), backend="aot_eager"
     )
     assert [compiled(x, value)[0, 0] for value in (1.5, 2.5, 3.5, 4, 5)] == [1.5, 2.5, 3.5, 4, 5]
-    with pytest.raises(RuntimeError, match="pad_value is being traced"):
-        compiled(x, x.min())
+    assert compiled(x, x.sum())[0, 0] == 3
 
 
 def test_map_patches_breaks_the_graph_and_leaves_its_function_compiled():

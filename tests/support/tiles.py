@@ -86,7 +86,7 @@ def starts_of(size, kernel, stride, padding):
     return range(-padding[0], size + padding[1] - kernel + 1, stride)
 
 
-def naive(call):
+def naive(call, where=None):
     """In double precision, unrounded."""
     x, kernel, options, scale = call
     rank, margin, core = len(kernel), 3 * max(kernel), call.core
@@ -107,6 +107,9 @@ def naive(call):
     pads = [options["padding"]] * rank if isinstance(options["padding"], str) else options["padding"]
     pads = ["cover" if pad == "shift" and any(call.halo) else pad for pad in pads]
     for corner in itertools.product(*map(starts_of, spatial, core, stride, pads)):
+        under = (slice(max(at, 0), max(at + size, 0)) for at, size in zip(corner, core, strict=True))
+        if where is not None and not where[*under].any():
+            continue
         axes = [(at + margin, size, rim) for at, size, rim in zip(corner, core, call.halo, strict=True)]
         tiles = padded[..., *(slice(at - rim, at + size + rim) for at, size, rim in axes)]
         tiles = np.moveaxis(call.fn(np.moveaxis(tiles, 1, -1)), -1, 1) if last else call.fn(tiles)
@@ -144,3 +147,37 @@ def _weights(weights, kernel, scale):
         None: np.ones_like,
     }
     return math.prod(np.ix_(*(profile[weights]((np.arange(scale * k) + 0.5) / (scale * k)) for k in kernel)))
+
+
+class Chunked:
+    """A stored array that counts how often each of its chunks is read and written."""
+
+    def __init__(self, values, chunks):
+        self.values, self.shape, self.dtype, self.chunks = values, values.shape, values.dtype, tuple(chunks)
+        counts = [-(-size // chunk) for size, chunk in zip(self.shape, chunks, strict=True)]
+        self.reads, self.writes = np.zeros(counts, int), np.zeros(counts, int)
+
+    def _under(self, index):
+        pairs = zip(index, self.chunks, strict=True)
+        return tuple(slice(part.start // chunk, -(-part.stop // chunk)) for part, chunk in pairs)
+
+    def __getitem__(self, index):
+        self.reads[self._under(index)] += 1
+        return self.values[index].copy()
+
+    def __setitem__(self, index, values):
+        self.writes[self._under(index)] += 1
+        self.values[index] = values
+
+
+class Failing:
+    """A function that raises at one of its calls."""
+
+    def __init__(self, fn, call, error=KeyboardInterrupt):
+        self.fn, self.left, self.error = fn, call, error
+
+    def __call__(self, *arguments):
+        self.left -= 1
+        if self.left == -1:
+            raise self.error
+        return self.fn(*arguments)

@@ -3,8 +3,10 @@
 from typing import Any
 
 from patchfold.api import routing
+from patchfold.core import forking
 from patchfold.core.parsing import Ints, Padding
 from patchfold.core.window import WindowOptions
+from patchfold.operators.columns.chosen.definition import COL2IM_AT, IM2COL_AT
 from patchfold.operators.columns.definition import COL2IM, IM2COL
 from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
 
@@ -17,6 +19,7 @@ def im2col(
     x: Any,
     kernel: Ints,
     *,
+    at: Any = None,
     stride: Ints = 1,
     padding: Padding = 0,
     dilation: Ints = 1,
@@ -37,6 +40,9 @@ def im2col(
     Args:
         x: The image, ``(*batch, C, *spatial)``: an array of any supported library, with any strides.
         kernel: Taps per axis. An int suits images of 1, 2, 4 or 5 axes; a sequence gives the rank itself.
+        at: Each window's first element, in place of ``stride`` and ``padding``: integers of shape
+            ``(L, rank)`` for every image, ``(*batch, L, rank)`` for each image's own, or
+            ``(L, batch axes + rank)`` for one list over the batch, whose result has no batch axes.
         stride: The step between windows; an int, or one per axis.
         padding: An int, one int or ``(before, after)`` pair per axis, "valid", "same" or "cover".
         dilation: The step between taps; an int, or one per axis.
@@ -45,7 +51,7 @@ def im2col(
         channels_last: The image is ``(*batch, *spatial, C)``, and C follows the taps in the result.
         channels: False if there is no channel axis, so that every leading axis is batch.
         pad_mode: "constant", "edge", "reflect", "symmetric" or "wrap", as in `numpy.pad`.
-        pad_value: What "constant" pads with.
+        pad_value: What "constant" pads with. A tensor or a JAX array may have a gradient.
         flip: Reverse the taps on every axis.
         append_ones: End each column or row with a 1, so that a matrix product adds a bias.
         out: Write here instead of to a new array.
@@ -59,7 +65,23 @@ def im2col(
     window = _window(
         kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
     )
-    return framework.call(IM2COL, UnfoldOptions(window, backend, pad_value), (x, out))
+    if at is None and type(pad_value) is int:
+        return framework.call(IM2COL, UnfoldOptions(window, backend, pad_value), (x, out))
+    if out is None and routing.tracing(x) and framework.is_variable(pad_value):
+        return framework.padded(
+            lambda image: _unfold(UnfoldOptions(window, backend), image, at, None), x, pad_value
+        )
+    return _unfold(UnfoldOptions(window, backend, pad_value), x, at, out)
+
+
+def _unfold(options: UnfoldOptions, x: Any, at: Any, out: Any) -> Any:
+    framework = routing.route(x)
+    if at is None:
+        return framework.call(IM2COL, options, (x, out))
+    options = UnfoldOptions(options.window, options.backend, options.pad_value, -1)
+    if routing.is_stored(x):
+        return forking.load("patchfold.composite.sampling").from_storage(options, x, at, out)
+    return framework.call(IM2COL_AT, options, (x, at, out))
 
 
 def col2im(
@@ -67,6 +89,7 @@ def col2im(
     shape: Ints,
     kernel: Ints,
     *,
+    at: Any = None,
     stride: Ints = 1,
     padding: Padding = 0,
     dilation: Ints = 1,
@@ -79,6 +102,7 @@ def col2im(
     append_ones: bool = False,
     reduce: str = "sum",
     weights: Any = None,
+    window_weights: Any = None,
     bias: Any = None,
     fill: float | None = None,
     saturate: bool = False,
@@ -98,6 +122,8 @@ def col2im(
         shape: The whole shape of the result, batch and channels included.
         reduce: "sum"; "mean", Σw·x / Σw; "wola", Σw·x / Σw²; "max" or "min".
         weights: A real array of the kernel's shape, "hann" or "gaussian".
+        window_weights: One real number for each window, ``(L,)`` or ``(*batch, L)``. A term's weight is its
+            window's times its tap's.
         bias: One value per channel, added to every element.
         fill: The value, before the bias, of elements that no window touches. Without it their sum is 0, and
             any other reduction of them is an error.
@@ -119,5 +145,8 @@ def col2im(
     )
     shape = (*shape,) if isinstance(shape, tuple) else shape  # A `torch.Size` is no key for the cache.
     taper, weights = (weights, None) if isinstance(weights, str) else (None, weights)
-    options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate)
-    return framework.call(COL2IM, options, (cols, weights, bias, out))
+    if at is None and window_weights is None:
+        options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate)
+        return framework.call(COL2IM, options, (cols, weights, bias, out))
+    options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate, -1)
+    return framework.call(COL2IM_AT, options, (cols, weights, bias, at, window_weights, out))

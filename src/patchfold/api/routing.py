@@ -33,6 +33,13 @@ def tracing(array: Any) -> Any:
     return None if is_lazy(array) or (framework := route(array)) is calls else framework
 
 
+def is_stored(array: Any) -> bool:
+    """Whether it is read by slices, as a Zarr array is."""
+    if type(array) is np.ndarray or route(array) is not calls:
+        return False
+    return bool(forking.load("patchfold.composite.tiling.storage").is_stored(array))
+
+
 def as_fx_node(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
     """A proxy has no shape or type, so the public function itself becomes a node of the graph."""
     first, *rest = inspect.signature(function).parameters

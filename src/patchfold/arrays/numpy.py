@@ -18,6 +18,7 @@ _HOLDERS = {
     "keys": "which holds arrays by name; pass one of them, such as {}[name]",  # Zarr's and HDF5's groups
     "dataobj": "which holds an array; pass {}.get_fdata(), or numpy.asarray({}.dataobj) to keep its type",
     "read_masks": "an open raster; pass {}.read()",
+    "aszarr": "a part of a TIFF file; pass {}.asarray(), or zarr.open({}.aszarr()) to read it piece by piece",
     "toarray": "which is sparse; pass {}.toarray()",
     "__fspath__": "which names a file; load the image first",
     "isalpha": "not an array; if it names a file, load the image first",
@@ -56,6 +57,11 @@ def _address(array: Array) -> int:
 
 def is_picture(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def is_holder(value: Any) -> bool:
+    """Whether indexing it gives something other than a part of one dense array."""
+    return any(hasattr(type(value), attribute) for attribute in _HOLDERS)
 
 
 def converted(value: Any, name: str) -> Array:

@@ -114,6 +114,11 @@ class TorchAdapter(WarmAdapter):
     def from_host(self, values: Array, like: View) -> Any:
         return shared(values) if like.device == HOST else torch.tensor(values, device=like.owner.device)
 
+    def upload(self, values: Array, like: View) -> Any:
+        if like.device == HOST:
+            return shared(values)
+        return shared(values).pin_memory().to(like.owner.device, non_blocking=True)
+
 
 def shared(values: Array) -> Any:
     """A tensor over the same memory."""

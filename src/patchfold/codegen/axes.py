@@ -60,7 +60,7 @@ class Window(NamedTuple):
         return -(-self.kernel // self.tap_step)
 
 
-def _period(b: Builder, size: Index, pad_mode: str) -> Index:
+def period(b: Builder, size: Index, pad_mode: str) -> Index:
     if pad_mode == "reflect":
         return b.maximum(2 * size - 2, 1)
     return 2 * size if pad_mode == "symmetric" else size
@@ -84,9 +84,9 @@ def source(b: Builder, position: Index, size: Index, pad_mode: str, near: bool =
         return b.select(position < 0, below, b.select(position < size, position, above))
     element = b.variable(b.value(position))
     with b.when((position < 0) | (position >= size)):  # Keeps the division off the interior.
-        period = _period(b, size, pad_mode)
-        _, phase = b.floor_divmod(b.value(position), period)
-        element.set(b.select(phase < size, phase, period - phase - int(pad_mode == "symmetric")))
+        length = period(b, size, pad_mode)
+        _, phase = b.floor_divmod(b.value(position), length)
+        element.set(b.select(phase < size, phase, length - phase - int(pad_mode == "symmetric")))
     return element.get()
 
 
@@ -119,16 +119,16 @@ def mirrors(b: Builder, element: Index, axis: Window, pad_mode: str) -> Iterator
         for side in b.loop(b.select(has_low, -1, 0), b.select(has_high, 2, 1)):
             yield b.select(side < 0, low, b.select(side > 0, high, own))
         return
-    period = _period(b, axis.size, pad_mode)
+    length = period(b, axis.size, pad_mode)
     if pad_mode == "wrap":
-        yield from b.loop(own % period, axis.reach, period)
+        yield from b.loop(own % length, axis.reach, length)
         return
     # Each period holds the element and its reflection; at the ends of "reflect" they are one cell.
-    reflection = own + period - 2 * element - int(pad_mode == "symmetric")
-    first, second = b.minimum(own % period, reflection % period), b.maximum(own % period, reflection % period)
+    reflection = own + length - 2 * element - int(pad_mode == "symmetric")
+    first, second = b.minimum(own % length, reflection % length), b.maximum(own % length, reflection % length)
     twice = b.select(first < second, 1, 0)
     for copy in b.loop(
-        0, b.ceil_div(axis.reach - first, period) + twice * b.ceil_div(axis.reach - second, period)
+        0, b.ceil_div(axis.reach - first, length) + twice * b.ceil_div(axis.reach - second, length)
     ):
         counted = b.value(copy)
-        yield b.select((counted & twice).equals(0), first, second) + (counted >> twice) * period
+        yield b.select((counted & twice).equals(0), first, second) + (counted >> twice) * length

@@ -102,6 +102,10 @@ class Builder(ABC):
         """The nearest whole float, ties to even."""
 
     @abstractmethod
+    def popcount(self, word: Value) -> Value:
+        """The number of its bits that are set."""
+
+    @abstractmethod
     def fma(self, left: Value, right: Value, addend: Value) -> Value:
         """``left * right + addend``, rounded once where the processor can."""
 

@@ -5,7 +5,6 @@ import numbers
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from patchfold.api.columns import col2im, im2col
 from patchfold.arrays import adapter_for
@@ -44,7 +43,8 @@ def extract_patches_2d(
         patches = im2col(image, patch, layout="rows", channels_last=True)
     else:
         count = _sample_size(max_patches, down * across)
-        patches = _gather(image, patch, *_draw_corners(random_state, down, across, count))
+        corners = np.stack(_draw_corners(random_state, down, across, count), -1)
+        patches = im2col(image, patch, at=corners, layout="rows", channels_last=True)
     channels = image.shape[2]
     return patches.reshape((count, *patch) if channels == 1 else (count, *patch, channels))
 
@@ -167,14 +167,3 @@ def _draw_corners(random_state: Any, down: int, across: int, count: int) -> tupl
         random_state = np.random.RandomState(int(random_state))
     draw = np.random.randint if random_state is None else random_state.randint
     return draw(down, size=count), draw(across, size=count)
-
-
-def _gather(image: Any, patch: tuple[int, ...], tops: Any, lefts: Any) -> Any:
-    """The patches at these corners, as ``(count, *patch, channels)``."""
-    if isinstance(image, np.ndarray):
-        windows = np.moveaxis(sliding_window_view(image, patch, axis=(0, 1)), 2, -1)
-        return np.ascontiguousarray(windows[tops, lefts], image.dtype.newbyteorder("="))
-    rows = np.add.outer(tops, np.arange(patch[0]))
-    columns = np.add.outer(lefts, np.arange(patch[1]))
-    # Dask indexes by several arrays only through vindex.
-    return getattr(image, "vindex", image)[rows[:, :, None], columns[:, None, :]]

@@ -21,6 +21,10 @@ class Library(ABC):
         """A part of a forward-mode rule that uses the library's own operators."""
         return function(*arrays)
 
+    def detached(self, array: Any) -> Any:
+        """The same values, as a constant."""
+        return array
+
     def conjugate(self, factor: Any) -> Any:
         """A product's factor, as it appears in the other's gradient. Libraries differ on complex ones."""
         return factor

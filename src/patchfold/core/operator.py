@@ -71,6 +71,10 @@ class Operator(ABC, Generic[O]):
     def batch_axes(self, options: O, first: Shape) -> int:
         return len(options.window.split(first)[0])
 
+    def batched_inputs(self, options: O, ranks: Sequence[int | None]) -> tuple[str, ...]:
+        """`batched`, if that depends on how many axes the inputs have."""
+        return self.batched
+
     def with_batch(self, options: O, change: Callable[[Shape], Shape]) -> O:
         """For arrays whose batch axes have changed so."""
         return options
@@ -79,8 +83,9 @@ class Operator(ABC, Generic[O]):
         """The results by the library's own operators: for a device with no backend, and for export."""
         raise BackendError(f"{self.name} runs only on patchfold's own backends")
 
-    def check_differentiable(self, options: O, needed: Sequence[bool]) -> None:
-        """Refuse, before any work, a derivative that will not be given."""
+    def needs(self, options: O, needed: Sequence[bool]) -> tuple[str, ...]:
+        """`saved`, if that depends on the options or on which inputs are differentiated."""
+        return self.saved
 
     def adjoint(self, options: O, inputs: Types) -> tuple[str, Any] | None:
         """An operator's name and options, if its call on the result's gradient is all of `gradients`."""

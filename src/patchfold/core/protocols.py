@@ -57,6 +57,10 @@ class Adapter(ABC):
         """With a `namespace`: the library's array on the device of ``like``; on the host, not a copy."""
         return values
 
+    def upload(self, values: Array, like: View) -> Any:
+        """As `from_host`, if possible without waiting for the work that is queued on the device."""
+        return self.from_host(values, like)
+
 
 class WarmAdapter(Adapter):
     """A library whose arrays a repeated call takes by their addresses, without making views."""

@@ -51,7 +51,7 @@ def _run_classic(options: argparse.Namespace) -> None:
     )
     for name in [options.backend] if options.backend else statuses:
         print(f"{name}: {'' if name in names else 'unavailable: '}{statuses[name].detail}")
-    rows = classic.measure(workload, {name: _rig(name, options.rounds) for name in names}, _with_progress)
+    rows = classic.measure(workload, {name: make_rig(name, options.rounds) for name in names}, _with_progress)
     if options.json:
         with files.replacing(options.json) as draft:
             draft.write_text(
@@ -69,7 +69,7 @@ def _run_workloads(options: argparse.Namespace) -> None:
     options.backend = devices.choose(options.backend, HOST)
     peer_names = _peers(options)
     setup = _setup(options, peer_names)
-    rig = _rig(options.backend, options.rounds)
+    rig = make_rig(options.backend, options.rounds)
     print(f"patchfold {pf.__version__} on {options.backend}: {setup['device']}")
     cases = {f"{w.name} {d}": (w, d) for d in DIRECTIONS if options.direction in (None, d) for w in chosen}
     results = [measure(rig, *cases[label], peer_names) for label in _with_progress(list(cases))]
@@ -174,7 +174,7 @@ def _setup(options: argparse.Namespace, peer_names: list[str]) -> dict[str, Any]
     }
 
 
-def _rig(backend: str, rounds: int) -> Rig:
+def make_rig(backend: str, rounds: int) -> Rig:
     if devices.BACKENDS[backend].home == "host":
         return HostRig(backend, rounds)
     if (

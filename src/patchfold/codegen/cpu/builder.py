@@ -153,6 +153,9 @@ class VectorBuilder(Builder):
         shift = self.select(value < 0, self.value(-whole_from, value), whole_from)
         return self.select((value < whole_from) & (value > -whole_from), value + shift - shift, value)
 
+    def popcount(self, word: Value) -> Value:
+        return Value(self, self.code.ctpop(word.handle), word.kind)
+
     def fma(self, left: Value, right: Value, addend: Value) -> Value:
         name = f"llvm.fmuladd.{f'v{left.lanes}' * (left.lanes > 1)}f{left.kind.bits}"
         fused = self._call(name, left.handle.type, left.handle, right.handle, addend.handle)

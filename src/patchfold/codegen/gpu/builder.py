@@ -231,6 +231,9 @@ class KernelBuilder(Builder):
             self.dialect.functions[function].format(*(each.handle for each in arguments)), kind
         )
 
+    def popcount(self, word: Value) -> Value:
+        return self.call("popcount", U32, word)
+
     def fma(self, left: Value, right: Value, addend: Value) -> Value:
         return self.define(f"fma({left.handle}, {right.handle}, {addend.handle})", left.kind)
 

@@ -109,6 +109,7 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
     functions={
         "rint": "rint({})",
         "mul_hi": "__umulhi({}, {})",
+        "popcount": "__popc({})",
         "exp": "quick_exp({})",
         "at_most": "at_most({}, {})",
         "fma_if": "fma_if({}, {}, {}, {})",
@@ -156,7 +157,7 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
         (F64, U64): "as_ulong({})",
     },
     vector="({unit})({words})",
-    functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})", "exp": "exp({})"},
+    functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})", "popcount": "popcount({})", "exp": "exp({})"},
     address_space="__global ",
     shared_space="__local ",
     shared="__local {unit} {name}[{count}];",

@@ -1,14 +1,16 @@
-"""Where the tiles lie, and the order and the batches in which they are taken."""
+"""Where the tiles lie, and where a result's pieces do."""
 
 import bisect
-import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from patchfold.core.geometry import Axis
 from patchfold.core.padding import inside
 from patchfold.core.window import Shape, WindowOptions
+
+# A range of each of some axes.
+Box: TypeAlias = tuple[range, ...]
 
 
 class Line(NamedTuple):
@@ -66,14 +68,6 @@ class Line(NamedTuple):
         return self._replace(kernel=self.kernel + 2 * halo, first=self.first - halo, last=self.last - halo)
 
 
-class Run(NamedTuple):
-    """Neighbouring tiles of one image, evenly spaced along its last axis."""
-
-    image: Shape
-    tiles: tuple[range, ...]  # All but the last hold one.
-    slots: range  # in the batch
-
-
 class Grid(NamedTuple):
     window: WindowOptions  # for the order of the axes and the pad mode
     batch: Shape
@@ -99,19 +93,38 @@ class Grid(NamedTuple):
     def stack_shape(self, *leading: int) -> Shape:
         return self.window.join(leading, self.channels, self.kernel)
 
-    def batches(self, size: int) -> Iterator[list[Run]]:
-        """All tiles in row-major order, ``size`` at a time."""
-        runs: list[Run] = []
-        filled, line = 0, self.lines[-1]
-        for index in itertools.product(*map(range, (*self.batch, *self.counts[:-1]))):
-            image, row = index[: len(self.batch)], [range(at, at + 1) for at in index[len(self.batch) :]]
-            for left in line.evenly(range(line.tiles)):
-                while left:
-                    taken, left = left[: size - filled], left[size - filled :]
-                    runs.append(Run(image, (*row, taken), range(filled, filled + len(taken))))
-                    filled += len(taken)
-                    if filled == size:
-                        yield runs
-                        runs, filled = [], 0
-        if runs:
-            yield runs
+    def layout(self, batch: Box, spatial: Box) -> "Layout":
+        axes = self.window.spatial_axes(len(self.shape))
+        return Layout(self.shape, self.window.join(batch, range(self.channels), spatial), len(batch), axes)
+
+
+class Layout(NamedTuple):
+    """Of a result. It is made a piece at a time: some rows of a group of images."""
+
+    shape: Shape  # of the whole
+    box: Box  # the part that is computed
+    batch_axes: int
+    spatial: range  # the axes that the tiles lie along; the first one counts the rows
+
+    @property
+    def part(self) -> Shape:
+        return tuple(map(len, self.box))
+
+    def piece(self, group: Box, rows: range) -> Box:
+        """Where in the whole it lies. ``rows`` count from the first of the part."""
+        box, axis = [*group, *self.box[len(group) :]], self.spatial.start
+        box[axis] = box[axis][rows.start : rows.stop]
+        return tuple(box)
+
+
+def shifted(indices: range, by: int) -> range:
+    return range(indices.start + by, indices.stop + by)
+
+
+def within(inner: Sequence[range], outer: Sequence[range]) -> Box:
+    """The same indices, counted from the corner of ``outer``."""
+    return tuple(shifted(part, -whole.start) for part, whole in zip(inner, outer, strict=False))
+
+
+def slices(box: Iterable[range]) -> tuple[slice, ...]:
+    return tuple(slice(part.start, part.stop) for part in box)

@@ -6,7 +6,7 @@ import numpy as np
 
 from patchfold import arrays
 from patchfold.arrays.numpy import is_picture
-from patchfold.composite.tiling import detour, storage
+from patchfold.composite.tiling import detour, labels, storage
 from patchfold.composite.tiling.structure import Structure
 from patchfold.core import dtypes
 from patchfold.core.dtypes import DType
@@ -26,6 +26,8 @@ class Image(NamedTuple):
     memory: Argument | None  # None if it is stored or lazy
     shape: Shape
     dtype: DType
+    stored: storage.Stored | None = None
+    labelled: Any = None  # the DataArray or the MetaTensor that held `given`
 
     @property
     def device(self) -> Device:
@@ -58,10 +60,14 @@ def _is_image(value: Any) -> bool:
     return bool(getattr(value, "shape", ())) or is_picture(value)
 
 
-def _opened(array: Any, name: str) -> Image:
-    if arrays.is_lazy(array) or storage.is_stored(array):
+def _opened(given: Any, name: str) -> Image:
+    array = labels.without(given)
+    if arrays.is_lazy(array):
         arrays.check_sized(array, name)
         image = Image(name, array, None, tuple(array.shape), np.dtype(array.dtype))
+    elif storage.is_stored(array):
+        stored = storage.Stored(array, name)
+        image = Image(name, array, None, stored.shape, stored.dtype, stored)
     else:
         if detour.needs_gradient(array):
             raise BackendError(f"{name} needs a gradient, and map_patches gives none; pass {name}.detach()")
@@ -72,7 +78,7 @@ def _opened(array: Any, name: str) -> Image:
                 f"on {image.device}, {name} must be a PyTorch tensor or a CuPy array; convert it"
             )
     dtypes.check_movable(image.dtype, name)
-    return image
+    return image if array is given else image._replace(labelled=given)
 
 
 def leader(images: list[Image]) -> Image:

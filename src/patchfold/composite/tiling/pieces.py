@@ -47,12 +47,12 @@ def real(view: View) -> View:
 
 def unfold(image: View, cols: View, axes: Sequence[Axis], pad_mode: PadMode, pad_value: bytes) -> None:
     """From ``[*planes, *spatial]`` to ``[*planes, *windows, *kernel]``."""
-    launch = _unfolding(image.signature, cols.signature, tuple(axes), pad_mode, pad_value)
+    launch = unfolding(image.signature, cols.signature, tuple(axes), pad_mode, pad_value)
     calls.run_on_views(launch, image, cols)
 
 
 @cache.memoized
-def _unfolding(
+def unfolding(
     image: ArraySignature, cols: ArraySignature, axes: tuple[Axis, ...], pad_mode: PadMode, pad_value: bytes
 ) -> Launch:
     patches = WindowOptions((), (), (), (), "patches", False, False, pad_mode, False, False)
@@ -67,16 +67,19 @@ class Place:
         self.device = like.view.device
         self.on_host = self.device == HOST
         self.like = argument(np.empty(0), "x") if self.on_host else like
+        self.stream = self.like.view.stream
 
     def empty(self, shape: Shape, dtype: DType) -> View:
         return allocate(self.like, shape, dtypes.native(dtype))
 
     def upload(self, values: Array) -> View:
-        return argument(self.like.adapter.from_host(values, self.like.view), "weights").view
+        return argument(self.like.adapter.upload(values, self.like.view), "weights").view
 
     def fill(self, view: View, value: float = 0) -> None:
         """As the padding of an empty image, and so on all cores: the first touch of new memory is slow."""
         *planes, size = view.shape
+        if 0 in view.shape:
+            return
         nothing = restrided(view, (*planes, 0), view.strides)
         bits = pad_bytes("constant", value, view.dtype)
         unfold(nothing, repeated(view, len(planes) + 1, 1), [Axis(0, 1, 1, 1, 0, size)], "constant", bits)

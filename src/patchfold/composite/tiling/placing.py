@@ -30,8 +30,8 @@ def core_of(kernel: Shape, halo: Shape) -> Shape:
     return tuple(size - 2 * rim for size, rim in zip(kernel, halo, strict=True))
 
 
-def _default_stride(core: Shape, halo: Shape, scale: Any) -> Shape:
-    if any(halo):
+def default_stride(core: Shape, scale: Any, overlap: bool) -> Shape:
+    if not overlap:
         return core
     units = [scaling.stride_unit(scale, size) for size in core]
     return tuple(max(1, 3 * size // 4 // unit) * unit for size, unit in zip(core, units, strict=True))
@@ -42,7 +42,6 @@ def place(
 ) -> tuple[Line, ...]:
     """Under "shift", a rim where ``weights`` are all 0 is moved beyond the image."""
     core = core_of(window.kernel, halo)
-    stride = _default_stride(core, halo, scale) if stride is None else stride
     if isinstance(padding, str):
         parsing.parse_choice(padding, "padding", ("shift", *parsing.PADDING_NAMES))
     shifts = isinstance(padding, str) and padding == "shift"

@@ -1,40 +1,44 @@
-"""Arrays that are read and written by slices, as Zarr's and HDF5's are, in blocks of whole rows."""
+"""Arrays that are read and written by slices, as Zarr's, HDF5's, netCDF's and nibabel's are."""
 
 import bisect
 import itertools
-import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from patchfold import arrays
+from patchfold.arrays import numpy as plain
 from patchfold.arrays.numpy import converted
-from patchfold.composite.tiling import pieces
-from patchfold.composite.tiling.grid import Grid, Line
+from patchfold.composite.tiling.grid import Box
 from patchfold.core import dtypes
 from patchfold.core.dtypes import Array
-from patchfold.core.errors import GeometryError
+from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.overlap import overlap
-from patchfold.core.padding import source_of
-from patchfold.core.view import View, host_view, restrided, sliced
-from patchfold.core.window import Shape
+from patchfold.core.view import View, host_view, restrided
 
 # A block is at least this large, since each access has a fixed cost of up to a millisecond.
 _LEAST_BYTES = 4 * 2**20
-# A block follows the array's chunks, so that each is decoded or encoded once, but only up to this size.
-_MOST_BYTES = 256 * 2**20
+# A block follows the array's chunks, so that each is decoded or encoded once, but only up to a size of which
+# a small machine holds a few.
+_MOST_BYTES = 2**30
 
 
 def is_stored(array: Any) -> bool:
-    in_memory = isinstance(array, np.ndarray | np.generic) or hasattr(array, "__dlpack__")
-    sliceable = not in_memory and all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__"))
-    return sliceable and "chunks" in dir(array)  # Zarr's raises if they are of unequal sizes.
+    if isinstance(array, np.ndarray | np.generic) or arrays.adapter_for(array) is not plain.ADAPTER:
+        return False
+    sliceable = hasattr(type(array), "__getitem__") and hasattr(array, "shape") and hasattr(array, "dtype")
+    return sliceable and not plain.is_holder(array)
 
 
 def check_writable(out: Any, name: str) -> None:
     """By Zarr's attribute, h5py's and xarray's."""
+    if not hasattr(out, "__setitem__"):
+        raise GeometryError(
+            f"{name} is a {type(out).__name__}, which cannot be written; pass an array that can"
+        )
     if getattr(out, "read_only", False) or getattr(getattr(out, "file", None), "mode", None) == "r":
         raise GeometryError(f"{name} is read-only; open it for writing")
     if _is_labelled(out) and (out.encoding or out.chunks is not None):
@@ -81,105 +85,78 @@ def _in_file(array: Any) -> View:
     return restrided(view, array.shape, array.strides, array.offset - whole.ctypes.data)
 
 
-def _chunk_borders(array: Any, axis: int) -> Sequence[int]:
-    """The first row of each chunk, or of each shard."""
-    chunks = getattr(array, "write_chunk_sizes", None) or getattr(array, "shards", None) or array.chunks
-    sizes = chunks[axis] if chunks else 1
-    if isinstance(sizes, tuple):
-        return [0, *itertools.accumulate(sizes[:-1])]
-    return range(0, array.shape[axis], sizes)
+class Stored:
+    """Its ``dtype`` is that of the values, which a file may hold as scaled integers."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        self.array, self.name, self.shape = array, name, tuple(map(int, array.shape))
+        self.ndim, self.dtype = len(self.shape), dtypes.native(np.dtype(array.dtype))
+        if hasattr(array, "slope") or hasattr(array, "hdu"):  # nibabel's proxies and Astropy's sections
+            self.dtype = dtypes.native(array[(slice(0, 1),) * self.ndim].dtype)
+        elif hasattr(array, "set_auto_scale") and {"scale_factor", "add_offset", "_Unsigned"} & {
+            *array.ncattrs()
+        }:
+            self.dtype = dtypes.native(array[(slice(0, 0),) * self.ndim].dtype)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Array:
+        values = converted(self.array[index], self.name)
+        shape = tuple(len(range(size)[part]) for size, part in zip(self.shape, index, strict=True))
+        if values.shape != shape or not np.can_cast(values.dtype, self.dtype):
+            raise DTypeError(
+                f"a slice of {self.name} came as {values.dtype} of shape {values.shape}, where its dtype and "
+                "shape "
+                f"promise {self.dtype} of shape {shape}; pass numpy.asarray({self.name})"
+            )
+        return values.astype(self.dtype, copy=False)
+
+    def borders(self, axis: int, shards: bool = True) -> Sequence[int] | None:
+        """Where each shard or chunk starts, if there are any."""
+        chunks = _chunks(self.array, shards)
+        if not chunks:
+            return None
+        if isinstance(sizes := chunks[axis], tuple):
+            return [0, *itertools.accumulate(sizes[:-1])]
+        return range(0, self.shape[axis], sizes)
+
+    def blocks(self, axis: int, rows: range, row_bytes: int, least_rows: int = 1) -> list[int]:
+        """The edges of the blocks in which these rows are best read or written."""
+        borders = self.borders(axis)
+        # In Fortran's order, as in NIfTI, any block of rows is spread over the whole file.
+        is_spread = borders is None and str(getattr(self.array, "order", "")) == "F"
+        least = -(-(_MOST_BYTES if is_spread else _LEAST_BYTES) // max(1, row_bytes))
+        return edges(borders or rows, rows, least, max(least_rows, most_rows(row_bytes)))
 
 
-class _Blocks:
-    def __init__(self, array: Any, grid: Grid) -> None:
-        self.array, self.grid, self.dtype = array, grid, dtypes.native(np.dtype(array.dtype))
-        self.sizes = [line.size for line in grid.lines]
-        # Of one image, this axis is the first spatial one.
-        self.dim = int(grid.window.channels and not grid.window.channels_last)
-        row_bytes = max(1, grid.channels * math.prod(self.sizes[1:]) * self.dtype.itemsize)
-        borders, size = _chunk_borders(array, len(grid.batch) + self.dim), self.sizes[0]
-        least, most = -(-_LEAST_BYTES // row_bytes), max(grid.lines[0].kernel, _MOST_BYTES // row_bytes)
-        self.edges = [0]
-        while (start := self.edges[-1]) < size:
-            following = bisect.bisect_left(borders, start + least)
-            self.edges.append(min(borders[following] if following < len(borders) else size, start + most))
-
-    def block(self, number: int) -> range:
-        return range(self.edges[number], self.edges[number + 1])
-
-    def number(self, row: int) -> int:
-        return bisect.bisect_right(self.edges, row) - 1
-
-    def index(self, rows: range) -> tuple[slice, ...]:
-        return (*[slice(None)] * self.dim, slice(rows.start, rows.stop))
-
-    def buffer(self, rows: int) -> Array:
-        return np.empty(self.grid.window.join((), self.grid.channels, (rows, *self.sizes[1:])), self.dtype)
+def most_rows(row_bytes: int) -> int:
+    return max(1, _MOST_BYTES // max(1, row_bytes))
 
 
-class Reader(_Blocks):
-    """A `cutting.Source`."""
-
-    def __init__(self, array: Any, grid: Grid, pad_value: bytes, name: str) -> None:
-        super().__init__(array, grid)
-        self.pad_value, self.name = np.frombuffer(pad_value, self.dtype), name
-        self.blocks: dict[tuple[Shape, int], Array] = {}
-        self.latest: tuple[tuple[Shape, range], View] | None = None
-
-    def rows(self, image: Shape, line: Line, tiles: range) -> tuple[View, Line, range]:
-        cells = line.cells(tiles)
-        if self.latest is None or self.latest[0] != (image, cells):
-            self.latest = None
-            band = host_view(self._band(image, cells))
-            self.latest = (image, cells), pieces.channels_first(band, self.grid.window)
-        return self.latest[1], line.part(cells, tiles), range(len(tiles))
-
-    def _band(self, image: Shape, cells: range) -> Array:
-        """These rows of the padded image."""
-        sources = source_of(np.arange(cells.start, cells.stop), self.sizes[0], self.grid.window.pad_mode)
-        numbers = np.searchsorted(self.edges, sources[sources >= 0], "right") - 1
-        needed = {(image, number) for number in np.unique(numbers).tolist()}
-        self.blocks = {key: block for key, block in self.blocks.items() if key in needed}
-        band = self.buffer(len(cells))
-        by_row = np.moveaxis(band, self.dim, 0)
-        by_row[sources < 0] = self.pad_value
-        for key in sorted(needed):
-            rows = self.block(key[1])
-            if key not in self.blocks:
-                block = converted(self.array[(*image, *self.index(rows))], self.name)
-                self.blocks[key] = np.moveaxis(block, self.dim, 0)
-            here = np.flatnonzero((sources >= rows.start) & (sources < rows.stop))
-            by_row[_as_slice(here)] = self.blocks[key][_as_slice(sources[here] - rows.start)]
-        return band
+def _chunks(array: Any, shards: bool) -> Any:
+    if _is_labelled(array):
+        preferred = array.encoding.get("preferred_chunks", {})
+        return array.chunks or (preferred and [preferred.get(dim, 1) for dim in array.dims])
+    if hasattr(array, "chunking"):  # netCDF4
+        return None if (sizes := array.chunking()) == "contiguous" else sizes
+    # Zarr's `shards` and `chunks` raise if the chunks are of unequal sizes.
+    names = ("write_chunk_sizes", "shards") if shards else ("read_chunk_sizes", "write_chunk_sizes")
+    return next(filter(None, (getattr(array, name, None) for name in (*names, "chunks"))), None)
 
 
-def _as_slice(indices: Array) -> Any:
-    """If they are consecutive, which NumPy copies faster."""
-    return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices
+def edges(borders: Sequence[int], whole: range, least: int = 1, most: int = sys.maxsize) -> list[int]:
+    """Of blocks of ``whole`` that end at the first border after ``least`` indices, or else after ``most``."""
+    cuts = [whole.start]
+    while (start := cuts[-1]) < whole.stop:
+        following = bisect.bisect_left(borders, start + least)
+        cuts.append(min(*borders[following : following + 1], whole.stop, start + most))
+    return cuts
 
 
-class Writer(_Blocks):
-    """A `blending.Sink`."""
-
-    pending: Array
-    filled: tuple[Shape, range] | None = None  # the image and the rows that `pending` holds
-
-    def whole(self, image: Shape) -> None:
-        return None
-
-    def filling(self, image: Shape, rows: range) -> Iterator[tuple[range, View]]:
-        while rows:
-            block = self.block(self.number(rows.start))
-            if rows.start == block.start:
-                self.pending = self.buffer(len(block))
-            part, rows = rows[: block.stop - rows.start], rows[block.stop - rows.start :]
-            within = range(part.start - block.start, part.stop - block.start)
-            yield part, sliced(pieces.channels_first(host_view(self.pending), self.grid.window), 1, within)
-            self.filled = image, range(block.start, part.stop)
-            if part.stop == block.stop:
-                self.flush()
-
-    def flush(self) -> None:
-        if self.filled is not None:
-            (image, rows), self.filled = self.filled, None
-            self.array[(*image, *self.index(rows))] = self.pending[self.index(range(len(rows)))]
+def groups(stored: Sequence[Stored], batch: Box, band_bytes: int) -> tuple[list[range], ...]:
+    """Along each batch axis, the images that share chunks, as far as a band of each fits in memory."""
+    most, grouped = most_rows(band_bytes), list[list[range]]()
+    for axis, images in reversed(list(enumerate(batch))):
+        chunked = [set(borders) for each in stored if axis < each.ndim and (borders := each.borders(axis))]
+        cuts = edges(sorted(set.intersection(*chunked)) if chunked else images, images, most=most)
+        grouped.insert(0, [range(*pair) for pair in itertools.pairwise(cuts)])
+        most //= max(map(len, grouped[0]), default=1)
+    return tuple(grouped)

@@ -1,94 +1,136 @@
-"""The loop over the batches of tiles: cut, apply, blend."""
+"""`map_patches` for images that are in memory or in storage, from the first batch to the last row."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
-from patchfold.composite.tiling import cutting, detour, results, storage
-from patchfold.composite.tiling.blending import Blender
-from patchfold.composite.tiling.grid import Grid, Run
+import numpy as np
+
+from patchfold.composite.tiling import probing, regions, results, storage
+from patchfold.composite.tiling.applying import Applied, Applier
+from patchfold.composite.tiling.grid import Box
 from patchfold.composite.tiling.images import Image
 from patchfold.composite.tiling.job import Job
 from patchfold.composite.tiling.outputs import Output
-from patchfold.composite.tiling.pieces import Place
-from patchfold.core.protocols import Argument
+from patchfold.composite.tiling.results import Results
+from patchfold.composite.tiling.structure import Structure
+from patchfold.composite.tiling.walk import Walk
+from patchfold.core.errors import PatchfoldError
 
 
-class Applier:
-    """Cuts the same tiles from each image, and calls the function on them."""
-
-    def __init__(self, job: Job, images: list[Image]) -> None:
-        self.job, self.images, self.place = job, images, Place(images[0].like)
-        self.cutters = [
-            cutting.Cutter(_source(image, grid, pad_value), image.like, grid, pad_value)
-            for image, grid, pad_value in zip(images, job.grids, job.pad_values, strict=True)
-        ]
-
-    def __call__(self, runs: list[Run]) -> results.Returned:
-        pairs = zip(self.cutters, self.images, strict=True)
-        stacks = [detour.beside(cutter.stack(runs), image.given) for cutter, image in pairs]
-        given = self.job.grids[0].stack_shape(runs[-1].slots.stop if runs else 0)
-        return results.read(self.job.fn(self.job.structure.build(stacks)), given, self.place)
-
-
-def _source(image: Image, grid: Grid, pad_value: bytes) -> cutting.Source:
-    if image.memory is None:
-        return storage.Reader(image.given, grid, pad_value, image.name)
-    return cutting.InMemory(image.memory.view, grid)
-
-
-def run(job: Job, images: list[Image], out: Any, count: Callable[[int], Any]) -> Any:
-    apply, blend = Applier(job, images), _Blend(job, images[0], out)
-    # With no image at all, an empty batch still tells the result's shape.
-    batches = job.cores.batches(job.batch_size) if job.cores.total else iter([list[Run]()])
+def run(job: Job, images: list[Image], out: Any, count: Callable[[int], Any]) -> tuple[Results, list[Any]]:
+    applier, expected = Applier(job, images), probing.from_meta(job)
+    assembly = _Assembly(applier, _walk(job, images, out), out, count, expected)
     try:
-        for runs in batches:
-            try:
-                stacks = blend.accept(apply(runs))
-            except BaseException:
-                blend.finish(*runs[:1])
-                raise
-            blend.add(runs, stacks)
-            del stacks  # before the next batch is made
-            count(runs[-1].slots.stop if runs else 0)
-        blend.finish()
-    finally:
-        for output in blend.outputs:
-            output.flush()
-    assert blend.results is not None
-    return blend.results.structure.build([output.array() for output in blend.outputs])
+        applier.over(assembly.walk, assembly.take)
+        described = assembly.finish()
+    except BaseException as error:
+        assembly.save(error)
+        raise
+    return described, [output.array() for output in assembly.outputs]
 
 
-class _Blend:
-    """All results. They are set up by the first batch."""
+def _walk(job: Job, images: list[Image], out: Any) -> Walk:
+    outs = [storage.Stored(each, "out") for each in Structure.of(out).leaves(out) if storage.is_stored(each)]
+    stored, region = [image.stored for image in images if image.stored] + outs, job.region
+    element_bytes = sum(
+        grid.channels * image.dtype.itemsize for grid, image in zip(job.grids, images, strict=True)
+    )
+    band_bytes = element_bytes * job.grids[0].kernel[0] * math.prod(map(len, region.spatial[1:]))
+    groups, chosen = (
+        storage.groups(stored, region.batch, band_bytes),
+        job.where if isinstance(job.where, np.ndarray) else None,
+    )
+    return Walk(groups, region.tiles, job.cores.lines[-1], job.batch_size, chosen, job.where is not None)
 
-    def __init__(self, job: Job, image: Image, out: Any) -> None:
-        self.job, self.image, self.out, self.place = job, image, out, Place(image.like)
-        self.results: results.Results | None = None
-        self.outputs: list[Output] = []
-        self.blenders: list[Blender] = []
 
-    def accept(self, returned: results.Returned) -> list[Argument]:
-        """The stacks to add, once all of them are checked."""
-        self.results = self.results or self._set_up(results.describe(self.job, returned))
-        stacks = self.results.cores(returned, self.place)
-        for blender, stack in zip(self.blenders, stacks, strict=True):
-            blender.check(stack)
-        return stacks
+class _Assembly:
+    """All results. They are set up by `meta`, or else by the first batch."""
 
-    def _set_up(self, described: results.Results) -> results.Results:
-        structure, job = described.structure, self.job
+    def __init__(
+        self, applier: Applier, walk: Walk, out: Any, count: Callable[[int], Any], expected: Results | None
+    ) -> None:
+        self.applier, self.job, self.walk, self.out, self.count = applier, applier.job, walk, out, count
+        self.expected, self.outputs = expected, list[Output]()
+        self.results: Results | None = None
+        if expected:
+            self._set_up(expected)
+
+    def _set_up(self, described: Results) -> Results:
+        structure, image = described.structure, self.applier.images[0]
         outs = structure.spread(self.out, "out", None, "the result of fn", shared=self.out is None)
-        for result, out, name in zip(described.each, outs, structure.names("out"), strict=True):
-            self.outputs.append(Output(result, self.image, out, name))
-            sink = self.outputs[-1].sink
-            self.blenders.append(Blender(self.place, result, job.weights, sink, job.batch_size))
+        self.outputs = [
+            Output(result, self.job.weights, self.walk, image, out, name)
+            for result, out, name in zip(described.each, outs, structure.names("out"), strict=True)
+        ]
         return described
 
-    def add(self, runs: list[Run], stacks: list[Argument]) -> None:
-        for blender, stack in zip(self.blenders, stacks, strict=True):
-            for each in runs:
-                blender.add(each, stack.view)
+    def take(self, applied: Applied) -> None:
+        place = self.applier.place
+        if (returned := applied.returned) is not None:
+            if self.results is None and self.expected:
+                self.results = probing.confirmed(self.job, self.expected, returned, place)
+            elif self.results is None:
+                self.results = self._set_up(results.describe(self.job, returned))
+            pairs = list(zip(self.outputs, self.results.cores(returned, place), strict=True))
+            for output, stack in pairs:
+                output.assembler.check(stack)
+            for output, stack in pairs:
+                for each in applied.runs:
+                    output.assembler.add(each, stack.view)
+        for output in self.outputs:
+            output.assembler.advance(applied.following)
+        self.count(applied.cut)
 
-    def finish(self, following: Run | None = None) -> None:
-        for blender in self.blenders:
-            blender.finish(following)
+    def finish(self) -> Results:
+        """If no tile has run, the results must still have a shape and a type."""
+        described = self.results or self.expected or self._set_up(probing.probe(self.applier))
+        for output in self.outputs:
+            output.assembler.finish()
+            output.flush()
+        return described
+
+    def save(self, error: BaseException) -> None:
+        """Writes the finished rows, and tells the exception what remains."""
+        for output in self.outputs:
+            for step in (output.assembler.save, output.flush) if output.out is not None else ():
+                try:
+                    step()
+                except Exception as failure:
+                    error.add_note(f"Some finished rows could not be written to {output.name}: {failure!r}")
+        if (
+            self.out is None
+            or any(output.out is None for output in self.outputs)
+            or not all(self.walk.groups)
+        ):
+            return
+        if isinstance(error, PatchfoldError) and not self.outputs:  # The call itself is at fault.
+            return
+        region = self._remaining()
+        error.add_note(
+            "map_patches stopped early. To resume, call it with the same out and "
+            f"region={regions.spelled(region)}"
+        )
+        with contextlib.suppress(AttributeError):  # as from a frozen dataclass
+            error.remaining_region = region  # type: ignore[attr-defined]
+
+    def _remaining(self) -> tuple[slice, ...]:
+        job, groups = self.job, self.walk.groups
+        start = tuple(each[0] for each in groups), job.region.spatial[0].start
+        reached = [self._reached(output) or start for output in self.outputs] or [start]
+        group, row = min(reached, key=lambda each: ([part.start for part in each[0]], each[1]))
+        unit = math.lcm(*(ratio.denominator for output in self.outputs for ratio in output.result.scale[:1]))
+        return regions.remaining(job.region, job.cores, groups, group, row // unit * unit)
+
+    def _reached(self, output: Output) -> tuple[Box, int] | None:
+        """The group and the row of the image before which this result is written."""
+        if (mark := output.sink.mark) is None:
+            return None
+        result, rows = output.result, self.job.region.spatial[0]
+        own = result.layout.box[result.layout.spatial.start]
+        if mark.rows == len(own):
+            return mark.group, rows.stop
+        if result.scale:
+            return mark.group, own[mark.rows] // result.scale[0]
+        return mark.group, min(max(self.job.cores.lines[0].start(own[mark.rows]), rows.start), rows.stop - 1)

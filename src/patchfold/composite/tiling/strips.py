@@ -1,10 +1,13 @@
 """A run of overlapping tiles as parts that do not overlap, in an order that keeps each element's."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from patchfold.composite.tiling.grid import Line
-from patchfold.core.view import View, repeated, sliced
+from patchfold.composite.tiling.grid import Line, shifted
+
+# Every row of tiles asks the same of the later axes, and every image of one size the same of all.
+_COVERS_KEPT = 2048
 
 
 class Strip(NamedTuple):
@@ -34,11 +37,34 @@ def _singly(line: Line, tiles: range) -> Iterator[Strip]:
             yield Strip(range(tile, tile + 1), taps)
 
 
-def under(image: View, dim: int, line: Line, strip: Strip) -> View:
-    """The elements that a strip covers, with ``dim`` made into two: its tiles and its taps."""
-    elements = shifted(strip.taps, line.start(strip.tiles.start))
-    return repeated(sliced(image, dim, elements), dim, len(strip.tiles), line.stride * image.strides[dim])
+class Part(NamedTuple):
+    """A strip, and where it lands."""
+
+    element: int  # under its first tap
+    tile: int  # its first
+    tap: int
+    size: tuple[int, int]  # how many tiles and taps
+    # With only the tiles that overlap it, a strip looks like most others, and shares their weights.
+    nearby: tuple[Line, Strip]
 
 
-def shifted(indices: range, by: int) -> range:
-    return range(indices.start + by, indices.stop + by)
+class Cover(NamedTuple):
+    """By a run of tiles along one axis."""
+
+    elements: range
+    parts: tuple[Part, ...]
+
+
+@functools.lru_cache(_COVERS_KEPT)
+def cover(line: Line, tiles: range, may_overlap: bool) -> Cover:
+    parts = (_part(line, strip) for strip in strips(line, tiles, may_overlap))
+    return Cover(line.inside(line.cells(tiles)), tuple(parts))
+
+
+def _part(line: Line, strip: Strip) -> Part:
+    (tiles, taps), elements = strip, line.inside(line.cells(strip.tiles))
+    near = line.touching(elements)
+    nearby = line.part(elements, near), Strip(shifted(tiles, -near.start), taps)
+    return Part(
+        line.start(tiles.start) + taps.start, tiles.start, taps.start, (len(tiles), len(taps)), nearby
+    )

@@ -16,8 +16,8 @@ class Structure(NamedTuple):
     def of(value: Any) -> "Structure":
         if isinstance(value, dict):
             return Structure(dict, tuple(value))
-        if not isinstance(value, tuple | list):
-            return Structure()
+        if not isinstance(value, (tuple, list)):
+            return _ONE
         kind = type(value) if hasattr(value, "_make") else list if isinstance(value, list) else tuple
         return Structure(kind, tuple(range(len(value))))
 
@@ -54,6 +54,9 @@ class Structure(NamedTuple):
         if not self.matches(given):
             raise GeometryError(f"{name} is {given} but {owner} is {self}; give them the same structure")
         return self.leaves(option)
+
+
+_ONE = Structure()
 
 
 def mapped(parse: Callable[[Any], Any], option: Any) -> Any:

@@ -18,8 +18,11 @@ from patchfold.codegen.gpu.builder import KernelBuilder
 from patchfold.codegen.gpu.dialects import Dialect
 from patchfold.codegen.gpu.job import Abilities, GpuJob
 from patchfold.codegen.values import Kind
+from patchfold.core import dtypes
 from patchfold.core.dtypes import Array
+from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Arguments, Launch
+from patchfold.core.view import HOST, MAX_ALIGNMENT, ArraySignature
 from patchfold.devices.gpu.staging import Transfer
 
 # A loaded kernel and its source take about 50 kB.
@@ -44,6 +47,26 @@ class Binding(NamedTuple):
     )
     transfer: Transfer | None = None  # if the array is on the host
     constant: Hashable = None  # names a table whose values never change
+
+
+def bind(
+    position: int, signature: ArraySignature, access: Any, offset: int = 0
+) -> tuple[ArraySignature, Binding]:
+    """And the array as the kernel finds it: one from the host may have other strides on the device."""
+    shape, strides, dtype, device, misalignment, _ = signature
+    if device == HOST:
+        transfer = Transfer.of(shape, strides, dtype, access in ("write", "update"))
+        staged = ArraySignature(
+            shape, transfer.strides, dtypes.native(dtype), device, transfer.origin % MAX_ALIGNMENT
+        )
+        return staged, Binding(position, offset, access, transfer)
+    steps = (stride for stride, count in zip(strides, shape, strict=True) if count > 1)
+    if math.gcd(misalignment, *steps) % dtype.itemsize or not dtype.isnative:
+        raise BackendError(
+            f"a GPU cannot reach {dtype} elements that are byte-swapped or not aligned; pass a contiguous "
+            "copy"
+        )
+    return signature, Binding(position, offset, access)
 
 
 class Queue(ABC):

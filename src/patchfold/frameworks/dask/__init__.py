@@ -6,20 +6,26 @@ from typing import Any
 from patchfold.arrays import check_sized
 from patchfold.composite.tiling.images import Image
 from patchfold.composite.tiling.job import Job
+from patchfold.composite.tiling.results import Results
 from patchfold.core.errors import BackendError, GeometryError
 from patchfold.core.operator import Arrays, Operator
 from patchfold.core.view import ArrayType
-from patchfold.frameworks.dask import folding, tiles, unfolding
+from patchfold.frameworks.dask import folding, sampling, tiles, unfolding
 from patchfold.runtime.arguments import host_copy
 
 # How the chunks of a result follow from those of the inputs is particular to each operator.
-_GRAPHS: dict[str, Callable[..., Any]] = {"im2col": unfolding.unfold, "col2im": folding.fold}
+_GRAPHS: dict[str, Callable[..., Any]] = {
+    "im2col": unfolding.unfold,
+    "col2im": folding.fold,
+    "im2col_at": sampling.unfold,
+}
 
 
 def call(operator: Operator[Any], options: Any, arrays: Arrays) -> Any:
     """As `runtime.calls.call`. Tables are copied, since they may change before the graph runs."""
     if operator.name not in _GRAPHS:
-        raise BackendError(f"{operator.name} does not take Dask arrays; use dask.array.map_overlap")
+        name = operator.name.replace("_at", " with at or window_weights")
+        raise BackendError(f"{name} does not take Dask arrays; compute them, or use dask.array.map_overlap")
     named, outs = dict(zip(operator.inputs, arrays, strict=False)), arrays[len(operator.inputs) :]
     _refuse(*outs)
     for name, array in named.items():
@@ -33,7 +39,7 @@ def call(operator: Operator[Any], options: Any, arrays: Arrays) -> Any:
     return _GRAPHS[operator.name](options, *inputs)
 
 
-def map_patches(job: Job, images: list[Image], out: Any, progress: bool) -> Any:
+def map_patches(job: Job, images: list[Image], out: Any, progress: bool) -> tuple[Results, list[Any]]:
     _refuse(out)
     if progress:
         raise GeometryError(

@@ -24,7 +24,7 @@ Needs: TypeAlias = Sequence[Sequence[range]]
 
 class Block(NamedTuple):
     index: Shape  # type: ignore[assignment]
-    needs: Sequence[Needs]  # for each source
+    needs: Sequence[Needs]  # for each source, or for none
     detail: Any
 
 
@@ -76,11 +76,9 @@ def tasks(label: str, sources: Sequence[Any], function: Callable[..., Any], bloc
     layer: dict[Any, Any] = {f"function-{token}": function}
     cutters = [_Cutter(source, f"halo{at}-{token}", layer) for at, source in enumerate(sources)]
     for index, needs, detail in blocks:
-        sizes, keys = zip(
-            *(cutter.keys(each) for cutter, each in zip(cutters, needs, strict=True)), strict=True
-        )
-        run = functools.partial(_run, detail, sizes)
-        layer[name, *index] = (run, f"function-{token}", *itertools.chain(*keys))
+        cuts = [cutter.keys(each) for cutter, each in zip(cutters, needs, strict=bool(needs))]
+        run = functools.partial(_run, detail, [sizes for sizes, _ in cuts])
+        layer[name, *index] = (run, f"function-{token}", *(key for _, keys in cuts for key in keys))
     return Tasks(name, HighLevelGraph.from_collections(name, layer, dependencies=sources))
 
 

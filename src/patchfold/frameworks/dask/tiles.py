@@ -4,8 +4,8 @@ First each chunk runs the function on the tiles that start in it. Then each blen
 """
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import dask.array as da
@@ -13,162 +13,165 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from patchfold.arrays import is_lazy
-from patchfold.composite.tiling import blending, images, results
-from patchfold.composite.tiling.grid import Grid
+from patchfold.composite.tiling import blocks, finishing, fitting, images, probing, weighting
+from patchfold.composite.tiling.applying import Applier
+from patchfold.composite.tiling.grid import Box, Grid, Layout, shifted, slices, within
 from patchfold.composite.tiling.job import Job
-from patchfold.composite.tiling.pieces import Place
 from patchfold.composite.tiling.results import Result, Results
-from patchfold.composite.tiling.streaming import Applier
-from patchfold.composite.tiling.structure import AmbiguityError
-from patchfold.composite.tiling.weighting import Weights
 from patchfold.core import dtypes
-from patchfold.core.view import sliced
+from patchfold.core.dtypes import DType
+from patchfold.core.window import Shape
 from patchfold.frameworks.dask import graph, halos
-from patchfold.frameworks.dask.columns import Division, divided, picked
+from patchfold.frameworks.dask.columns import Groups, picked
 from patchfold.frameworks.dask.graph import between, borders, lengths
-from patchfold.runtime.arguments import argument
 
 
-def map_patches(job: Job, opened: list[images.Image]) -> Any:
+def map_patches(job: Job, opened: list[images.Image]) -> tuple[Results, list[Any]]:
     """The first Dask array among the images sets the chunks."""
     lead = next(at for at, image in enumerate(opened) if is_lazy(image.given))
-    x, cores = opened[lead].given, job.cores
+    x, region, job = opened[lead].given, job.region, job._replace(weights=weighting.on_host(job.weights))
     batch, _, spatial = job.grids[lead].window.split(x.chunks)
     sources = [
         _lazy(image, grid.window.join(batch, (grid.channels,), spatial))
         for image, grid in zip(opened, job.grids, strict=True)
     ]
-    try:
-        described = _probe(job, sources, 1)
-    except AmbiguityError:  # A list of one tile can look like a list of one result; two cannot both.
-        described = _probe(job, sources, 2)
+    examples = tuple(map(_example, sources))
+    empties = images.open_all(examples)[1]
+    # A lazy array must know its shape and type, so without `meta` the function is called at once.
+    described = probing.from_meta(job) or probing.probe(Applier(job, empties))
     edges = list(map(borders, spatial))
-    owned = [
-        between(map(line.starting_from, marks[1:-1]), line.tiles)
-        for line, marks in zip(cores.lines, edges, strict=True)
+    starts = [
+        map(line.starting_from, marks[1:-1]) for line, marks in zip(job.cores.lines, edges, strict=True)
     ]
-    division = Division(divided(list(map(borders, batch)), cores.batch), [range(1)], owned)
-    blocks = _applying(job, division) if cores.total else ()
-    applied = graph.tasks("tiles", sources, functools.partial(_apply, job, described), blocks)
-    return described.structure.build(
-        [
-            _blended(job, result, _tiles(applied, at, result, division, x), division.batch, edges)
-            if 0 not in result.grid.shape
-            else graph.empty(x, result.grid.shape, result.dtype)
-            for at, result in enumerate(described.each)
-        ]
-    )
+    groups = list(map(_cut, [*map(borders, batch), *starts], region.batch + region.tiles))
+    without_mask = job if callable(job.where) else job._replace(where=None)  # Each block brings its part.
+    apply = functools.partial(_apply, without_mask, described, examples[0])
+    applied = graph.tasks("tiles", sources, apply, _applying(job, groups))
+    ran = [] if job.where is None else [_entry(applied, len(described.each), groups, (), np.dtype(bool), x)]
+    arrays = []
+    for at, result in enumerate(described.each):
+        fitting.working_type(result, result.dtype)  # which checks its fill
+        layout, dtype = finishing.outcome(result, empties[0])
+        if 0 in layout.part:
+            arrays.append(graph.empty(x, layout.part, dtype))
+            continue
+        tiles = _entry(applied, at, groups, blocks.core_shape(result), result.dtype, x)
+        division = [*groups[: layout.batch_axes], *_elements(job, result, edges, groups[layout.batch_axes :])]
+        arrays.append(_assembled(job, result, [tiles, *ran], division, layout, dtype))
+    return described, arrays
 
 
 def _lazy(image: images.Image, chunks: Any) -> Any:
     if is_lazy(image.given):
         return image.given
-    memory = image.memory
-    return da.from_array(image.given if memory is None else memory.adapter.to_host(memory.view), chunks)
+    if image.stored is None:
+        return da.from_array(image.like.adapter.to_host(image.like.view), chunks)
+    is_netcdf = hasattr(image.given, "chunking")  # whose library one thread may enter at a time
+    meta = np.empty((0,) * len(image.shape), image.dtype)
+    return da.from_array(image.stored, chunks, name=False, lock=is_netcdf, fancy=False, meta=meta)
 
 
-def _probe(job: Job, sources: Sequence[Any], count: int) -> Results:
-    """A lazy array must know its shape and type, so the function is called at once, on tiles of ones."""
-    stacks = [
-        np.ones_like(_plain(meta_from_array(x)), dtypes.native(x.dtype), shape=grid.stack_shape(count))
-        for x, grid in zip(sources, job.grids, strict=True)
+def _example(x: Any) -> Any:
+    """An empty array of the kind of its chunks."""
+    meta = meta_from_array(x)
+    return np.empty_like(
+        np.asarray(meta) if isinstance(meta, np.ndarray) else meta, dtypes.native(x.dtype), shape=(0,)
+    )
+
+
+def _cut(marks: Iterable[int], whole: range) -> Groups:
+    return [
+        shifted(part, whole.start) for part in between((mark - whole.start for mark in marks), len(whole))
     ]
-    with np.errstate(all="ignore"):
-        value = job.fn(job.structure.build(stacks))
-    described = results.describe(job, results.read(value, stacks[0].shape, Place(argument(stacks[0], "x"))))
-    for result in described.each:
-        blending.working_type(result, result.dtype)  # which checks its fill
-    return described
 
 
-def _plain(meta: Any) -> Any:
-    return np.asarray(meta) if isinstance(meta, np.ndarray) else meta
+def _indices(groups: Sequence[Groups]) -> Iterator[Shape]:
+    return itertools.product(*(range(len(each)) for each in groups))
 
 
-def _applying(job: Job, division: Division) -> Iterator[graph.Block]:
-    cut = job.grids[0]
-    for batch, _, spatial in division.blocks():
-        kept = picked(division.batch, batch)
-        pairs = list(zip(cut.lines, picked(division.spatial, spatial), strict=True))
+def _applying(job: Job, groups: list[Groups]) -> Iterator[graph.Block]:
+    """A block with no tile to run needs no chunk."""
+    cut, outer = job.grids[0], len(job.cores.batch)
+    for index in _indices(groups):
+        box = picked(groups, index)
+        chosen = job.where[slices(box)].copy() if isinstance(job.where, np.ndarray) else None
+        if not all(box) or (chosen is not None and not chosen.any()):
+            yield graph.Block(index, [], (blocks.Block(lengths(box)), []))
+            continue
+        pairs = list(zip(cut.lines, box[outer:], strict=True))
         readings = [halos.reading(line.cells(tiles), line.size, cut.window.pad_mode) for line, tiles in pairs]
         lines = tuple(
             line.part(each.elements, tiles) for (line, tiles), each in zip(pairs, readings, strict=True)
         )
-        images, spatial_needs = [[each] for each in kept], [each.needs for each in readings]
-        needs = [grid.window.join(images, [range(grid.channels)], spatial_needs) for grid in job.grids]
-        yield graph.Block((*batch, *spatial), needs, (lengths(kept), lines, readings))
+        origin = tuple(each.start for each in (*box[:outer], *(each.elements for each in readings)))
+        kept, spatial = [[each] for each in box[:outer]], [each.needs for each in readings]
+        needs = [grid.window.join(kept, [range(grid.channels)], spatial) for grid in job.grids]
+        yield graph.Block(index, needs, (blocks.Block(lengths(box), lines, origin, chosen), readings))
 
 
-def _apply(job: Job, described: Results, detail: Any, *blocks: Any) -> tuple[Any, ...]:
-    """For each result, the cores of this block's tiles."""
-    batch, lines, readings = detail
-    grids = tuple(grid._replace(batch=batch, lines=lines) for grid in job.grids)
-    ordered = (
-        halos.in_order(block, grid.window.spatial_axes(block.ndim), readings)
-        for block, grid in zip(blocks, grids, strict=True)
+def _apply(job: Job, described: Results, example: Any, detail: Any, *chunks: Any) -> tuple[Any, ...]:
+    block, readings = detail
+    pairs = zip(chunks, job.grids, strict=False)
+    ordered = tuple(
+        halos.in_order(chunk, grid.window.spatial_axes(chunk.ndim), readings) for chunk, grid in pairs
     )
-    apply, cut, done = Applier(job._replace(grids=grids), images.open_all(tuple(ordered))[1]), grids[0], 0
-    stores = [
-        apply.place.empty(result.grid.stack_shape(cut.total), result.dtype) for result in described.each
+    return blocks.apply(job, described, block, ordered or (example,))
+
+
+def _entry(
+    applied: graph.Tasks, position: int, groups: list[Groups], tile: Shape, dtype: DType, like: Any
+) -> Any:
+    """One entry of the blocks, as an array ``[*batch, *tiles, *tile]`` over the region's tiles."""
+    indices = (((*index, *[0] * len(tile)), index) for index in _indices(groups))
+    chunks = [*map(lengths, groups), *((size,) for size in tile)]
+    return graph.array(graph.entry(applied, position, indices), like, chunks, dtype)
+
+
+def _elements(job: Job, result: Result, edges: list[list[int]], tiles: list[Groups]) -> list[Groups]:
+    """The result's chunks along each spatial axis: the image's, scaled."""
+    if result.scale:
+        marks = [
+            [int(edge * ratio) for edge in each] for each, ratio in zip(edges, result.scale, strict=True)
+        ]
+    else:
+        marks = [[group.start for group in each] for each in tiles]
+    return [
+        _cut(each, result.layout.box[axis]) for each, axis in zip(marks, result.layout.spatial, strict=True)
     ]
-    for runs in cut.batches(job.batch_size):
-        slots = range(done, done + runs[-1].slots.stop)
-        for store, stack in zip(stores, described.cores(apply(runs), apply.place), strict=True):
-            apply.place.copy(stack.view, sliced(store, 0, slots))
-        done = slots.stop
-        del stack  # so that its memory can be used again
-    pairs = zip(stores, described.each, strict=True)
-    return tuple(store.owner.reshape(result.grid.stack_shape(*batch, *cut.counts)) for store, result in pairs)
 
 
-def _tiles(applied: graph.Tasks, position: int, result: Result, division: Division, like: Any) -> Any:
-    """One result's cores, as an array ``[*batch, *tiles, C, *kernel]``."""
-    grid, groups = result.grid, list(map(lengths, (*division.batch, *division.spatial)))
-    indices = (
-        (grid.window.join(index, 0, [0] * grid.window.rank), index) for index in np.ndindex(*map(len, groups))
-    )
-    chunks = grid.window.join(groups, (grid.channels,), [(size,) for size in grid.kernel])
-    return graph.array(graph.entry(applied, position, indices), like, chunks, result.dtype)
+def _assembled(
+    job: Job, result: Result, sources: list[Any], division: list[Groups], layout: Layout, dtype: DType
+) -> Any:
+    axes = *range(layout.batch_axes), *layout.spatial
+    whole = [[range(size)] for size in blocks.core_shape(result)]
+    chunks: list[Shape] = [(size,) for size in layout.part]
+    for axis, groups in zip(axes, division, strict=True):
+        chunks[axis] = lengths(groups)
+
+    def block(index: Shape) -> graph.Block:
+        own = [index[axis] for axis in axes]
+        part, tiles = _part(result, tuple(picked(division, tuple(own))))
+        needs = [[each] for each in within(tiles, job.region.batch + job.region.tiles)]
+        shape = tuple(sizes[at] for sizes, at in zip(chunks, index, strict=True))
+        return graph.Block(index, [needs + whole, needs][: len(sources)], (part, shape))
+
+    assemble = functools.partial(_assemble, result, job.weights, dtype)
+    tasks = graph.tasks("map_patches", sources, assemble, map(block, np.ndindex(*map(len, chunks))))
+    return graph.array(tasks, sources[0], chunks, dtype)
 
 
-def _blended(job: Job, result: Result, tiles: Any, batch: list[list[range]], edges: list[list[int]]) -> Any:
-    grid = result.grid
-    elements = [
-        between((edge * new.kernel // old.kernel for edge in marks), new.size)
-        for new, old, marks in zip(grid.lines, job.cores.lines, edges, strict=True)
-    ]
-    blocks = _blending(grid, Division(batch, [range(grid.channels)], elements))
-    chunks = grid.window.join(list(map(lengths, batch)), (grid.channels,), list(map(lengths, elements)))
-    blend = functools.partial(_blend, result, job.weights)
-    return graph.gathered("map_patches", tiles, blend, blocks, chunks, result.dtype)
+def _part(result: Result, box: Box) -> tuple[Grid, Box]:
+    """For a chunk of a result: its own grid, and the images and tiles that it is made of."""
+    grid, layout, outer = result.grid, result.layout, result.layout.batch_axes
+    elements = within(box[outer:], [layout.box[axis] for axis in layout.spatial])
+    tiles = [line.touching(each) for line, each in zip(grid.lines, elements, strict=True)]
+    lines = tuple(line.part(each, near) for line, each, near in zip(grid.lines, elements, tiles, strict=True))
+    return grid._replace(batch=lengths(box[:outer]), lines=lines), (*box[:outer], *tiles)
 
 
-def _blending(grid: Grid, division: Division) -> Iterator[graph.Block]:
-    whole = [[range(count)] for count in grid.kernel]
-    for batch, _, spatial in division.blocks():
-        kept = picked(division.batch, batch)
-        pairs = list(zip(grid.lines, picked(division.spatial, spatial), strict=True))
-        touching = [line.touching(elements) for line, elements in pairs]
-        lines = tuple(
-            line.part(elements, tiles) for (line, elements), tiles in zip(pairs, touching, strict=True)
-        )
-        needs = grid.window.join([[each] for each in (*kept, *touching)], division.channels, whole)
-        yield graph.Block(
-            grid.window.join(batch, 0, spatial), [needs], grid._replace(batch=lengths(kept), lines=lines)
-        )
-
-
-def _blend(result: Result, weights: Weights, grid: Grid, block: Any) -> Any:
-    tiles = argument(block.reshape(grid.stack_shape(grid.total)), "tiles")
-    place = Place(tiles)
-    image = place.empty(grid.shape, result.dtype)
-    if not math.prod(grid.counts):
-        place.fill(image, result.fill or 0)
-        return image.owner
-    sink = blending.InMemory(image, grid, is_own=True)
-    blender = blending.Blender(place, result._replace(grid=grid), weights, sink, grid.total)
-    blender.check(tiles)
-    for run in next(grid.batches(grid.total)):
-        blender.add(run, tiles.view)
-    blender.finish()
-    return image.owner
+def _assemble(result: Result, weights: weighting.Weights, dtype: DType, detail: Any, *sources: Any) -> Any:
+    grid, shape = detail
+    chunk = blocks.assemble(result, weights, grid, *sources)
+    finishing.check_same((chunk.shape, chunk.dtype), (shape, dtype))
+    return chunk

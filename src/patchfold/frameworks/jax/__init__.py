@@ -1,9 +1,11 @@
 """JAX: from a public call to the kernels, directly or through primitives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from patchfold.composite import convolution
 from patchfold.composite.attention import check_bias
@@ -52,6 +54,21 @@ def pack(weight: Any, bias: Any, channels_last: Any, backend: Any) -> Any:
     if _are_direct(weight, bias):
         return packing.pack(weight, bias, channels_last, backend)
     return packing.packed(JAX, weight, _on_device(bias, "bias"), channels_last, backend)
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def padded(unfold: Callable[[Any], Any], x: Any, value: Any) -> Any:
+    """With a pad value that is being traced."""
+    if value.ndim or (
+        not np.can_cast(value.dtype, x.dtype, "same_kind") and not jnp.issubdtype(x.dtype, jnp.floating)
+    ):
+        raise DTypeError(
+            f"pad_value is {value.dtype} of shape {value.shape}; pass one number that {x.dtype} holds"
+        )
+    return jnp.where(unfold(jnp.ones_like(x, bool)), unfold(x), value.astype(x.dtype))
 
 
 def biased(logits: Any, bias: Any) -> Any:

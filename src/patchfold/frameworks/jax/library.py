@@ -17,6 +17,9 @@ class JaxLibrary(Library):
     def map(self, function: Callable[[dict[int, Any]], Any], arrays: dict[int, Any]) -> Sequence[Any]:
         return list(jax.lax.map(function, arrays))
 
+    def detached(self, array: Any) -> Any:
+        return jax.lax.stop_gradient(array)
+
     def dtype(self, array: Any) -> DType:
         dtype: DType = np.dtype(array.dtype)
         return dtype

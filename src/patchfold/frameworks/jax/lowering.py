@@ -14,6 +14,7 @@ from patchfold.core.errors import BackendError
 from patchfold.core.library import Library
 from patchfold.core.operator import Arrays, CompiledOperator
 from patchfold.core.view import HOST, Device
+from patchfold.frameworks.batching import batched_inputs
 from patchfold.frameworks.jax import kernels
 
 
@@ -63,7 +64,8 @@ def _on_each_shard(primitive: Any, source: Any, results: Arrays, call: Call, arr
     operator, mesh, shard = call.operator, source.sharding.mesh, source.sharding.shard_shape(source.shape)
     options = operator.with_batch(operator.unchecked(call.options), lambda batch: shard[: len(batch)])
     by_batch = PartitionSpec(*tuple(source.sharding.spec)[: operator.batch_axes(options, source.shape)])
-    named = [by_batch if name in operator.batched else PartitionSpec() for name in operator.inputs]
+    batched = batched_inputs(operator, options, call.with_absent(arrays))
+    named = [by_batch if name in batched else PartitionSpec() for name in operator.inputs]
     specs = call.present(named)
     return jax.shard_map(
         functools.partial(primitive.bind, call=dataclasses.replace(call, options=options)),

@@ -14,7 +14,7 @@ from patchfold.core.dtypes import DType
 from patchfold.core.errors import GeometryError
 from patchfold.core.operator import Arrays, CompiledOperator
 from patchfold.frameworks import versions
-from patchfold.frameworks.batching import vmap
+from patchfold.frameworks.batching import batched_inputs, vmap
 from patchfold.frameworks.jax import lowering
 from patchfold.frameworks.jax.library import JaxLibrary, batch_sharding
 from patchfold.frameworks.jax.lowering import Call
@@ -35,7 +35,8 @@ JAX = _Jax()
 def _bind(name: str, options: Any, inputs: Arrays) -> Any:
     (operator, primitive), inputs = _primitives[name], list(inputs)
     traced = [at for at, each in enumerate(inputs) if isinstance(each, jax.core.Tracer)]
-    data = [each for name, each in zip(operator.inputs, inputs, strict=True) if name in operator.batched]
+    batched = batched_inputs(operator, options, inputs)
+    data = [each for name, each in zip(operator.inputs, inputs, strict=True) if name in batched]
     for at in traced if jax.sharding.get_abstract_mesh().manual_axes else ():
         # Under `jax.shard_map`, this makes each input vary as all the data does.
         for other in (each for each in data if each is not inputs[at]):
@@ -52,7 +53,7 @@ def _sharded_alike(operator: CompiledOperator[Any], options: Any, inputs: Arrays
     sharding = batch_sharding(jax.typeof(first).sharding, batch)
     return [
         lowering.resharded(jnp.broadcast_to(each, first.shape[:batch] + each.shape[batch:]), sharding)
-        if name in operator.batched[1:]
+        if name in batched_inputs(operator, options, inputs)[1:]
         else each
         for name, each in zip(operator.inputs, inputs, strict=True)
     ]
@@ -79,7 +80,7 @@ def _like(array: Any, batch: int, shape: Sequence[int], dtype: DType) -> Any:
 def _jvp(arrays: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arrays]:
     operator, inputs, tangents = call.operator, call.with_absent(arrays), _nonzero(call.with_absent(tangents))
     results = _bind(operator.name, call.options, inputs)
-    operator.check_differentiable(call.options, needed := [each is not None for each in tangents])
+    needed = [each is not None for each in tangents]
     inexact = [jnp.issubdtype(result.dtype, jnp.inexact) for result in results]
     found: Arrays = [None] * len(results)
     if any(needed) and any(inexact):
@@ -94,7 +95,7 @@ def _nonzero(tangents: Arrays) -> Arrays:
 
 def _transpose(gradients: Arrays, *arrays: Any, call: Call) -> Arrays:
     inputs, gradients = call.with_absent(arrays), _nonzero(gradients)
-    call.operator.check_differentiable(call.options, needed := list(map(ad.is_undefined_primal, inputs)))
+    needed = list(map(ad.is_undefined_primal, inputs))
     if all(gradient is None for gradient in gradients):
         return [None] * len(arrays)
     known = [each.aval if unknown else each for each, unknown in zip(inputs, needed, strict=True)]

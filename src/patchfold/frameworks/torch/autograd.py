@@ -61,7 +61,12 @@ class Node:
         self.is_warm = False  # It serves every call with these signatures, so its backward pass is recorded.
         self.no_outs = (None,) * len(operator.results)
         self.outlines = [None if each is None else Outline.of(each) for each in tensors]
-        self.saved = [at for at in map(operator.inputs.index, operator.saved) if self.outlines[at]]
+        # Under a transform or in forward mode, a tensor does not show whether it is differentiated.
+        is_unknown = private.is_transformed() or private.may_have_tangents()
+        needed = [each is not None and (is_unknown or each.requires_grad) for each in tensors]
+        self.saved = [
+            at for at in map(operator.inputs.index, operator.needs(options, needed)) if self.outlines[at]
+        ]
 
     def apply(self, tensors: Arrays) -> Any:
         return (_Transformable if private.is_transformed() else _Function).apply(self, None, *tensors)
@@ -90,7 +95,6 @@ class Node:
     def gradients(self, needed: Sequence[bool], gradients: Arrays, saved: Arrays) -> Arrays:
         if all(gradient is None for gradient in gradients):
             return [None] * len(needed)
-        self.operator.check_differentiable(self.options, needed)
         if not (self.is_warm and private.is_quiet(gradients[0])) or torch.is_grad_enabled():
             return self.operator.gradients(self.lib, self.options, self.inputs(saved), needed, gradients)
         recorder: Any = Recorder(self.lib, arrays := (*gradients, *saved))
@@ -118,7 +122,6 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def jvp(context: Any, _node: None, _addresses: None, *tangents: Any) -> Any:
         node = context.node
-        node.operator.check_differentiable(node.options, [each is not None for each in tangents])
         return returned(
             node.operator.tangents(node.lib, node.options, node.inputs(context.saved_tensors), tangents)
         )

@@ -27,6 +27,9 @@ class TorchLibrary(Library):
     def step(self, function: Callable[..., Any], *arrays: Any) -> Any:
         return Step.apply(function, *arrays) if private.is_transformed() else function(*arrays)
 
+    def detached(self, array: Any) -> Any:
+        return array.detach()
+
     def conjugate(self, factor: Any) -> Any:
         return factor.conj() if factor.dtype.is_complex else factor
 

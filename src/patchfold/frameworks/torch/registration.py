@@ -87,8 +87,6 @@ class Registered:
         return self.op(*self.schema.flatten(options, tensors))
 
     def _differentiable(self, options: Any, tensors: Arrays) -> Any:
-        if torch.is_grad_enabled():
-            self.operator.check_differentiable(options, [t is not None and t.requires_grad for t in tensors])
         # The node outlives the call, so it must not hold the tensors.
         run = functools.partial(self._run_node, options)
         return Node(self.lib, self.operator, options, tensors, run).apply(tensors)
@@ -112,8 +110,6 @@ class Registered:
         ):
             if dtype.name in ("float64", "complex128") and not ADAPTER.has_doubles(tensors[0]):
                 raise DTypeError(f"dtype={dtype} does not exist on {tensors[0].device}; use 32-bit floats")
-        needed = [each is not None and needs_gradient(each) for each in tensors]
-        self.operator.check_differentiable(options, needed)
         results = self.operator.portable(self.lib, options, tensors, outs)
         return returned([each.contiguous() for each in results])
 

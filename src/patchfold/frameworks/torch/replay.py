@@ -14,7 +14,7 @@ class Recorder:
     """Stands in for a library, and notes how a rule's operators follow from some arrays."""
 
     def __init__(self, lib: Any, arrays: Arrays) -> None:
-        self._lib, self._values = lib, [*arrays]
+        self._lib, self._values = lib, [None, *arrays]
         self._calls: list[tuple[Any, list[int | None], int]] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -24,7 +24,9 @@ class Recorder:
         result = self._lib.apply(name, options, *inputs, like=like)
         results = result if isinstance(result, tuple) else (result,)
         compiled = (
-            None if like else warm.find(self._lib.operator(name), options, (*inputs, *[None] * len(results)))
+            None
+            if getattr(like, "strides", None)
+            else warm.find(self._lib.operator(name), options, (*inputs, *[None] * len(results)))
         )
         self._calls.append((compiled, [*map(self._place, inputs)], len(results)))
         self._values += results
@@ -32,18 +34,18 @@ class Recorder:
 
     def replay(self, found: Arrays) -> "Replay | None":
         """Of the rule that returned these; None if it did anything else than call compiled operators."""
-        places = [-1 if each is None else self._place(each) for each in found]
+        places = [*map(self._place, found)]
         is_plain = all(
             type(compiled) is warm.CompiledCall and None not in inputs for compiled, inputs, _ in self._calls
         )
         return Replay(self._calls, places) if is_plain and None not in places else None
 
     def _place(self, array: Any) -> int | None:
-        return next((at for at, each in enumerate(self._values) if each is array and array is not None), None)
+        return next((at for at, each in enumerate(self._values) if each is array), None)
 
 
 class Replay:
-    """An entry in the cache of warm calls. A place counts the arrays, then the results; the last is None."""
+    """An entry in the cache of warm calls. A place counts None, the arrays, and then the results."""
 
     def __init__(self, calls: list[Any], places: list[Any]) -> None:
         self.calls = [
@@ -52,11 +54,10 @@ class Replay:
         self.places = places
 
     def run(self, arrays: Arrays, addresses: list[int]) -> list[Any]:
-        values = [*arrays]
+        values, addresses = [None, *arrays], [0, *addresses]
         for run, inputs, no_outs, zeros in self.calls:
             own = [addresses[at] for at in inputs] + zeros
             result = run([values[at] for at in inputs] + no_outs, own)
             values += result if type(result) is tuple else (result,)
             addresses += own[len(inputs) : len(inputs) + len(zeros)]
-        values.append(None)
         return [values[at] for at in self.places]

@@ -55,7 +55,7 @@ class _Im2col(CompiledOperator[UnfoldOptions]):
 
 class _Col2im(CompiledOperator[FoldOptions]):
     name, options = "col2im", FoldOptions
-    inputs, batched, saved = ("cols", "weights", "bias"), ("cols",), ("weights",)
+    inputs, batched = ("cols", "weights", "bias"), ("cols",)
     optional = tables = ("weights", "bias")
     numbers = ("fill",)
     schema = (
@@ -66,7 +66,7 @@ class _Col2im(CompiledOperator[FoldOptions]):
     out_schema = "bool accumulate"
 
     portable = staticmethod(portable.fold)
-    check_differentiable = staticmethod(derivatives.check_fold)
+    needs = staticmethod(derivatives.fold_needs)
     adjoint = staticmethod(derivatives.fold_adjoint)
     tangents = staticmethod(derivatives.fold_tangents)
     gradients = staticmethod(derivatives.fold_gradients)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from patchfold.core import dtypes
 from patchfold.core.geometry import Axis, Geometry
 from patchfold.core.view import HOST, ArraySignature, contiguous_strides
+from patchfold.core.window import Shape, WindowOptions
 from patchfold.operators.columns.arithmetic import Arithmetic
 from patchfold.operators.columns.coverage import covers
 from patchfold.operators.columns.problem import Operand, Plane, Problem, Span
@@ -68,41 +69,40 @@ def _operand(signature: ArraySignature, offset: int = 0) -> Operand:
 
 
 def _lower(geometry: Geometry, image: ArraySignature, cols: ArraySignature) -> Problem:
-    batch, rank = len(geometry.batch), len(geometry.axes)
-    channel, spatial = _split_channel(geometry, image.strides[batch:], rank)
-    strides = _cols_strides(geometry, cols.strides[batch:])
+    batch = len(geometry.batch)
+    channel, spatial = _split_channel(geometry.window, image.strides[batch:])
+    strides = cols_strides(geometry.window, geometry.channels, geometry.windows, cols.strides[batch:])
     planes = [Plane(*entry) for entry in zip(geometry.batch, image.strides, cols.strides, strict=False)]
     planes.append(Plane(geometry.channels, channel, strides.channel))
-    taps, offset = _oriented(geometry.window.kernel, strides.taps, geometry.window.flip)
+    taps, offset = oriented(geometry.window.kernel, strides.taps, geometry.window.flip)
     spans = [Span(*entry) for entry in zip(geometry.axes, spatial, taps, strides.windows, strict=True)]
     operands = _operand(image), _operand(cols, offset)
     return Problem(tuple(planes), tuple(spans), *operands, image.device, geometry.window.pad_mode)
 
 
-def _split_channel(geometry: Geometry, strides: tuple[int, ...], rank: int) -> tuple[int, tuple[int, ...]]:
-    if not geometry.window.channels:
-        return 0, strides[-rank:]
-    return (strides[-1], strides[:-1]) if geometry.window.channels_last else (strides[0], strides[1:])
+def _split_channel(window: WindowOptions, strides: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    if not window.channels:
+        return 0, strides[-window.rank :]
+    return (strides[-1], strides[:-1]) if window.channels_last else (strides[0], strides[1:])
 
 
-def _entry_and_window(geometry: Geometry, strides: tuple[int, ...]) -> tuple[int, int]:
-    return (strides[-2], strides[-1]) if geometry.window.layout == "columns" else (strides[-1], strides[-2])
+def _entry_and_window(window: WindowOptions, strides: tuple[int, ...]) -> tuple[int, int]:
+    return (strides[-2], strides[-1]) if window.layout == "columns" else (strides[-1], strides[-2])
 
 
-def _cols_strides(geometry: Geometry, strides: tuple[int, ...]) -> _ColsStrides:
-    rank = len(geometry.axes)
-    if geometry.window.layout == "patches":
-        windows, patch = strides[:rank], strides[rank:]
+def cols_strides(window: WindowOptions, channels: int, windows: Shape, strides: Shape) -> _ColsStrides:
+    """From the strides of the columns after their batch axes."""
+    if window.layout == "patches":
+        of_windows, patch = strides[: len(windows)], strides[len(windows) :]
     else:
-        entry, window = _entry_and_window(geometry, strides)
-        channels, kernel = (geometry.channels,), geometry.window.kernel
-        windows = contiguous_strides(geometry.windows, window)
-        counts = kernel + channels if geometry.window.channels_last else channels + kernel
+        entry, between = _entry_and_window(window, strides)
+        of_windows = contiguous_strides(windows, between)
+        counts = (*window.kernel, channels) if window.channels_last else (channels, *window.kernel)
         patch = contiguous_strides(counts, entry)
-    return _ColsStrides(*_split_channel(geometry, patch, rank), windows)
+    return _ColsStrides(*_split_channel(window, patch), of_windows)
 
 
-def _oriented(kernel: tuple[int, ...], strides: tuple[int, ...], flip: bool) -> tuple[tuple[int, ...], int]:
+def oriented(kernel: tuple[int, ...], strides: tuple[int, ...], flip: bool) -> tuple[tuple[int, ...], int]:
     """Tap strides, and the offset of tap 0."""
     if not flip:
         return strides, 0
@@ -111,15 +111,15 @@ def _oriented(kernel: tuple[int, ...], strides: tuple[int, ...], flip: bool) -> 
 
 
 def _with_weights(problem: Problem, weights: ArraySignature, flip: bool, taper: str | None) -> Problem:
-    strides, offset = _oriented(weights.shape, weights.strides, flip)
+    strides, offset = oriented(weights.shape, weights.strides, flip)
     spans = tuple(span._replace(weight=stride) for span, stride in zip(problem.spans, strides, strict=True))
     return problem._replace(spans=spans, weights=_operand(weights, offset)._replace(taper=taper))
 
 
 def _trailing_ones(geometry: Geometry, problem: Problem, cols: ArraySignature) -> Problem:
     """The appended entries are the im2col of an empty signal that is padded with ones."""
-    entry, window = _entry_and_window(geometry, cols.strides)
-    entries, windows = _entry_and_window(geometry, cols.shape)
+    entry, window = _entry_and_window(geometry.window, cols.strides)
+    entries, windows = _entry_and_window(geometry.window, cols.shape)
     return problem._replace(
         planes=tuple(plane._replace(image=0) for plane in problem.planes[:-1]),
         spans=(Span(Axis(0, 1, 1, 1, 0, windows), 0, 0, window),),

@@ -31,6 +31,7 @@ class UnfoldOptions(NamedTuple):
     window: WindowOptions
     backend: str | None = None
     pad_value: complex = 0
+    listed: int = 0  # the batch axes that each row of `at` starts with; -1 until that is checked
 
     def key(self) -> Hashable:
         return dumps(self.window + self[1:], 2)
@@ -47,6 +48,7 @@ class FoldOptions(NamedTuple):
     algorithm: str = "auto"
     fill: float | None = 0  # None: elements that nothing reaches are an error, unless this is a sum
     accumulate: bool = False
+    listed: int = 0  # as in `UnfoldOptions`
 
     def key(self) -> Hashable:
         return dumps(self.window + self[2:], 2), self.dtype
@@ -71,6 +73,11 @@ class FoldOptions(NamedTuple):
 def check_unfold(options: UnfoldOptions, x: ArrayType, out: ArrayType | None) -> UnfoldOptions:
     concrete = symbolic.is_concrete(x.shape)
     window = resolve(x.shape, *options.window).window if concrete else parse(x.shape, *options.window)
+    return UnfoldOptions(window, devices.parse(options.backend), check_copy(options, window, x, out))
+
+
+def check_copy(options: UnfoldOptions, window: WindowOptions, x: ArrayType, out: ArrayType | None) -> complex:
+    """The types of an im2col. Returns its pad value."""
     dtypes.check_movable(x.dtype, "x")
     if out is not None and dtypes.native(out.dtype) != dtypes.native(x.dtype):
         raise DTypeError(
@@ -78,7 +85,7 @@ def check_unfold(options: UnfoldOptions, x: ArrayType, out: ArrayType | None) ->
         )
     value = dtypes.parse_number(options.pad_value, "pad_value") if window.pad_mode == "constant" else 0
     pad_bytes(window.pad_mode, value, x.dtype)  # which checks that it fits
-    return UnfoldOptions(window, devices.parse(options.backend), value)
+    return value
 
 
 @float_mode.standard
@@ -95,7 +102,22 @@ def check_fold(
     bias: ArrayType | None,
     out: ArrayType | None,
 ) -> FoldOptions:
-    shape, window = _fold_shape(given, cols.shape)
+    shape, window = fold_shape(given, cols.shape)
+    options = check_arithmetic(given._replace(window=window, shape=shape), cols, weights, bias, out)
+    check_reached(options, None)
+    return options
+
+
+def check_arithmetic(
+    given: FoldOptions,
+    cols: ArrayType,
+    weights: ArrayType | None,
+    bias: ArrayType | None,
+    out: ArrayType | None,
+    weighted: bool = False,
+) -> FoldOptions:
+    """The rest of a col2im whose shape and window are checked. It may be ``weighted`` by window."""
+    shape, window, weighted = given.shape, given.window, weighted or weights is not None
     reduce = parsing.parse_choice(given.reduce, "reduce", REDUCTIONS)
     asked = None if given.dtype is None else dtypes.parse_dtype(given.dtype)
     options = FoldOptions(
@@ -109,8 +131,9 @@ def check_fold(
         algorithm=parsing.parse_choice(given.algorithm, "algorithm", ALGORITHMS),
         fill=coverage.parse_fill(given.fill),
         accumulate=parsing.parse_flag(given.accumulate, "accumulate"),
+        listed=given.listed,
     )
-    arithmetic = with_fill(options.arithmetic(cols.dtype, weights is not None), options.fill, options.dtype)
+    arithmetic = with_fill(options.arithmetic(cols.dtype, weighted), options.fill, options.dtype)
     if options.accumulate and out is None:
         raise GeometryError("accumulate=True adds to what out holds, but out=None; pass out")
     if weights is not None:
@@ -119,11 +142,10 @@ def check_fold(
         _check_bias(bias, window.split(shape)[1], options.dtype)
     if options.algorithm != "auto":
         _check_classic(options, cols.dtype, arithmetic, weights is not None or options.taper is not None)
-    check_reached(options, None)
     return options
 
 
-def _fold_shape(options: FoldOptions, cols: Shape) -> tuple[Shape, WindowOptions]:
+def fold_shape(options: FoldOptions, cols: Shape) -> tuple[Shape, WindowOptions]:
     if symbolic.is_concrete(cols):
         geometry = fold_geometry(cols, options.shape, options.window)
         return geometry.shape, geometry.window

@@ -3,7 +3,7 @@
 They go one axis at a time, by tables of indices, so sums agree with the kernels' only to rounding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
 def unfold(lib: Library, options: UnfoldOptions, inputs: Arrays, outs: Arrays) -> Arrays:
     (x,), window, shape = inputs, options.window, tuple(inputs[0].shape)
     (batch, channels, _), axes = window.split(shape), place(window, shape)
-    planes, image = (*batch, channels), _planar(lib, window, x)
+    planes, image = (*batch, channels), planar(lib, window, x)
     for dim, axis in enumerate(axes, len(planes)):
         if window.pad_mode == "constant":
             image = lib.append(image, dim, options.pad_value)
@@ -49,15 +49,11 @@ def _combined(lib: Library, grid: Any, axes: Sequence[Axis], pad_mode: str, redu
 
 
 def fold(lib: Library, options: FoldOptions, inputs: Arrays, outs: Arrays) -> Arrays:
-    (cols, weights, bias), onto = inputs, outs[0] if options.accumulate else None
+    cols, weights, bias = inputs
     window, reduce, axes = options.window, options.reduce, place(options.window, options.shape)
-    fractional = weights is not None or (bias is not None and not dtypes.is_integer(lib.dtype(bias)))
-    accumulator = lib.computable(options.arithmetic(lib.dtype(cols), False, fractional).accumulator, cols)
-    number = np.result_type(accumulator, np.complex64) if options.dtype.kind == "c" else accumulator
+    accumulator, number = number_types(lib, options, cols, weights, bias)
     grid = lib.cast(_grid(lib, options, axes, cols), number)
-    table = lib.table(weights, accumulator, cols)
-    if options.taper is not None:
-        table = lib.constant(arithmetic.taper(options.taper, window.kernel, accumulator), cols)
+    table = tap_weights(lib, options, weights, accumulator, cols)
     if table is None:
         table = lib.xp.broadcast_to(lib.one(accumulator, cols), window.kernel)
     else:
@@ -68,30 +64,63 @@ def fold(lib: Library, options: FoldOptions, inputs: Arrays, outs: Arrays) -> Ar
         table = _flipped(lib, table, 0, window.kernel)
     pad_mode = window.pad_mode if reduce == "sum" else "constant"
     total = _combined(lib, grid, axes, pad_mode, reduce if reduce in ("max", "min") else "sum")
-    if bias is not None:
-        bias = lib.table(bias, number, cols).reshape((-1, *[1] * window.rank))
-    if onto is not None:
-        onto = lib.cast(_planar(lib, window, onto), number)
-        bias = onto if bias is None else bias + onto
-    if reduce != "sum" or options.fill:
-        shares = lib.cast(table != 0, accumulator) if reduce == "sum" else table
-        shares = shares * shares if reduce == "wola" else shares
+
+    def summed(shares: Any) -> Any:
         shares = shares.reshape((1, *window.kernel, *[1] * window.rank))
         spread = lib.xp.broadcast_to(shares, (1, *window.kernel, *(axis.windows for axis in axes)))
-        divisor = _combined(lib, spread, axes, pad_mode, "sum")
+        return _combined(lib, spread, axes, pad_mode, "sum")
+
+    return [finished(lib, options, total, table, summed, bias, outs[0])]
+
+
+def number_types(
+    lib: Library, options: FoldOptions, cols: Any, weights: Any, bias: Any
+) -> tuple[DType, DType]:
+    """The accumulator, which is real; and the type of the sums."""
+    fractional = weights is not None or (bias is not None and not dtypes.is_integer(lib.dtype(bias)))
+    accumulator = lib.computable(options.arithmetic(lib.dtype(cols), False, fractional).accumulator, cols)
+    return accumulator, np.result_type(
+        accumulator, np.complex64
+    ) if options.dtype.kind == "c" else accumulator
+
+
+def tap_weights(lib: Library, options: FoldOptions, weights: Any, accumulator: DType, like: Any) -> Any:
+    if options.taper is None:
+        return lib.table(weights, accumulator, like)
+    return lib.constant(arithmetic.taper(options.taper, options.window.kernel, accumulator), like)
+
+
+def finished(
+    lib: Library,
+    options: FoldOptions,
+    total: Any,
+    weights: Any,
+    summed: Callable[[Any], Any],
+    bias: Any,
+    out: Any,
+) -> Any:
+    """The epilogue of `planar` totals. ``summed`` adds up on the image what is shaped like the weights."""
+    window, reduce, number = options.window, options.reduce, lib.dtype(total)
+    if bias is not None:
+        bias = lib.table(bias, number, total).reshape((-1, *[1] * window.rank))
+    if options.accumulate:
+        onto = lib.cast(planar(lib, window, out), number)
+        bias = onto if bias is None else bias + onto
+    if reduce != "sum" or options.fill:
+        shares = lib.cast(weights != 0, lib.dtype(weights)) if reduce == "sum" else weights
+        divisor = summed(shares * shares if reduce == "wola" else shares)
         value = np.array(options.unchecked().fill or 0).astype(options.dtype)
-        fill = lib.constant(value.astype(number), cols)
-        total = lib.xp.where(divisor == 0, fill, total)
+        total = lib.xp.where(divisor == 0, lib.constant(value.astype(number), total), total)
     if reduce in ("mean", "wola"):
         total = _quotient(lib, total, lib.xp.where(divisor == 0, 1, divisor), bias)
     elif bias is not None:
         total = total + bias
     image = _stored(lib, total, options.dtype, options.saturate)
     image = lib.xp.moveaxis(image, -window.rank - 1, -1) if window.channels_last else image
-    return [image.reshape(options.shape)]
+    return image.reshape(options.shape)
 
 
-def _planar(lib: Library, window: WindowOptions, image: Any) -> Any:
+def planar(lib: Library, window: WindowOptions, image: Any) -> Any:
     """As (*batch, channels, *spatial)."""
     batch, channels, spatial = window.split(tuple(image.shape))
     image = lib.xp.moveaxis(image, -1, len(batch)) if window.channels_last else image

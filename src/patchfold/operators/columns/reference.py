@@ -16,6 +16,9 @@ from patchfold.devices import float_mode
 from patchfold.operators.columns.arithmetic import Arithmetic
 from patchfold.operators.columns.problem import Problem
 
+# Other than a sum: what combines two terms, and what it starts from.
+REDUCTIONS: dict[str, tuple[Any, float]] = {"max": (np.maximum, -math.inf), "min": (np.minimum, math.inf)}
+
 
 def prepare(problem: Problem, backend: str) -> Launch:
     return _Launch(problem)
@@ -78,9 +81,19 @@ def _col2im(
     weights: Array | None = None,
     bias: Array | None = None,
 ) -> None:
-    exact = dtypes.is_integer(arithmetic.accumulator)
-    number: DType = np.dtype(object) if exact else arithmetic.accumulator  # Python's ints never overflow.
-    total, divisor = _fold(problem, arithmetic, cols, weights, number)
+    total, divisor = _fold(problem, arithmetic, cols, weights, number_type(arithmetic))
+    per_plane = None if bias is None else bias.reshape(bias.shape + (1,) * len(problem.spans))
+    finish(arithmetic, image, total, divisor, per_plane)
+
+
+def number_type(arithmetic: Arithmetic) -> DType:
+    """Python's ints never overflow."""
+    return np.dtype(object) if dtypes.is_integer(arithmetic.accumulator) else arithmetic.accumulator
+
+
+def finish(arithmetic: Arithmetic, image: Array, total: Array, divisor: Array, bias: Array | None) -> None:
+    """The divisor and the bias broadcast against the image."""
+    exact, number = dtypes.is_integer(arithmetic.accumulator), number_type(arithmetic)
     touched = divisor != 0
     remainder: Any = 0
     if arithmetic.divides:
@@ -89,12 +102,12 @@ def _col2im(
     if arithmetic.reduce != "sum":
         total = np.where(touched, total, 0).astype(number)
     if arithmetic.fill:
-        fill = _convert(np.frombuffer(arithmetic.fill, dtypes.native(image.dtype)), number)
+        fill = converted(np.frombuffer(arithmetic.fill, dtypes.native(image.dtype)), number)
         total = np.where(touched, total, fill)
     if bias is not None:
-        total = total + _convert(bias, number).reshape(bias.shape + (1,) * len(problem.spans))
+        total = total + converted(bias, number)
     if arithmetic.accumulate:
-        total = total + _convert(image, number)
+        total = total + converted(image, number)
     if exact and arithmetic.divides:
         total = total + (2 * remainder + total % 2 > divisor)  # to nearest, ties to even
     image[...] = _stored(total, image.dtype, arithmetic.saturate)
@@ -109,13 +122,12 @@ def _fold(
     cells = [np.unique(_positions(axis)) for axis in axes]
     tables = [np.searchsorted(kept, _positions(axis)) for kept, axis in zip(cells, axes, strict=True)]
     planes, grid = cols.shape[: len(problem.planes)], tuple(map(len, cells))
-    combine = {"max": np.maximum, "min": np.minimum}.get(arithmetic.reduce, np.add)
-    start = {"max": -math.inf, "min": math.inf}.get(arithmetic.reduce, 0)
+    combine, start = REDUCTIONS.get(arithmetic.reduce, (np.add, 0))
     total, divisor = np.full(planes + grid, start, number), np.zeros(grid, number)
     # On any one cell, ascending windows are descending taps.
     for tap, entries, places in reversed(list(_taps(problem, tables))):
-        values = _convert(cols[entries], number)
-        weight = 1 if weights is None else _convert(weights[(*tap, ...)], number)
+        values = converted(cols[entries], number)
+        weight = 1 if weights is None else converted(weights[(*tap, ...)], number)
         if weight != 0:  # Otherwise the entry takes no part, even if it is NaN.
             total[places] = combine(total[places], values * weight)
             divisor[places] += {"sum": 1, "wola": weight * weight}.get(arithmetic.reduce, weight)
@@ -131,7 +143,7 @@ def _fold(
     return onto_image(total), onto_image(divisor)
 
 
-def _convert(values: Array, number: DType) -> Array:
+def converted(values: Array, number: DType) -> Array:
     if number.kind == "O" and values.dtype.kind != "u":
         values = values.astype(np.int64)
     return values.astype(number)

@@ -11,16 +11,20 @@ from patchfold.runtime import cache, calls
 _LEAST_ROW = 8
 
 
-def merge(rule: Rule, target: View, source: View, *weights: View, overlapping: bool = False) -> None:
-    """All are real, and the weights broadcast to the target.
+def merge(rule: Rule, target: View, source: View) -> None:
+    calls.run_on_views(prepare(rule, target, source), target, source)
+
+
+def prepare(rule: Rule, target: View, source: View, *weights: View, overlapping: bool = False) -> Launch:
+    """For any views of these shapes and strides. All are real, and the weights broadcast to the target.
 
     They are the tile's weight and `before`. For a separable rule they are instead two pairs of those, each
     stacked along a first axis: the last axis's, and that of the row of tiles.
 
     On the host, an ``overlapping`` target may repeat elements along its last two dimensions.
     """
-    views = target, source, *weights
-    calls.run_on_views(_prepared(rule, overlapping, *(view.signature for view in views)), *views)
+    signatures = (ArraySignature(*view.signature[:4]) for view in (target, source, *weights))
+    return _prepared(rule, overlapping, *signatures)
 
 
 @cache.memoized

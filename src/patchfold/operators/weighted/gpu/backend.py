@@ -11,11 +11,9 @@ from patchfold.codegen.gpu.builder import Buffer
 from patchfold.codegen.gpu.job import NARROW, GpuJob
 from patchfold.codegen.values import I32, I64
 from patchfold.core import dtypes
-from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Launch
-from patchfold.core.view import HOST, MAX_ALIGNMENT, ArraySignature, byte_span
-from patchfold.devices.gpu.launch import Binding, Runtime
-from patchfold.devices.gpu.staging import Transfer
+from patchfold.core.view import byte_span
+from patchfold.devices.gpu.launch import Binding, Runtime, bind
 from patchfold.operators.weighted.gpu import planning
 from patchfold.operators.weighted.gpu.memory import OnGpu
 from patchfold.operators.weighted.kernels import schedules
@@ -82,22 +80,11 @@ class _Stage:
         self.signatures: Signatures = {}
         self.bindings, self.buffers = list[Binding](), list[Buffer]()
         for role, (position, signature, offset) in arrays.items():
-            shape, strides, dtype, device, misalignment, _ = signature
-            transfer, part = None, dtypes.part_type(dtype).itemsize
-            if device == HOST:
-                transfer = Transfer.of(shape, strides, dtype, role in written)
-                signature = ArraySignature(
-                    shape, transfer.strides, dtypes.native(dtype), device, transfer.origin % MAX_ALIGNMENT
-                )
-            elif misalignment % part or any(
-                a % dtype.itemsize for a, count in zip(strides, shape, strict=True) if count > 1
-            ):
-                raise BackendError(
-                    f"a GPU cannot reach {dtype} elements that are not aligned; pass a contiguous copy"
-                )
-            self.signatures[role] = signature
-            self.bindings.append(Binding(position, offset, "write" if role in written else "read", transfer))
-            self.buffers.append(Buffer(role, part, role in written))
+            self.signatures[role], binding = bind(
+                position, signature, "write" if role in written else "read", offset
+            )
+            self.bindings.append(binding)
+            self.buffers.append(Buffer(role, dtypes.part_type(signature.dtype).itemsize, role in written))
 
     def machine(self, count: int) -> schedules.Machine:
         """Its indices hold that count, and every offset."""
