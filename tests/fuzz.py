@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from support import chosen, differential, families, kinds, weighted_families
+from support import chosen, differential, families, kinds, reductions, weighted_families
 
 import patchfold as pf
 from patchfold import devices
@@ -42,6 +42,7 @@ _MOST_FAILURES = 20
 _OPERATORS = {
     "columns": (families, differential),
     "chosen": (chosen, chosen),
+    "reductions": (reductions, reductions),
     "weighted": (weighted_families, weighted_families),
 }
 

@@ -3,6 +3,7 @@
 from patchfold.api.columns import col2im, im2col
 from patchfold.api.convolution import conv, conv_transpose, pack_weights
 from patchfold.api.plans import Plan, plan
+from patchfold.api.reductions import reduce_windows
 from patchfold.api.tiles import map_patches
 from patchfold.api.weighted import adaptive_conv, adaptive_conv_transpose, local_attention, local_correlation
 from patchfold.core.errors import BackendError, DTypeError, GeometryError, PatchfoldError
@@ -30,6 +31,7 @@ __all__ = [
     "map_patches",
     "pack_weights",
     "plan",
+    "reduce_windows",
     "set_num_threads",
 ]
 

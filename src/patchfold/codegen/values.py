@@ -102,6 +102,9 @@ class Builder(ABC):
         """The nearest whole float, ties to even."""
 
     @abstractmethod
+    def sqrt(self, value: Value) -> Value: ...
+
+    @abstractmethod
     def popcount(self, word: Value) -> Value:
         """The number of its bits that are set."""
 

@@ -153,6 +153,10 @@ class VectorBuilder(Builder):
         shift = self.select(value < 0, self.value(-whole_from, value), whole_from)
         return self.select((value < whole_from) & (value > -whole_from), value + shift - shift, value)
 
+    def sqrt(self, value: Value) -> Value:
+        name = f"llvm.sqrt.{f'v{value.lanes}' * (value.lanes > 1)}f{value.kind.bits}"
+        return Value(self, self._call(name, value.handle.type, value.handle), value.kind, value.lanes)
+
     def popcount(self, word: Value) -> Value:
         return Value(self, self.code.ctpop(word.handle), word.kind)
 

@@ -231,6 +231,9 @@ class KernelBuilder(Builder):
             self.dialect.functions[function].format(*(each.handle for each in arguments)), kind
         )
 
+    def sqrt(self, value: Value) -> Value:
+        return self.define(f"sqrt({value.handle})", value.kind)
+
     def popcount(self, word: Value) -> Value:
         return self.call("popcount", U32, word)
 

@@ -10,7 +10,7 @@ from patchfold.composite.tiling.results import Results
 from patchfold.core.errors import BackendError, GeometryError
 from patchfold.core.operator import Arrays, Operator
 from patchfold.core.view import ArrayType
-from patchfold.frameworks.dask import folding, sampling, tiles, unfolding
+from patchfold.frameworks.dask import folding, reductions, sampling, tiles, unfolding
 from patchfold.runtime.arguments import host_copy
 
 # How the chunks of a result follow from those of the inputs is particular to each operator.
@@ -18,6 +18,7 @@ _GRAPHS: dict[str, Callable[..., Any]] = {
     "im2col": unfolding.unfold,
     "col2im": folding.fold,
     "im2col_at": sampling.unfold,
+    "reduce_windows": reductions.reduce,
 }
 
 

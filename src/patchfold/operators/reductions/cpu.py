@@ -1,0 +1,176 @@
+"""Window reductions on the CPU. Vectors run along a tile's last axis."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from patchfold.codegen.cpu import memory, target
+from patchfold.codegen.cpu.builder import VectorBuilder
+from patchfold.codegen.cpu.frame import CpuJob, Frame, Piece, Tiling, locate
+from patchfold.codegen.values import Condition, Index, Kind, Value, dot, every
+from patchfold.core.protocols import Launch
+from patchfold.devices.cpu.launch import CpuLaunch
+from patchfold.operators.reductions import direct, tiles
+from patchfold.operators.reductions.problem import Problem
+from patchfold.operators.reductions.states import States
+from patchfold.operators.reductions.tiles import Area, Layout, Machine, Stage
+
+_NARROWEST = 8
+# A tile should stay in a small L2 cache. One that is mostly halo does better in the next one.
+_BUDGETS = (2**17, 2**19, 2**21)
+# Rows this long keep the hardware's prefetcher going. A strip of 8 keeps its states in AVX2's registers.
+_ROW_BYTES, _STRIPS = 2**11, (1, 8)
+
+
+def machine() -> Machine:
+    return Machine(_NARROWEST, target.current().vector_bytes, _STRIPS, _ROW_BYTES, _BUDGETS)
+
+
+def launch(problem: Problem, layout: Layout | None, arrays: Sequence[tuple[int, int]]) -> Launch:
+    reduction = problem.reduction
+    if layout is None:
+        job = CpuJob(Direct(problem.for_kernel(False)), problem.results)
+    else:
+        counts = (
+            -(-each.windows // length) for each, length in zip(problem.inner, layout.lengths, strict=True)
+        )
+        items = math.prod((*counts, *(each.size for each in problem.outer)))
+        job = CpuJob(Tiled(problem.for_kernel(False), layout), items, layout.size)
+    # Threads go by bytes. A tap takes about as long as moving an element, and bisection visits each often.
+    visits = 32 if reduction.name in ("median", "rank") and not tiles.sorts(problem) else 1
+    taps = 4 if reduction.is_separable and layout else reduction.tap_count * visits
+    return CpuLaunch(job, target.current(), problem.results * reduction.source.itemsize * (4 + taps), arrays)
+
+
+def _padding(b: VectorBuilder, problem: Problem) -> Value:
+    return b.constant(problem.reduction.pad_bits, memory.bits_kind(problem.reduction.source))
+
+
+def _load_or_pad(b: VectorBuilder, problem: Problem, address: Index, inside: Condition) -> Value:
+    bits = b.variable(_padding(b, problem))
+    with b.when(inside):
+        bits.set(memory.load(b, address, problem.reduction.source))
+    return bits.get()
+
+
+class Direct(NamedTuple):
+    problem: Problem
+
+    def emit(self, b: VectorBuilder, frame: Frame) -> None:
+        (source, result), problem = frame.arrays, self.problem
+        for item in frame.claimed(b):
+            offset, bits = direct.reduce_one(
+                States(b, problem.reduction, _NARROWEST),
+                problem,
+                item,
+                lambda offset, inside: _load_or_pad(b, problem, source + offset, inside),
+            )
+            memory.store(b, result + offset, problem.reduction.result, bits)
+
+
+class Tiled(NamedTuple):
+    problem: Problem
+    layout: Layout
+
+    def emit(self, b: VectorBuilder, frame: Frame) -> None:
+        outer, inner, tile = self.problem.outer, self.problem.inner, _Tile(b, frame, *self)
+        tilings = [Tiling(each.size, 1) for each in outer]
+        tilings += [
+            Tiling(each.windows, length) for each, length in zip(inner, self.layout.lengths, strict=True)
+        ]
+        for item in frame.claimed(b):
+            pieces = locate(b, item, tilings)
+            starts, own = [each.start for each in pieces], pieces[len(outer) :]
+            extents = tiles.extents_of(inner, self.layout.stages, [each.size for each in own])
+            tile.fill(frame.arrays[0] + dot(starts, (each.source for each in outer)), own, extents[0])
+            for number, each in enumerate(extents[1:]):
+                tile.run(number, each)
+            tile.write(frame.arrays[1] + dot(starts, (each.result for each in (*outer, *inner))), extents[-1])
+
+
+class _Tile(tiles.Tile):
+    """Vectors and strips may pass the end of a short tile. What they compute there is never written out."""
+
+    def __init__(self, b: VectorBuilder, frame: Frame, problem: Problem, layout: Layout) -> None:
+        super().__init__(States(b, problem.reduction, _NARROWEST), problem, layout)
+        self.b, self.scratch = b, frame.scratch
+
+    def _address(self, area: Area, part: int, offset: Index) -> Value:
+        return self.scratch + area.offset(part) + offset * (area.kinds[part].bits // 8)
+
+    def places(self, extents: Sequence[Index], stage: Stage, dim: int = 0) -> Iterator[Sequence[Index]]:
+        is_last = dim == len(extents) - 1
+        step = self.layout.lanes if is_last else stage.strip if dim == stage.axis else 1
+        for at in self.b.loop(0, extents[dim], step):
+            for rest in [()] if is_last else self.places(extents, stage, dim + 1):
+                yield (at, *rest)
+
+    def load(self, area: Area, part: int, base: Index, offset: Index, stride: int) -> Value:
+        kind, size = area.kinds[part], area.kinds[part].bits // 8
+        address = self._address(area, part, base) + offset * size
+        return memory.load(self.b, address, np.dtype(f"u{size}"), self.layout.lanes, stride * size).bits_as(
+            kind
+        )
+
+    def store(self, area: Area, part: int, place: Sequence[Index], value: Value) -> None:
+        self.b.store(self._address(area, part, dot(place, area.pitches)), value)
+
+    def any_lane(self, condition: Value) -> Value:
+        return condition.bits_as(Kind("uint", condition.lanes)).differs(0)
+
+    def fill(self, image: Value, pieces: Sequence[Piece], extents: Sequence[Index]) -> None:
+        """The first area, a row at a time: vectors on the image, and single cells on its padding."""
+        b, problem, last = self.b, self.problem, self.problem.inner[-1]
+        *firsts, first = (
+            piece.start * each.stride - each.before for piece, each in zip(pieces, problem.inner, strict=True)
+        )
+        low = b.minimum(b.maximum(-first, 0), extents[-1])
+        high = b.maximum(b.minimum(last.size - first, extents[-1]), low)
+        for place in b.nest(extents[:-1]):
+            found = [
+                tiles.element(b, problem, each, start + at)
+                for each, start, at in zip(problem.inner, firsts, place, strict=False)
+            ]
+            elements, exists = [at for at, _ in found], every(inside for _, inside in found)
+            row = image + dot(elements, (each.source for each in problem.inner))
+            count = b.select(exists, high - low, 0)
+            self._fill_run(row, [*elements, first + low], [*place, low], count)
+            for at in b.loop(0, extents[-1] - count):
+                cell = b.select(b.value(at) < low, at, at + count)
+                own, inside = tiles.element(b, problem, last, first + cell)
+                bits = _load_or_pad(b, problem, row + own * last.source, every((exists, inside)))
+                self._put([*place, cell], bits, every((exists, inside)), [*elements, own])
+
+    def _fill_run(self, row: Value, elements: Sequence[Index], place: Sequence[Index], count: Index) -> None:
+        b, last = self.b, self.problem.inner[-1]
+
+        def move(at: Index, lanes: int, _: None) -> None:
+            own = b.value(elements[-1] + at)
+            bits = memory.load(b, row + own * last.source, self.problem.reduction.source, lanes, last.source)
+            each = own + b.lane_numbers(b.index, lanes)
+            self._put([*place[:-1], place[-1] + at], bits, True, [*elements[:-1], each])
+
+        memory.cover(b, count, self.layout.lanes, move)
+
+    def _put(self, place: Sequence[Index], bits: Value, inside: Condition, elements: Sequence[Index]) -> None:
+        for part, value in enumerate(
+            self.states.of_tap(bits, inside, tiles.index_of(self.problem, elements))
+        ):
+            self.store(self.layout.areas[0], part, place, value)
+
+    def write(self, result: Value, extents: Sequence[Index]) -> None:
+        for place in self.b.nest(extents[:-1]):
+            self._write_row(
+                result + dot(place, (each.result for each in self.problem.inner)), place, extents[-1]
+            )
+
+    def _write_row(self, row: Value, place: Sequence[Index], count: Index) -> None:
+        b, area, step = self.b, self.layout.areas[-1], self.problem.inner[-1].result
+
+        def move(at: Index, lanes: int, _: None) -> None:
+            bits = b.load(self._address(area, 0, dot([*place, at], area.pitches)), area.kinds[0], lanes)
+            memory.store(b, row + at * step, self.problem.reduction.result, bits, step)
+
+        memory.cover(b, count, b.lanes_of(area.kinds[0].bits // 8), move)

@@ -1,0 +1,100 @@
+"""The derivatives of window reductions, with no columns.
+
+A selection moves its gradient to the element that it came from. With n taps present and m their mean, a sum
+changes with a tap x by 1, a mean by 1 / n, and a variance by 2·(x − m) / n.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from patchfold.core.library import Library
+from patchfold.core.operator import Arrays
+from patchfold.operators.reductions.options import SELECTIONS, ReduceOptions
+from patchfold.operators.reductions.padded import Padded
+
+
+def tangents(lib: Library, options: ReduceOptions, inputs: Arrays, tangents: Arrays) -> Arrays:
+    def tangent(x: Any, change: Any) -> Any:
+        if options.reduce in SELECTIONS:
+            sources = _sources(lib, options, x)
+            return lib.take(lib.append(change.reshape(-1), 0, 0), 0, sources.reshape(-1)).reshape(
+                sources.shape
+            )
+        moments = _Moments(lib, options, x)
+        cells = moments.masked(moments.cells(lib.cast(change, moments.number)))
+        if options.reduce in ("sum", "mean"):
+            return lib.cast(moments.summed(cells) * moments.slope(), options.dtype)
+        pairs = zip(moments.deviations(), moments.taps(cells), strict=True)
+        total = sum((deviation - moments.residue) * each for deviation, each in pairs)
+        return lib.cast(total * moments.slope(), options.dtype)
+
+    return [lib.step(tangent, inputs[0], tangents[0])]
+
+
+def gradients(
+    lib: Library, options: ReduceOptions, inputs: Arrays, needed: Sequence[bool], gradients: Arrays
+) -> Arrays:
+    (x,), (gradient,) = inputs, gradients
+    if options.reduce in SELECTIONS:
+        flat = lib.cast(gradient, Padded(lib, options, x).number).reshape(-1)
+        sums = lib.scatter(flat, 0, _sources(lib, options, x).reshape(-1), math.prod(x.shape), "sum")
+        return [lib.cast(sums.reshape(x.shape), lib.dtype(x))]
+    moments = _Moments(lib, options, x)
+    scaled = lib.cast(gradient, moments.number) * moments.slope()
+    if options.reduce in ("sum", "mean"):
+        cells = moments.spread(scaled)
+    else:
+        # Tap by tap: as two sums over windows, the difference would cancel far from 0.
+        factors, means = (moments.covering(moments.stuffed(each)) for each in (scaled, moments.mean))
+        cells = sum(factor * (moments.values - mean) for factor, mean in zip(factors, means, strict=True))
+        cells = cells - moments.spread(scaled * moments.residue)
+    return [lib.cast(moments.elements(moments.masked(cells)), lib.dtype(x))]
+
+
+def _sources(lib: Library, options: ReduceOptions, x: Any) -> Any:
+    """Indices into the flattened image, or its size for padding."""
+    window, (batch, channels, spatial) = options.window, options.window.split(x.shape)
+    own, plane = lib.apply("window_sources", options, lib.detached(x)), math.prod(spatial)
+    planes = lib.arange(math.prod(batch) * channels, x).reshape(
+        window.join(batch, channels, [1] * window.rank)
+    )
+    firsts = (
+        planes // channels * (channels * plane) + planes % channels
+        if window.channels_last
+        else planes * plane
+    )
+    wide = lib.cast(own, lib.dtype(planes))
+    return lib.xp.where(
+        own < 0, math.prod(x.shape), firsts + (wide * channels if window.channels_last else wide)
+    )
+
+
+class _Moments(Padded):
+    def __init__(self, lib: Library, options: ReduceOptions, x: Any) -> None:
+        super().__init__(lib, options, x)
+        self.mask, self.count = self.present(), options.tap_count
+        if self.mask is not None and options.reduce != "sum":
+            counts = self.summed(lib.cast(self.mask, self.number))
+            self.count = lib.xp.where(counts > 0, counts, 1)
+        if options.reduce in ("var", "std"):
+            self.values = self.masked(self.cells(lib.cast(x, self.number), options.pad_value))
+            self.mean = self.summed(self.values) / self.count
+            self.residue = sum(self.deviations()) / self.count  # what rounding the mean has lost
+
+    def masked(self, cells: Any) -> Any:
+        return cells if self.mask is None else self.lib.xp.where(self.mask, cells, 0)
+
+    def deviations(self) -> Iterator[Any]:
+        if self.mask is None:
+            return (each - self.mean for each in self.taps(self.values))
+        pairs = zip(self.taps(self.mask), self.taps(self.values), strict=True)
+        return (self.lib.xp.where(present, each - self.mean, 0) for present, each in pairs)
+
+    def slope(self) -> Any:
+        """The factor that all taps of a window share. A flat window's "std" has a slope of 0."""
+        reduce, xp = self.options.reduce, self.lib.xp
+        if reduce != "std":
+            return 1 if reduce == "sum" else (1 if reduce == "mean" else 2) / self.count
+        variance = sum(each * each for each in self.deviations()) / self.count - self.residue**2
+        return xp.where(variance <= 0, 0, xp.where(variance <= 0, 1, variance) ** -0.5) / self.count

@@ -1,0 +1,189 @@
+"""Emit the reduction of one window, or of a *strip* of neighbours that share taps."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from patchfold.codegen import formats
+from patchfold.codegen.values import Index, Kind, Value, ceil_power_of_two
+from patchfold.operators.reductions.networks import Network, Tap
+from patchfold.operators.reductions.problem import Dimension
+from patchfold.operators.reductions.states import State, States
+
+# From the taps' numbers along each axis. A strip's later windows continue its first one's.
+Read: TypeAlias = Callable[[Sequence[Index]], State]
+
+# A network's code grows faster than its taps. At this size it compiles in about a second.
+MOST_SORTED_TAPS = 125
+# Taps of a row that are written out rather than looped over.
+_UNROLLED = 16
+
+
+class Fold:
+    """A state that a loop updates."""
+
+    def __init__(self, states: States, first: State) -> None:
+        self.states, self.parts = states, [states.b.variable(each) for each in first]
+
+    def get(self) -> State:
+        return tuple(part.get() for part in self.parts)
+
+    def add(self, state: State) -> None:
+        for part, value in zip(self.parts, self.states.combined(self.get(), state), strict=True):
+            part.set(value)
+
+
+def along(states: States, read: Callable[[Index], State], taps: int, strip: int = 1) -> list[State]:
+    """Each window of a strip along one axis, from the core that all share and running totals on either side.
+
+    No tap is ever subtracted, so an infinity spoils only its own windows.
+    """
+    if strip > taps:
+        known = functools.cache(read)
+        parts = (
+            along(states, lambda tap, first=first: known(tap + first), taps, min(taps, strip - first))  # type: ignore[misc]
+            for first in range(0, strip, taps)
+        )
+        return [state for part in parts for state in part]
+    core = Fold(states, read(strip - 1))
+    for tap in states.b.loop(strip, taps, unroll=_UNROLLED):
+        core.add(read(tap))
+    earlier = itertools.accumulate(map(read, range(strip - 2, -1, -1)), states.combined, initial=core.get())
+    first, *others = list(earlier)[::-1]
+    later = itertools.accumulate(map(read, range(taps, taps + strip - 1)), states.combined)
+    return [first, *itertools.starmap(states.combined, zip(others, later, strict=True))]
+
+
+class Windows:
+    """For any reduction and footprint. ``any_lane`` tells whether a condition holds somewhere in a vector."""
+
+    def __init__(self, states: States, axes: Sequence[Dimension], any_lane: Callable[[Value], Value]) -> None:
+        self.states, self.b, self.reduction, self.any_lane = states, states.b, states.reduction, any_lane
+        self.kernel = [axis.kernel for axis in axes]
+
+    def strip(self, read: Read, axis: int, count: int, sorts: bool) -> list[Value]:
+        """The bits of each result."""
+        name, reads = self.reduction.name, [functools.partial(_moved, read, axis, by) for by in range(count)]
+        if name in ("var", "std"):
+            return list(map(self._variance, reads))
+        if name in ("sum", "mean") or (name in ("min", "max") and not self.reduction.locates):
+            return [self.states.finished(self._combined(each)) for each in reads]
+        if name in ("min", "max"):
+            keys = [self._combined(each)[0] for each in reads]
+        else:
+            keys = self._by_network(read, axis, reads) if sorts else list(map(self._by_bisection, reads))
+        if self.reduction.locates:
+            return list(itertools.starmap(self._located, zip(reads, keys, strict=True)))
+        return list(map(self.states.element, keys))
+
+    def _taps(self, unrolled: int = _UNROLLED) -> Iterator[Sequence[Index]]:
+        """Loop over them, in row-major order."""
+        runs = self.reduction.runs
+        for first, length in runs:
+            for at in self.b.loop(0, length, unroll=unrolled if len(runs) <= _UNROLLED else 1):
+                yield (*first[:-1], first[-1] + at)
+        if not runs:
+            last = max((dim for dim, taps in enumerate(self.kernel) if taps > 1), default=0)
+            for outer in self.b.nest(self.kernel[:last]):
+                for at in self.b.loop(0, self.kernel[last], unroll=unrolled):
+                    yield (*outer, at)
+
+    def _first(self, read: Read) -> State:
+        return read(self.reduction.runs[0].first if self.reduction.runs else ())
+
+    def _combined(self, read: Read) -> State:
+        first = self._first(read)
+        is_extreme = self.reduction.name in ("min", "max")
+        fold = Fold(self.states, first[:1] if is_extreme else tuple(self.b.value(0, each) for each in first))
+        for tap in self._taps():
+            fold.add(read(tap))
+        return fold.get()
+
+    def _variance(self, read: Read) -> Value:
+        """In two passes. The sum of the deviations makes up for the rounding of the mean."""
+        b, (total, *counted) = self.b, self._combined(read)
+        count = counted[0] if counted else b.value(self.reduction.tap_count, total)
+        mean, fold = total / count, Fold(self.states, (b.value(0, total),) * 2)
+        for tap in self._taps():
+            value, *present = read(tap)
+            deviation = b.select(present[0] > 0, value - mean, 0) if present else value - mean
+            fold.add((deviation, deviation * deviation))
+        residue, squares = fold.get()
+        variance = (squares - residue * (residue / count)) / count
+        variance = b.select(variance < 0, 0, variance)
+        result = b.sqrt(variance) if self.reduction.name == "std" else variance
+        return formats.encode_float(b, result, self.reduction.result)
+
+    def _by_network(self, read: Read, axis: int, reads: Sequence[Read]) -> list[Value]:
+        """It takes every tap for present. Where one is not, bisection does the work again."""
+        b, reduction, known = self.b, self.reduction, functools.cache(read)
+        taps = [(*run.first[:-1], run.first[-1] + at) for run in reduction.runs for at in range(run.length)]
+        taps = taps or list(itertools.product(*map(range, self.kernel)))
+        windows = [frozenset(_shifted(tap, axis, by) for tap in taps) for by in range(len(reads))]
+        network = Network(b, lambda tap: known(tap)[0], axis)
+        keys = network.select(
+            windows,
+            reduction.tap_count // 2 if reduction.name == "median" else reduction.rank % reduction.tap_count,
+        )
+        if self.states.is_float and not reduction.skips_nan:
+            highest = network.select(windows, reduction.tap_count - 1)
+            keys = [
+                b.select(top.equals(self.states.nan), top, key)
+                for top, key in zip(highest, keys, strict=True)
+            ]
+        if not reduction.has_gaps:
+            return keys
+        present = functools.reduce(
+            Value.__and__, (known(tap)[1] for tap in sorted(frozenset.union(*windows)))
+        )
+        results = [b.variable(key) for key in keys]
+        with b.when(self.any_lane(present.equals(0))):
+            for result, each in zip(results, reads, strict=True):
+                result.set(self._by_bisection(each))
+        return [result.get() for result in results]
+
+    def _by_bisection(self, read: Read) -> Value:
+        """The greatest key that has no more taps below it than the rank, found bit by bit."""
+        b, states, reduction, first = self.b, self.states, self.reduction, self._first(read)[0]
+        least = reduction.tap_count.bit_length() + 1
+        counter = Kind("int", max(first.kind.bits, ceil_power_of_two(least)))
+        zero = b.constant(0, counter, first.lanes)
+        count, top = b.variable(zero + (0 if states.counts else reduction.tap_count)), b.variable(first)
+        spreads = states.is_float and not reduction.skips_nan
+        for tap in self._taps(1) if spreads or states.counts else ():
+            key, *rest = read(tap)
+            top.set(b.maximum(top.get(), key))
+            count.set(count.get() + (rest[0].to(counter) if states.counts else 0))
+        rank, found = self._rank(count.get()), b.variable(b.value(states.lowest, first))
+        for at in b.loop(0, states.bits):
+            bit = b.constant(1, first.kind) << b.value(states.bits - 1 - at).to(first.kind)
+            trial, below = found.get() + bit, b.variable(zero)
+            for tap in self._taps():
+                below.set(b.select(read(tap)[0] < trial, below.get() + 1, below.get()))
+            found.set(b.select(below.get() <= rank, trial, found.get()))
+        return b.select(spreads and top.get().equals(states.nan), states.nan, found.get())
+
+    def _rank(self, count: Value) -> Index:
+        b, rank = self.b, self.reduction.rank
+        if self.reduction.name == "median":
+            return count >> 1
+        return b.maximum(count + rank if rank < 0 else b.minimum(count - 1, rank), 0)
+
+    def _located(self, read: Read, key: Value) -> Value:
+        b = self.b
+        found = b.variable(b.value(-2, self._first(read)[-1]))  # until a tap holds the key
+        for tap in self._taps():
+            own, *rest = read(tap)
+            holds = own.equals(key) & found.get().equals(-2) & (not self.states.counts or rest[0] > 0)
+            found.set(b.select(holds, rest[-1], found.get()))
+        return b.value(b.maximum(found.get(), -1))
+
+
+def _shifted(tap: Sequence[Index], axis: int, by: int) -> Tap:
+    padded = [*tap, *[0] * (axis + 1 - len(tap))]
+    return (*padded[:axis], padded[axis] + by, *padded[axis + 1 :])  # type: ignore[arg-type]
+
+
+def _moved(read: Read, axis: int, by: int, tap: Sequence[Index]) -> State:
+    return read(_shifted(tap, axis, by))

@@ -1,0 +1,218 @@
+"""The reference against im2col's windows, the contract's corners, and each path through the kernels."""
+
+import itertools
+import re
+import sys
+
+import fuzz
+import numpy as np
+import pytest
+from support import cases, effort, kinds, reductions
+from support.gpu_tools import under
+from support.memory import assert_same_bits
+
+import patchfold as pf
+from patchfold.devices.cpu import launch
+from patchfold.devices.gpu import nvrtc
+from patchfold.operators.reductions import gpu
+
+NAN, INF = np.nan, np.inf
+BACKENDS = ["reference", "cpu", "cuda"]
+FOOTPRINT = np.array([[1, 0, 1], [0, 1, 1]], bool)
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape)
+
+
+@pytest.mark.parametrize("mode", [*cases.PAD_MODES, "ignore"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_reference_reduces_the_windows_of_im2col(mode, channels_last):
+    x, window = (
+        normal(2, 5, 6, 7),
+        {"stride": (2, 1), "dilation": (1, 2), "padding": "same", "backend": "reference"},
+    )
+    padding = (
+        {"pad_mode": "constant", "pad_value": NAN}
+        if mode == "ignore"
+        else {"pad_mode": mode, "pad_value": 0.5}
+    )
+    taps = np.moveaxis(pf.im2col(x, (2, 3), layout="patches", **window, **padding), 3, 1)[..., FOOTPRINT]
+    ordered, count = np.sort(taps), (taps == taps).sum(-1, keepdims=True)
+    ranks = {"median": count // 2, 1: np.minimum(1, count - 1), -2: np.maximum(count - 2, 0)}
+    expected = {
+        name: getattr(np, "nan" + name)(taps, -1) for name in ("min", "max", "sum", "mean", "var", "std")
+    }
+    expected |= {name: np.take_along_axis(ordered, rank, -1)[..., 0] for name, rank in ranks.items()}
+    order, options = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3), window | padding | {"pad_mode": mode}
+    for reduce, values in expected.items():
+        got = pf.reduce_windows(
+            x.transpose(order), (2, 3), reduce, footprint=FOOTPRINT, channels_last=channels_last, **options
+        )
+        np.testing.assert_allclose(got, values.transpose(order), 1e-12, 1e-15)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("reduce", "skipping", "spreading"),
+    [
+        ("min", [NAN, 1, 1, -INF, -INF, 3], [NAN, NAN, 1, -INF, -INF, 3]),
+        ("max", [NAN, 1, 2, 2, 3, 5], [NAN, NAN, 2, 2, 3, 5]),
+        ("median", [NAN, 1, 2, 2, 3, 5], [NAN, NAN, 2, 2, 3, 5]),
+        ("sum", [NAN, 1, 3, -INF, -INF, 8], [NAN, NAN, 3, -INF, -INF, 8]),
+        ("var", [NAN, 0, 0.25, NAN, NAN, 1], [NAN, NAN, 0.25, NAN, NAN, 1]),
+    ],
+)
+def test_nan_and_infinity_stay_in_their_windows(reduce, skipping, spreading, backend):
+    x = np.array([NAN, -NAN, 1, 2, -INF, 3, 5], "f4")
+    for skip_nan, expected in ((True, skipping), (False, spreading)):
+        got = pf.reduce_windows(x, 2, reduce, padding=0, skip_nan=skip_nan, backend=kinds.require(backend))
+        np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_far_from_zero(backend):
+    x = (1e6 + normal(60, 70)).astype("f4")
+    x[0, 0], windows = 1e30, pf.im2col(x.astype("f8"), 11, layout="patches")[1:].reshape(49, 60, -1)
+    for reduce, tolerance in (("var", 1e-4), ("mean", 1e-6)):
+        got = pf.reduce_windows(x, 11, reduce, padding=0, backend=kinds.require(backend))
+        np.testing.assert_allclose(got[1:], getattr(windows, reduce)(-1), tolerance)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_integers(backend):
+    def reduced(values, dtype, reduce):
+        result = pf.reduce_windows(
+            np.array(values, dtype), 2, reduce, padding=0, backend=kinds.require(backend)
+        )
+        return result.dtype.name, result.tolist()
+
+    assert reduced([255, 255, 0], "u1", "sum") == ("uint64", [510, 255])
+    assert reduced([True, True, False], bool, "sum") == ("int64", [2, 1])
+    assert reduced([-128, -127], "i1", "mean") == ("float64", [-127.5])
+    assert reduced([2**64 - 1, 2**64 - 2, 0], "u8", "median") == ("uint64", [2**64 - 1, 2**64 - 2])
+
+
+@pytest.mark.parametrize("kernel", [(3, 3), (2, 5), (4, 3)])
+def test_a_network_selects_from_all_zeros_and_ones(kernel):
+    """Which shows that it selects from any numbers. Each image puts the window at one place in a strip."""
+    patterns = np.array(list(itertools.product((0, 1), repeat=np.prod(kernel))), "u1").reshape(-1, *kernel)
+    row = patterns.transpose(1, 0, 2).reshape(kernel[0], -1)
+    x = np.stack([np.pad(row, ((above, 3 - above), (0, 0)), constant_values=above % 2) for above in range(4)])
+    for reduce in ("median", 1):
+        call = {"padding": 0, "channels": False}
+        assert_same_bits(
+            *(pf.reduce_windows(x, kernel, reduce, **call, backend=each) for each in ("cpu", "reference"))
+        )
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"), [((301, 1103), (151, 151)), ((40, 50, 60), (31, 31, 31)), ((9001,), (4001,))]
+)
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_large_boxes(shape, kernel, backend):
+    ndimage, x = pytest.importorskip("scipy.ndimage"), normal(*shape).astype("f4")
+    assert_same_bits(
+        pf.reduce_windows(x, kernel, "max", backend=kinds.require(backend)), ndimage.maximum_filter(x, kernel)
+    )
+    np.testing.assert_allclose(
+        pf.reduce_windows(x, kernel, "mean", backend=backend), ndimage.uniform_filter(x, kernel), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "opencl"])
+def test_tiles_inside_an_image_and_on_several_threads(backend, replan, monkeypatch):
+    monkeypatch.setattr(launch, "BYTES_PER_THREAD", 1)
+    pf.set_num_threads(3)
+    reductions.check(reductions.CALLS["network"], (203, 1101), kinds.require(backend))
+
+
+def test_swapped_bytes_and_an_empty_batch():
+    x = normal(7, 40).astype("f4")
+    assert_same_bits(pf.reduce_windows(x.astype(">f4"), 3, "median"), pf.reduce_windows(x, 3, "median"))
+    assert pf.reduce_windows(np.ones((0, 2, 4, 5)), 3, "max", stride=2).shape == (0, 2, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((3, 9), {}, "rank outside a window of 9 taps; it must be from -9 to 8"),
+        (((2, 3), -5), {"footprint": FOOTPRINT}, "window of 4 taps"),
+        ((3, "mode"), {}, "reduce='mode' is not known"),
+        ((3, "rank"), {}, "is not known"),
+        ((3, 0.5), {}, "is not known"),
+        ((3, True), {}, "is not known"),
+        ((2, "max"), {"footprint": np.zeros((2, 2), bool)}, "no true tap"),
+        ((3, "max"), {"footprint": FOOTPRINT}, r"shape \(2, 3\), but must have the kernel's, \(3, 3\)"),
+        ((2, "max"), {"footprint": np.full((2, 2), 0.5)}, "other than true and false"),
+        ((40, "max"), {"footprint": np.indices((40, 40)).sum(0) % 2}, "800 runs"),
+        ((257, "median"), {}, "takes at most 65536"),
+        ((5000, "max"), {}, "takes at most 16777216"),
+        ((3, "max"), {"pad_mode": "constant", "pad_value": -1}, "pad_value"),
+        ((3, "sum"), {}, "the result has type uint64"),
+        ((1, "max"), {"pad_mode": "ignore", "padding": 1}, "no tap on the image"),
+        (
+            (3, "max"),
+            {"pad_mode": "ignore", "footprint": np.arange(9).reshape(3, 3) % 8 == 0},
+            "no tap on the image",
+        ),
+    ],
+)
+def test_bad_arguments(arguments, options, message):
+    out = np.full((4, 5), 7, "u1")
+    with pytest.raises(pf.PatchfoldError, match=message):
+        pf.reduce_windows(np.ones((4, 5), "u1"), *arguments, **options, out=out)
+    assert (out == 7).all()
+
+
+def test_complex_numbers_are_refused():
+    with pytest.raises(pf.DTypeError, match="complex128, which has no order"):
+        pf.reduce_windows(np.ones(4, complex), 3, "median")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "opencl"])
+@pytest.mark.parametrize("name", reductions.CALLS)
+def test_a_path_through_the_kernels(name, backend):
+    reductions.check_named(name, kinds.require(backend))
+
+
+def test_every_kind_of_array(target):
+    if target.backend == "gles":
+        with pytest.raises(pf.BackendError, match="'gles' has no kernels for window reductions"):
+            reductions.check_named("network", "gles")
+        return
+    for name in ("network", "by-axis"):
+        reductions.check_named(name, target.backend, target.name)
+
+
+@pytest.mark.parametrize("backend", ["cuda", "opencl"])
+def test_indices_of_64_bits(backend, monkeypatch):
+    monkeypatch.setattr(gpu, "NARROW", 0)
+    reductions.check_named("sources", kinds.require(backend))
+
+
+@pytest.mark.parametrize("reduce", ["median", "std", "max"])
+def test_nvrtc_compiles(reduce, sources):
+    pf.reduce_windows(np.ones((90, 300), "f2"), 5, reduce, skip_nan=True, backend="cuda")
+    assert [bool(nvrtc.build(source, 75)[0]) for source in sources] == [True]
+
+
+def test_oclgrind_finds_no_race_and_no_stray_access():
+    names = list(reductions.CALLS) if effort.LONG else ["strips", "groups"]
+    program = [sys.executable, "-m", "support.reductions", kinds.require("opencl"), *names]
+    output = under("oclgrind", "--data-races", "--uniform-writes", *program)
+    assert output.splitlines() == ["Oclgrind Simulator (Oclgrind)", *(f"{name} ok" for name in names)]
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    program = [sys.executable, "-m", "support.reductions", kinds.require("cuda")]
+    output = under("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *program)
+    assert output.count(" ok\n") == len(reductions.CALLS)
+
+
+@pytest.mark.parametrize(("name", "count"), [("cpu", 20), ("cuda", 30)])
+def test_a_slice_of_the_fuzzer(name, count, capsys):
+    flags = f"--operators reductions --backend {kinds.require(name)} --cases {count} --members 2 --jobs 1"
+    assert fuzz.main(flags.split()) == 0
+    assert re.search(rf"ran {count} of {count} .*: {count} agreed", capsys.readouterr().out)

@@ -1,0 +1,186 @@
+"""Random window reductions for the fuzzer. Selections have the reference's bits; sums agree to rounding."""
+
+import contextlib
+import math
+import os
+import random
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import patchfold as pf
+from patchfold import devices
+from patchfold.codegen.cpu import target
+from patchfold.core import dtypes
+from patchfold.operators.reductions import cpu, gpu
+from patchfold.operators.reductions.definition import REDUCE, SOURCES
+from patchfold.runtime import calls
+from support import caching, cases, kinds, memory
+
+NAMES = ("min", "max", "median", "sum", "mean", "var", "std")
+
+
+class Family(NamedTuple):
+    name: str
+    kernel: tuple
+    reduce: object
+    options: dict
+    dtype: np.dtype = np.dtype("f4")
+    channels: int = 2
+    budget: int | None = None  # of a tile, in bytes
+    locates: bool = False
+    kind: str = "numpy"
+    batch: tuple = ()
+    strided: bool = False
+    members: int = 8
+
+
+def family(name, backend, arrays):
+    draw = random.Random(name)
+    rank, kind = draw.choice((1, 2, 2, 2, 3, 4)), draw.choice(arrays)
+    sides = {1: (1, 2, 5, 12, 33, 140), 2: (1, 2, 3, 3, 4, 5, 11, 13), 3: (1, 2, 3, 6)}.get(rank, (1, 2, 3))
+    kernel = tuple(draw.choice(sides) for _ in range(rank))
+    types = [each for each in cases.FOLDABLE if kinds.KINDS[kind].holds(each) and each.kind != "c"]
+    dtype = np.dtype("f4") if draw.random() < 0.3 else draw.choice(types)
+    options = {
+        "stride": tuple(draw.choice((1, 1, 1, 1, 2, 3, 5)) for _ in kernel),
+        "dilation": tuple(draw.choice((1, 1, 1, 1, 2, 3)) for _ in kernel),
+        "padding": draw.choice(("same", "same", "cover", tuple((side + 1, 3 * side) for side in kernel))),
+        "pad_mode": draw.choice(("constant", "ignore", "ignore", *cases.PAD_MODES)),
+        "pad_value": 1 if dtypes.is_integer(dtype) else draw.choice((1, -0.3, math.nan)),
+        "skip_nan": draw.random() < 0.3,
+        "channels_last": draw.random() < 0.4,
+    }
+    mask = np.ones(kernel, bool)
+    if draw.random() < 0.3:
+        mask.flat = [draw.random() < 0.6 for _ in mask.flat]
+        mask.flat[draw.randrange(mask.size)] = True
+        options["footprint"] = mask
+    reduce = draw.choice((*NAMES, "median", "max", draw.randrange(-mask.sum(), mask.sum())))
+    locates = reduce not in NAMES[3:] and not dtypes.is_integer(dtype) and draw.random() < 0.3
+    rest = draw.choice((1, 1, 2, 3, 17)), draw.choice((None, None, 0, 2**12, 2**14)), locates, kind
+    return Family(
+        name, kernel, reduce, options, dtype, *rest, draw.choice(((), (2,), (2, 1))), draw.random() < 0.2
+    )
+
+
+def member(family, index):
+    """The image's spatial shape."""
+    draw, most = random.Random(f"{family.name}.{index}"), {1: 900, 2: 50, 3: 9}.get(len(family.kernel), 4)
+    return tuple(draw.randint(1, most) for _ in family.kernel)
+
+
+def values(shape, dtype, exact):
+    """With ties, extremes, NaN and both zeros."""
+    generator = np.random.default_rng(sum(shape))
+    if dtypes.is_integer(dtype):
+        x = cases.random_bits(shape, dtype) if dtype.kind != "b" else generator.random(shape) < 0.5
+        return np.where(generator.random(shape) < 0.3, np.array(dtypes.integer_range(dtype)[1], dtype), x)
+    x = generator.standard_normal(shape).astype(dtype)
+    odd = [
+        (0.1, 0.0),
+        (0.1, -0.0),
+        (0.003, math.nan),
+        (0.003, -math.nan),
+        (0.003, math.inf),
+        (0.003, -math.inf),
+    ]
+    for share, value in odd + [(0.05, dtypes.float_limits(dtype).smallest_subnormal)] * exact:
+        x[generator.random(shape) < share] = value
+    return x
+
+
+def _as_sources(operator, *rest):
+    return _CALL(SOURCES if operator is REDUCE else operator, *rest)
+
+
+_CALL = calls.call
+
+
+def check(family, spatial, backend):
+    kind, draw, channels = kinds.KINDS[family.kind], random.Random(family.name), (family.channels,)
+    shape = (
+        *family.batch,
+        *((*spatial, *channels) if family.options.get("channels_last") else (*channels, *spatial)),
+    )
+    x, ndim = values(shape, family.dtype, family.reduce not in NAMES[3:]), len(shape) * family.strided
+    order, steps = (
+        tuple(draw.sample(range(ndim), ndim)),
+        tuple(draw.choice((1, 1, -1, 2)) for _ in range(ndim)),
+    )
+    with mock.patch.object(calls, "call", _as_sources if family.locates else _CALL):
+        try:
+            expected = pf.reduce_windows(
+                x, family.kernel, family.reduce, **family.options, backend="reference"
+            )
+        except pf.GeometryError as error:
+            if "no tap on the image" in str(error) or "no window fits" in str(error):
+                return
+            raise
+        old = np.ones_like(expected)
+        buffer, offset, strides = memory.Arrangement(steps=(1 + family.strided,) * old.ndim).lay(old)
+        out = kind.wrap(buffer.copy(), offset, old.shape, strides, old.dtype)
+        placed = kind.place(x, memory.Arrangement(order, steps)).array
+        pf.reduce_windows(
+            placed, family.kernel, family.reduce, **family.options, out=out.array, backend=backend
+        )
+    written = np.array(out.buffer())
+    got = np.ndarray(old.shape, old.dtype, written, offset, strides)
+    _compare(family, x, got, expected)
+    got[...] = old
+    assert np.array_equal(written, buffer), "bytes beside the result have changed"
+
+
+def _compare(family, x, got, expected):
+    if family.reduce not in NAMES[3:] or dtypes.is_integer(expected.dtype):
+        memory.assert_same_bits(got, expected, nans_alike=True)
+        return
+    wide, rounding = x.astype("f8"), 2 * float(dtypes.float_limits(expected.dtype).eps)
+    summing = 1e-13 if expected.itemsize == 8 else 1e-5
+    scale = max(1, abs(wide[np.isfinite(wide)]).max(initial=0)) ** (1 + (family.reduce == "var"))
+    scale *= math.prod(family.kernel) if family.reduce == "sum" else 1
+    np.testing.assert_allclose(got.astype("f8"), expected.astype("f8"), rounding, summing * scale)
+
+
+@contextlib.contextmanager
+def conditions(family, backend):
+    level = random.Random(family.name).choice(["native", *target.runnable_levels()])
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(caching.uncached())
+        stack.enter_context(mock.patch.dict(os.environ, PATCHFOLD_CPU=level))
+        if family.budget is not None:
+            stack.enter_context(mock.patch.object(cpu, "_BUDGETS", (family.budget,)))
+            stack.enter_context(mock.patch.object(gpu, "_BUDGET", family.budget))
+        yield
+
+
+_RING = np.array([[0, 1, 1, 0], [1, 0, 0, 1], [1, 1, 1, 0]], bool)
+# One for each path through the kernels.
+CALLS = {
+    each.name: each
+    for each in (
+        Family("network", (3, 3), "median", {}),
+        Family("network-gaps", (3, 2), -2, {"pad_mode": "ignore", "skip_nan": True}, np.dtype("f2")),
+        Family("bisection", (12, 11), "median", {"stride": (3, 2)}, np.dtype("i1")),
+        Family("strips", (11, 4), "max", {"pad_mode": "wrap"}, np.dtype("i8")),
+        Family("groups", (2, 11), "mean", {"channels_last": True, "pad_mode": "ignore"}, np.dtype("u1"), 3),
+        Family("channels", (3, 4), "std", {"channels_last": True, "footprint": _RING}, channels=17),
+        Family("by-axis", (9, 9), "sum", {"pad_mode": "constant", "pad_value": 2}, budget=2**11),
+        Family("direct", (3, 4), 2, {"footprint": _RING, "dilation": 9, "pad_mode": "reflect"}, budget=0),
+        Family("sources", (2, 3), "min", {"channels_last": True, "pad_mode": "constant"}, locates=True),
+    )
+}
+
+
+def check_named(name, backend, kind="numpy"):
+    with conditions(CALLS[name], backend):
+        check(CALLS[name]._replace(kind=kind), (21, 37), backend)
+
+
+if __name__ == "__main__":
+    print(devices.load(sys.argv[1]).status().detail)
+    for each in sys.argv[2:] or CALLS:
+        check_named(each, sys.argv[1])
+        print(each, "ok")
