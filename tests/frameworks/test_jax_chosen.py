@@ -59,3 +59,12 @@ def test_extremes_and_saturate():
     assert gradient([[5, 5], [5, 5]], reduce="min") == [[1, 1], [0, 1]]
     assert gradient([[5, 5], [6, 5]], reduce="max", at=[[1], [0]]) == [[1, 1], [1, 0]]
     assert gradient([[1, 6e4], [6e4, -2]], "float16", saturate=True) == [[1, 0], [0, 1]]
+
+
+def test_integers_under_traced_positions_need_a_fill():
+    def largest(at, **fill):
+        return pf.col2im(jnp.array([[5, 6]]), 3, 2, at=at, layout="rows", reduce="max", **fill)
+
+    with pytest.raises(pf.GeometryError, match="int32 has no NaN"):
+        jax.jit(largest)(jnp.array([[0]]))
+    assert jax.jit(lambda at: largest(at, fill=-1))(jnp.array([[0]])).tolist() == [5, 6, -1]

@@ -124,6 +124,27 @@ def test_saturate_stops_the_gradient_where_it_clamped(device):
     assert (image.tolist(), cols.grad.tolist()) == ([1, 65504, -2], [[1, 0], [0, 1]])
 
 
+def test_a_number_s_gradient_is_never_dropped():
+    value, image = normal(), torch.ones(4, 4)
+    calls = [
+        lambda: pf.im2col(image.numpy(), 2, padding=1, pad_value=value),
+        lambda: pf.col2im(image.numpy(), (3, 3), 2, fill=value),
+        lambda: pf.map_patches(abs, image, 4, halo=1, pad_mode="constant", pad_value=value),
+        lambda: pf.map_patches(abs, image, 4, fill=value),
+    ]
+    for call in calls:
+        with torch.no_grad():
+            call()
+        with pytest.raises(pf.BackendError, match="needs a gradient"):
+            call()
+
+
+def test_the_gradient_under_tiny_window_weights():
+    cols, weights = normal(2, 2, dtype=torch.float32), torch.tensor([1e-60, 3e-60], dtype=torch.float64)
+    image = pf.col2im(cols, 2, 2, at=[[0], [0]], layout="rows", reduce="mean", window_weights=weights)
+    assert torch.autograd.grad(image.sum(), cols)[0].tolist() == [[0.25, 0.25], [0.75, 0.75]]
+
+
 def test_a_linear_fold_does_not_keep_its_columns():
     cols = normal(2, 8, 4) * 2
     image, alive = pf.col2im(cols, SHAPE, 2, at=AT, window_weights=torch.ones(4)), weakref.ref(cols)

@@ -4,6 +4,7 @@ from typing import Any
 
 from patchfold.api import routing
 from patchfold.core import forking
+from patchfold.core.errors import GeometryError
 from patchfold.core.parsing import Ints, Padding
 from patchfold.core.window import WindowOptions
 from patchfold.operators.columns.chosen.definition import COL2IM_AT, IM2COL_AT
@@ -78,10 +79,20 @@ def _unfold(options: UnfoldOptions, x: Any, at: Any, out: Any) -> Any:
     framework = routing.route(x)
     if at is None:
         return framework.call(IM2COL, options, (x, out))
+    _check_rows(at)
     options = UnfoldOptions(options.window, options.backend, options.pad_value, -1)
     if routing.is_stored(x):
         return forking.load("patchfold.composite.sampling").from_storage(options, x, at, out)
     return framework.call(IM2COL_AT, options, (x, at, out))
+
+
+def _check_rows(at: Any) -> None:
+    """`nonzero` gives a tuple with an array for each axis, whose shape can be that of a list of windows."""
+    if isinstance(at, tuple) and any(hasattr(each, "shape") for each in at):
+        raise GeometryError(
+            "at is a tuple of arrays, which could each be an axis or a window; pass one array with a row for "
+            "each window, such as argwhere(mask) or stack(nonzero(mask), -1)"
+        )
 
 
 def col2im(
@@ -148,5 +159,6 @@ def col2im(
     if at is None and window_weights is None:
         options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate)
         return framework.call(COL2IM, options, (cols, weights, bias, out))
+    _check_rows(at)
     options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate, -1)
     return framework.call(COL2IM_AT, options, (cols, weights, bias, at, window_weights, out))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchfold.core import forking
-from patchfold.core.errors import DTypeError
+from patchfold.core.errors import BackendError, DTypeError
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
@@ -104,6 +104,8 @@ def round_once(values: Array, dtype: DType) -> Array:
 
 def parse_number(value: Any, name: str) -> int | float | complex:
     """A Python number from a number of any library, or a 0-d array."""
+    if getattr(value, "requires_grad", False) and (value * 1).requires_grad:  # unless gradients are off
+        raise BackendError(f"{name} needs a gradient, which this call cannot give; pass {name}.detach()")
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(number, numbers.Integral):
         return int(number)
@@ -111,7 +113,8 @@ def parse_number(value: Any, name: str) -> int | float | complex:
         return float(number)
     if isinstance(number, numbers.Complex):
         return complex(number)
-    raise DTypeError(f"{name}={value!r} must be a single number, such as 0 or -1.5")
+    given = f"{name}, of shape {tuple(value.shape)}," if getattr(value, "ndim", 0) else f"{name}={value!r}"
+    raise DTypeError(f"{given} must be a single number, such as 0 or -1.5")
 
 
 def encode_element(value: int | float | complex, dtype: DType, name: str) -> bytes:

@@ -61,6 +61,9 @@ class Operator(ABC, Generic[O]):
     def check_values(self, options: O, inputs: Arrays, read: Callable[[str], Array | None]) -> None:
         """What types do not tell. ``read`` gives an input's values by name, if they are at hand."""
 
+    def check_traced(self, options: O, traced: Sequence[str]) -> None:
+        """Refuses a call that `unchecked` cannot make safe, if the named inputs are traced."""
+
     def unchecked(self, options: O) -> O:
         """For a compiled program, which cannot raise: other options, if these leave a check to run time."""
         return options

@@ -103,6 +103,17 @@ def test_elements_under_no_window_need_a_fill():
     assert fold([[0], [1]], fill=-1).tolist() == [2, 5, 8, -1]
 
 
+def test_tiny_weights_are_not_taken_for_a_mean_of_0():
+    def mean(**weights):
+        return pf.col2im(np.full((1, 2), 100, "f4"), 2, 2, layout="rows", reduce="mean", **weights).tolist()
+
+    assert mean(at=[[0]], window_weights=[1e-50]) == mean(at=[[0]], window_weights=[1e40]) == [100, 100]
+    vanishing = {"weights": np.full(2, 1e-10, "f4"), "window_weights": np.full(1, 1e-37, "f4")}
+    for weights in (vanishing, {"weights": [1e-50, 1]}, {"weights": [1e-50, 1], "at": [[0]]}):
+        with pytest.raises(pf.GeometryError, match="weights of 0"):
+            mean(**weights)
+
+
 def test_no_windows():
     at = np.zeros((0, 2), int)
     cols = pf.im2col(np.ones((2, 3, 4, 4)), 2, at=at)
@@ -125,6 +136,7 @@ def test_positions_as_users_have_them():
         ({"at": AT > 0}, pf.DTypeError, "at has type bool"),
         ({"at": AT[0]}, pf.GeometryError, r"\(L, 2\) for L windows of every image, \(2, L, 2\).*\(L, 3\)"),
         ({"at": []}, pf.GeometryError, r"at has shape \(0,\)"),
+        ({"at": np.eye(2).nonzero()}, pf.GeometryError, "tuple of arrays.*argwhere"),
         ({"at": AT.T}, pf.GeometryError, r"at has shape \(2, 6\)"),
         ({"at": [AT] * 3}, pf.GeometryError, r"at has shape \(3, 6, 2\)"),
         ({"at": AT, "stride": 2}, pf.GeometryError, "stride=2 and padding=0 cannot apply"),

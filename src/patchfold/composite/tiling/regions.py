@@ -36,6 +36,8 @@ def parse(region: Any, cores: Grid, merges: bool) -> Region:
         every = tuple(map(range, cores.counts))
         return Region(box[:-rank], box[-rank:], every, every)
     parts = region if isinstance(region, tuple | list) else (region,)
+    if any(part is ... for part in parts):
+        raise GeometryError(f"region takes no '...'; pass a slice for each of the {rank} spatial axes")
     if len(parts) not in (rank, len(sizes)):
         batch = f", or {len(sizes)} with the batch axes first" * (len(sizes) > rank)
         raise GeometryError(

@@ -38,6 +38,7 @@ def call(operator: CompiledOperator[Any], options: Any, arrays: Arrays) -> Any:
     if _are_direct(*inputs):
         return calls.by_views(operator, options, arrays)
     operator.check_values(options, inputs, read)
+    operator.check_traced(options, [name for name, each in tables.items() if is_variable(each)])
     operands = (None if each is None else jnp.asarray(each) for each in tables.values())
     return JAX.apply(operator.name, options, *operands)
 

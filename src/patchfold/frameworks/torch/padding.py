@@ -20,7 +20,8 @@ def padded(unfold: Callable[[Any], Any], x: Any, value: Any) -> Any:
     rounds = x.is_complex() or (x.is_floating_point() and not value.is_complex())
     if value.ndim or not (rounds or value.dtype == x.dtype):
         raise DTypeError(
-            f"pad_value is {value.dtype} of shape {tuple(value.shape)}; pass one number of type {x.dtype}"
+            f"pad_value is {value.dtype} of shape {tuple(value.shape)}; pass one of shape () that suits "
+            f"{x.dtype}"
         )
     inside = unfold(x.new_ones((), dtype=torch.bool).expand(x.shape))
     return torch.where(inside, unfold(x), value.to(x))

@@ -67,6 +67,22 @@ def result_type(cols: DType, reduce: str, dtype: DType | None, out: DType | None
     return result
 
 
+def with_window_weights(arithmetic: Arithmetic, weights: DType | None) -> Arithmetic:
+    """A mean has no scale, so weights such as exp(-200) must not be rounded to float32's 0."""
+    is_wide = weights is not None and weights.kind == "f" and weights.itemsize == 8
+    return (
+        arithmetic._replace(accumulator=np.dtype(np.float64))
+        if is_wide and arithmetic.divides
+        else arithmetic
+    )
+
+
+def shares(weights: Array, reduce: str, accumulator: DType) -> Array:
+    """What they add to a divisor, which is nothing if they are too small for the sums' type."""
+    with np.errstate(all="ignore"):
+        return weights.astype(accumulator) ** (2 if reduce == "wola" else 1)
+
+
 def choose_arithmetic(
     cols: DType,
     result: DType,

@@ -11,6 +11,7 @@ from patchfold.core.geometry import Geometry
 from patchfold.core.protocols import InOrder, Launch
 from patchfold.core.view import HOST, ArraySignature
 from patchfold.operators.columns import coverage, lowering, tables
+from patchfold.operators.columns.arithmetic import Arithmetic, shares
 from patchfold.operators.columns.options import FoldOptions, with_fill
 from patchfold.operators.columns.problem import WEIGHTS, Problem
 from patchfold.runtime import cache
@@ -48,7 +49,7 @@ def _fold(
     steps, reads_device = list[tables.Step](), False
     if weights and options.must_reach_all:
         if weights.device == HOST or dtypes.is_integer(options.dtype):
-            steps.append(functools.partial(_check_reached, geometry, options.reduce, weights))
+            steps.append(functools.partial(_check_reached, geometry, arithmetic, weights))
             reads_device = weights.device != HOST
         else:  # Reading them would make the host wait, so a mean of nothing shows as 0/0.
             options = options._replace(fill=math.nan)
@@ -81,5 +82,6 @@ def _check_padding(geometry: Geometry) -> None:
             )
 
 
-def _check_reached(geometry: Geometry, reduce: str, weights: ArraySignature, *arrays: Any) -> None:
-    coverage.check_reached(geometry, reduce, tables.values(WEIGHTS, weights, *arrays))
+def _check_reached(geometry: Geometry, arithmetic: Arithmetic, weights: ArraySignature, *arrays: Any) -> None:
+    values = shares(tables.values(WEIGHTS, weights, *arrays), arithmetic.reduce, arithmetic.accumulator)
+    coverage.check_reached(geometry, arithmetic.reduce, values)

@@ -8,7 +8,7 @@ from patchfold.core import symbolic
 from patchfold.core.dtypes import DType
 from patchfold.core.library import Library
 from patchfold.core.window import Shape, WindowOptions
-from patchfold.operators.columns.arithmetic import choose_arithmetic
+from patchfold.operators.columns.arithmetic import choose_arithmetic, with_window_weights
 from patchfold.operators.columns.entries import Entries
 from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
 
@@ -37,9 +37,10 @@ class Fold:
 
     @functools.cached_property
     def accumulator(self) -> DType:
-        return choose_arithmetic(
-            self.lib.dtype(self.cols), self.options.dtype, "sum", True, False, False, False
-        ).accumulator
+        options, of_windows = self.options, self.window_weights
+        plain = choose_arithmetic(self.lib.dtype(self.cols), options.dtype, "sum", True, False, False, False)
+        wide = None if of_windows is None else self.lib.dtype(of_windows)
+        return with_window_weights(plain._replace(reduce=options.reduce), wide).accumulator
 
     @functools.cached_property
     def entries(self) -> Entries:

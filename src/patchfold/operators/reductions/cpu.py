@@ -1,7 +1,7 @@
 """Window reductions on the CPU. Vectors run along a tile's last axis."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from patchfold.codegen.cpu import memory, target
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import CpuJob, Frame, Piece, Tiling, locate
-from patchfold.codegen.values import Condition, Index, Kind, Value, dot, every
+from patchfold.codegen.values import BOOL, Condition, Index, Kind, Value, dot, every
 from patchfold.core.protocols import Launch
 from patchfold.devices.cpu.launch import CpuLaunch
 from patchfold.operators.reductions import direct, tiles
@@ -85,9 +85,11 @@ class Tiled(NamedTuple):
             starts, own = [each.start for each in pieces], pieces[len(outer) :]
             extents = tiles.extents_of(inner, self.layout.stages, [each.size for each in own])
             tile.fill(frame.arrays[0] + dot(starts, (each.source for each in outer)), own, extents[0])
-            for number, each in enumerate(extents[1:]):
+            for number, each in enumerate(extents[1:-1]):
                 tile.run(number, each)
-            tile.write(frame.arrays[1] + dot(starts, (each.result for each in (*outer, *inner))), extents[-1])
+            tile.finish(
+                frame.arrays[1] + dot(starts, (each.result for each in (*outer, *inner))), extents[-1]
+            )
 
 
 class _Tile(tiles.Tile):
@@ -96,6 +98,7 @@ class _Tile(tiles.Tile):
     def __init__(self, b: VectorBuilder, frame: Frame, problem: Problem, layout: Layout) -> None:
         super().__init__(States(b, problem.reduction, _NARROWEST), problem, layout)
         self.b, self.scratch = b, frame.scratch
+        self.target: Callable[[Sequence[Index]], Value] | None = None  # of the last stage
 
     def _address(self, area: Area, part: int, offset: Index) -> Value:
         return self.scratch + area.offset(part) + offset * (area.kinds[part].bits // 8)
@@ -104,6 +107,10 @@ class _Tile(tiles.Tile):
         is_last = dim == len(extents) - 1
         step = self.layout.lanes if is_last else stage.strip if dim == stage.axis else 1
         for at in self.b.loop(0, extents[dim], step):
+            if (
+                self.target and step > 1
+            ):  # The last vector or strip moves back, so that it ends with the tile.
+                at = self.b.minimum(at, self.b.maximum(extents[dim] - step, 0))
             for rest in [()] if is_last else self.places(extents, stage, dim + 1):
                 yield (at, *rest)
 
@@ -115,7 +122,8 @@ class _Tile(tiles.Tile):
         )
 
     def store(self, area: Area, part: int, place: Sequence[Index], value: Value) -> None:
-        self.b.store(self._address(area, part, dot(place, area.pitches)), value)
+        address = self.target(place) if self.target else self._address(area, part, dot(place, area.pitches))
+        self.b.store(address, value)
 
     def any_lane(self, condition: Value) -> Value:
         return condition.bits_as(Kind("uint", condition.lanes)).differs(0)
@@ -160,11 +168,22 @@ class _Tile(tiles.Tile):
         ):
             self.store(self.layout.areas[0], part, place, value)
 
-    def write(self, result: Value, extents: Sequence[Index]) -> None:
-        for place in self.b.nest(extents[:-1]):
-            self._write_row(
-                result + dot(place, (each.result for each in self.problem.inner)), place, extents[-1]
-            )
+    def finish(self, result: Value, extents: Sequence[Index]) -> None:
+        """The last stage writes to the result itself, unless that is strided or too small for a vector."""
+        b, area, inner, stage = self.b, self.layout.areas[-1], self.problem.inner, self.layout.stages[-1]
+        dtype = self.problem.reduction.result
+        fits = (b.value(extents[-1]) >= self.layout.lanes) & (extents[stage.axis] >= stage.strip)
+        fits &= b.constant(dtype.isnative and memory.is_dense(inner[-1].result, dtype.itemsize), BOOL)
+        first, pairs = (
+            b.pointer(b.select(fits, result, self._address(area, 0, 0))),
+            zip(inner, area.pitches, strict=True),
+        )
+        pitches = [b.select(fits, each.result, pitch * dtype.itemsize) for each, pitch in pairs]
+        self.target = lambda place: first + dot(place, [*pitches[:-1], dtype.itemsize])
+        self.run(len(self.layout.stages) - 1, extents)
+        with b.when(fits ^ 1):
+            for place in b.nest(extents[:-1]):
+                self._write_row(result + dot(place, (each.result for each in inner)), place, extents[-1])
 
     def _write_row(self, row: Value, place: Sequence[Index], count: Index) -> None:
         b, area, step = self.b, self.layout.areas[-1], self.problem.inner[-1].result

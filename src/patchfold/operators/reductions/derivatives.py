@@ -64,10 +64,9 @@ def _sources(lib: Library, options: ReduceOptions, x: Any) -> Any:
         if window.channels_last
         else planes * plane
     )
-    wide = lib.cast(own, lib.dtype(planes))
-    return lib.xp.where(
-        own < 0, math.prod(x.shape), firsts + (wide * channels if window.channels_last else wide)
-    )
+    sources = firsts + (lib.cast(own, lib.dtype(planes)) * channels if window.channels_last else own)
+    may_lack = window.pad_mode in ("constant", "ignore") or options.skip_nan
+    return lib.xp.where(own < 0, math.prod(x.shape), sources) if may_lack else sources
 
 
 class _Moments(Padded):

@@ -86,22 +86,26 @@ class Tiled(NamedTuple):
         ]
         indices = direct.unravel(b.block_number(), [*(each.size for each in outer), *counts])
         starts = [at * length for at, length in zip(indices[len(outer) :], lengths, strict=True)]
-        tile = _Tile(b, self, starts)
+        tile = _Tile(b, self, starts, dot(indices, (each.result for each in outer)))
         tile.fill(dot(indices, (each.source for each in outer)))
         for number, area in enumerate(self.layout.areas[1:]):
             b.barrier()
             tile.run(number, area.extents)
-        b.barrier()
-        tile.write(dot(indices, (each.result for each in outer)))
+        if not tile.is_coalesced:
+            b.barrier()
+            tile.copy_out()
 
 
 class _Tile(tiles.Tile):
     """Every tile is computed whole. Cells beyond the image's last window repeat those before them."""
 
-    def __init__(self, b: KernelBuilder, schedule: Tiled, starts: Sequence[Index]) -> None:
+    def __init__(self, b: KernelBuilder, schedule: Tiled, starts: Sequence[Index], origin: Index) -> None:
         super().__init__(States(b, schedule.problem.reduction, _NARROWEST), schedule.problem, schedule.layout)
         self.b, self.starts, (self.image, self.result) = b, starts, schedule.buffers
         self.shared, self.lane = b.tile(Buffer("tile", 1), self.layout.size // 16), b.lane() & (_BLOCK - 1)
+        last = self.layout.stages[-1]
+        # Whether the last stage's threads have neighbouring results, which then need no shared memory.
+        self.origin, self.is_coalesced = origin, last.strip == 1 or last.axis < len(starts) - 1
         self.firsts = [
             at * each.stride - each.before for at, each in zip(starts, self.problem.inner, strict=True)
         ]
@@ -125,6 +129,9 @@ class _Tile(tiles.Tile):
     def store(self, area: Area, part: int, place: Sequence[Index], value: Value) -> None:
         buffer, first = self._plane(area, part)
         words = _words(value.bits_as(value.kind._replace(family="uint")), buffer.itemsize)
+        if self.is_coalesced and area is self.layout.areas[-1]:
+            self._write(place, words)
+            return
         # Only a strip along the last axis can pass the end of its row.
         exists = self.b.value(place[-1]) < area.extents[-1]
         self.b.store(buffer, Address(dot(place, area.pitches)).moved(first), words, exists)
@@ -175,23 +182,20 @@ class _Tile(tiles.Tile):
         last = axis.reach(axis.windows) - axis.before - 1
         return tiles.element(self.b, self.problem, axis, self.b.minimum(cell, last))
 
-    def write(self, result: Index) -> None:
-        b, area, inner = self.b, self.layout.areas[-1], self.problem.inner
+    def _write(self, place: Sequence[Index], words: Sequence[Value]) -> None:
+        inner, windows = (
+            self.problem.inner,
+            [start + at for start, at in zip(self.starts, place, strict=True)],
+        )
+        exists = every(self.b.value(at) < each.windows for at, each in zip(windows, inner, strict=True))
+        self.b.store(
+            self.result, Address(self.origin + dot(windows, (each.result for each in inner))), words, exists
+        )
+
+    def copy_out(self) -> None:
+        b, area = self.b, self.layout.areas[-1]
         count, (buffer, start) = math.prod(area.extents), self._plane(area, 0)
         for first in b.loop(0, count, _BLOCK, unroll=4 * _LOADS):
-            number = self.lane + first
-            windows = [
-                start + at
-                for start, at in zip(self.starts, direct.unravel(number, area.extents), strict=True)
-            ]
-            exists = every(
-                (
-                    count % _BLOCK == 0 or number < count,
-                    *(at < each.windows for at, each in zip(windows, inner, strict=True)),
-                )
-            )
-            with b.when(exists):
+            with b.when(count % _BLOCK == 0 or self.lane + first < count):
                 words = b.load(buffer, Address(self.lane).moved(start).moved(1, first))
-                b.store(
-                    self.result, Address(result + dot(windows, (each.result for each in inner))), words, True
-                )
+                self._write(direct.unravel(self.lane + first, area.extents), words)

@@ -155,14 +155,28 @@ class Windows:
             key, *rest = read(tap)
             top.set(b.maximum(top.get(), key))
             count.set(count.get() + (rest[0].to(counter) if states.counts else 0))
-        rank, found = self._rank(count.get()), b.variable(b.value(states.lowest, first))
+        key = self._narrowed(read, self._rank(count.get()), first, zero)
+        return b.select(spreads and top.get().equals(states.nan), states.nan, key)
+
+    def _narrowed(self, read: Read, rank: Index, like: Value, zero: Value) -> Value:
+        """Each bit halves a range of keys. Once that holds one tap, the other bits need no counting."""
+        b, states = self.b, self.states
+        found, least = b.variable(b.value(states.lowest, like)), b.variable(b.value(states.highest, like))
+        before, through = b.variable(zero), b.variable(zero + self.reduction.tap_count)  # taps, by the range
         for at in b.loop(0, states.bits):
-            bit = b.constant(1, first.kind) << b.value(states.bits - 1 - at).to(first.kind)
-            trial, below = found.get() + bit, b.variable(zero)
-            for tap in self._taps():
-                below.set(b.select(read(tap)[0] < trial, below.get() + 1, below.get()))
-            found.set(b.select(below.get() <= rank, trial, found.get()))
-        return b.select(spreads and top.get().equals(states.nan), states.nan, found.get())
+            with b.when(self.any_lane(through.get() - before.get() > 1)):
+                bit = b.constant(1, like.kind) << b.value(states.bits - 1 - at).to(like.kind)
+                trial, below = found.get() + bit, b.variable(zero)
+                for tap in self._taps():
+                    below.set(b.select(read(tap)[0] < trial, below.get() + 1, below.get()))
+                is_upper = below.get() <= rank
+                found.set(b.select(is_upper, trial, found.get()))
+                before.set(b.select(is_upper, below.get(), before.get()))
+                through.set(b.select(is_upper, through.get(), below.get()))
+        for tap in self._taps(1):
+            key = read(tap)[0]
+            least.set(b.select((key >= found.get()) & (key < least.get()), key, least.get()))
+        return least.get()
 
     def _rank(self, count: Value) -> Index:
         b, rank = self.b, self.reduction.rank

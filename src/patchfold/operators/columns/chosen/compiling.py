@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from patchfold.core import dtypes, forking
-from patchfold.core.dtypes import Array
+from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import resolve
 from patchfold.core.protocols import Arguments, InOrder, Launch
 from patchfold.core.view import HOST, ArraySignature, host_view
 from patchfold.operators.columns import tables
+from patchfold.operators.columns.arithmetic import shares, with_window_weights
 from patchfold.operators.columns.chosen import problem as problems
 from patchfold.operators.columns.chosen.options import cols_shape
 from patchfold.operators.columns.chosen.problem import Problem, Signatures
@@ -53,13 +54,16 @@ def _fold(
     options: FoldOptions, backend: str, named: Signatures, weighted: bool, fractional_bias: bool
 ) -> Launch:
     arithmetic = options.arithmetic(named["cols"].dtype, weighted, fractional_bias)
+    arithmetic = with_window_weights(
+        arithmetic, named["window_weights"].dtype if "window_weights" in named else None
+    )
     steps, placing = list[tables.Step](), {name: named[name] for name in _PLACING if name in named}
     reads_device = options.must_reach_all and any(each.device != HOST for each in placing.values())
     if reads_device and not dtypes.is_integer(options.dtype):
         # Reading them would make the host wait, so a mean of nothing shows as 0/0.
         options, reads_device = options._replace(fill=math.nan), False
     if options.must_reach_all:
-        steps.append(functools.partial(_check_reached, options, placing))
+        steps.append(functools.partial(_check_reached, options, arithmetic.accumulator, placing))
     named = {
         **named,
         **tables.for_kernels(options, arithmetic, named.get("weights"), named.get("bias"), steps),
@@ -88,21 +92,22 @@ def _prepared(
 
 
 def _check_reached(
-    options: FoldOptions, placing: Signatures, addresses: list[int], arguments: Arguments
+    options: FoldOptions, accumulator: DType, placing: Signatures, addresses: list[int], arguments: Arguments
 ) -> None:
     values = {
         name: tables.values(_FOLDED[name], each, addresses, arguments) for name, each in placing.items()
     }
-    check_reached(options, **values)
+    check_reached(options, accumulator if accumulator.kind == "f" else np.dtype(np.float32), **values)
 
 
 def check_reached(
     options: FoldOptions,
+    accumulator: DType,
     weights: Array | None = None,
     at: Array | None = None,
     window_weights: Array | None = None,
 ) -> None:
-    """For a call without ``fill``: count, on the CPU, the weighted terms on each element of one plane."""
+    """For a call without ``fill``: add up, on the CPU, the divisor of each element of one plane."""
     window = options.window._replace(
         layout="patches", channels=False, channels_last=False, append_ones=False, pad_mode="constant"
     )
@@ -118,14 +123,17 @@ def check_reached(
         if at is None
         else cols_shape(window, shape, at.shape[-2], options.listed)
     )
-    weights, window_weights = (None if each is None else each != 0 for each in (weights, window_weights))
+    weights, window_weights = (
+        None if each is None else shares(each, options.reduce, accumulator)
+        for each in (weights, window_weights)
+    )
     arrays = (
         np.broadcast_to(np.float32(1), entries),
         weights,
         None,
         at,
         window_weights,
-        (counts := np.empty(shape, bool)),
+        (counts := np.empty(shape, accumulator)),
     )
     views = [None if each is None else host_view(each) for each in arrays]
     counting = FoldOptions(window, counts.dtype, shape, listed=options.listed)
@@ -133,10 +141,11 @@ def check_reached(
     workspace = np.empty(*launch.workspace) if launch.workspace else counts
     launch([*(view.address if view else 0 for view in views), workspace.ctypes.data], None)
     if not counts.all():
-        first = tuple(map(int, np.unravel_index(counts.argmin(), shape)))
+        first = tuple(map(int, np.unravel_index((counts == 0).argmax(), shape)))
         raise GeometryError(
             f"{counts.size - np.count_nonzero(counts)} elements, such as {first}, lie under no window, "
-            f"or only under weights of 0; give their {options.reduce!r} a value, such as fill=0"
+            f"or only under weights of 0 in {accumulator}; give their {options.reduce!r} a value, such as "
+            "fill=0"
         )
 
 

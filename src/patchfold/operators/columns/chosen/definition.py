@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from patchfold.core import dtypes, forking, symbolic
 from patchfold.core.dtypes import Array
+from patchfold.core.errors import GeometryError
 from patchfold.core.operator import Arrays, CompiledOperator
 from patchfold.core.protocols import Launch
 from patchfold.core.view import ArrayType
@@ -84,7 +87,15 @@ class _Col2imAt(CompiledOperator[FoldOptions]):
                 name: read(name) for name in ("weights", "at", "window_weights") if given[name] is not None
             }
             if all(each is not None for each in values.values()):
-                _compiling().check_reached(options, **values)
+                _compiling().check_reached(options, np.dtype(np.float64), **values)
+
+    def check_traced(self, options: FoldOptions, traced: Sequence[str]) -> None:
+        if options.must_reach_all and dtypes.is_integer(options.dtype) and {*traced} - {"cols", "bias"}:
+            raise GeometryError(
+                "a compiled program cannot check that every element lies under a window, and "
+                f"{options.dtype} "
+                f"has no NaN to show it; give the {options.reduce!r} of such elements a value, such as fill=0"
+            )
 
     def unchecked(self, options: FoldOptions) -> FoldOptions:
         return options.unchecked()
