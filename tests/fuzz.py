@@ -1,4 +1,4 @@
-"""Random calls on one backend: of im2col and col2im, bit for bit, or of the weighted windows, to rounding.
+"""Random calls on one backend: of im2col and col2im, bit for bit, or of the other families, to rounding.
 
     python tests/fuzz.py --backend cpu --cases 100000 --seed 1 --jobs 16
     python tests/fuzz.py --backend cpu --only 1.37.5

@@ -256,6 +256,14 @@ def dot(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
     return total(index * stride for index, stride in zip(indices, strides, strict=False))
 
 
+def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
+    """In row-major order."""
+    indices: list[Index] = []
+    for count in reversed(counts[1:]):
+        indices, number = [number % count, *indices], number // count
+    return [number, *indices][: len(counts)]
+
+
 def product(factors: Iterable[Index]) -> Index:
     result: Index = 1
     for factor in factors:

@@ -80,7 +80,8 @@ def with_window_weights(arithmetic: Arithmetic, weights: DType | None) -> Arithm
 def shares(weights: Array, reduce: str, accumulator: DType) -> Array:
     """What they add to a divisor, which is nothing if they are too small for the sums' type."""
     with np.errstate(all="ignore"):
-        return weights.astype(accumulator) ** (2 if reduce == "wola" else 1)
+        own = weights.astype(accumulator)
+        return own * own if reduce == "wola" else own
 
 
 def choose_arithmetic(

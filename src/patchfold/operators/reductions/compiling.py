@@ -59,9 +59,9 @@ class _Kernel:
         return self.runtime.launch(gpu.job(self.problem, self.layout), self.bindings)
 
     def is_better_by_axis(self) -> bool:
-        """A mean of means is right only if each has the same count, and sums of integers would need care."""
+        """A later pass could not tell how many NaN an earlier sum has skipped, or that it has made one."""
         reduction, inner = self.problem.reduction, self.problem.inner
-        if not reduction.is_separable or (reduction.name == "mean" and reduction.skips_nan):
+        if not reduction.is_separable or (reduction.name in ("sum", "mean") and reduction.skips_nan):
             return False
         is_wasteful = self.layout is None or self.layout.efficiency(inner) < _LEAST_EFFICIENCY
         return is_wasteful and sum(each.kernel > 1 for each in inner) > 1
@@ -106,9 +106,8 @@ def _passes(options: ReduceOptions, x: ArraySignature) -> Iterator[ReduceOptions
     window, axes = options.window, place(options.plain_window, x.shape)
     is_narrow = options.reduce in ("sum", "mean") and options.dtype.itemsize < 4
     dtype = np.dtype(np.float32) if is_narrow else options.dtype
-    padding: Any = np.frombuffer(
-        dtypes.encode_element(options.pad_value, dtypes.native(x.dtype), "pad_value"), dtypes.native(x.dtype)
-    )
+    source = dtypes.native(x.dtype)
+    padding: Any = np.frombuffer(dtypes.encode_element(options.pad_value, source, "pad_value"), source)
     active = [dim for dim, axis in enumerate(axes) if axis[1:] != (1, 1, axis.dilation, 0, 0)]
     for dim in active:
         own = [
@@ -124,7 +123,6 @@ def _passes(options: ReduceOptions, x: ArraySignature) -> Iterator[ReduceOptions
             pad_value=padding.item(),
             dtype=options.dtype if dim == active[-1] else dtype,
         )
-        with np.errstate(over="ignore"):
-            padding = padding.astype(dtype) * (
-                np.array(axes[dim].kernel).astype(dtype) if options.reduce == "sum" else dtype.type(1)
-            )
+        if options.reduce == "sum":  # The next pass pads with this one's sum of padding.
+            with np.errstate(over="ignore"):
+                padding = padding.astype(dtype) * np.array(axes[dim].kernel).astype(dtype)

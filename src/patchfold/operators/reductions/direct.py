@@ -2,19 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from patchfold.codegen.values import Condition, Index, Value, dot, every
+from patchfold.codegen.values import Condition, Index, Value, dot, every, unravel
 from patchfold.operators.reductions import tiles
 from patchfold.operators.reductions.problem import Problem
 from patchfold.operators.reductions.states import State, States
 from patchfold.operators.reductions.windows import Windows
-
-
-def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
-    """In row-major order."""
-    indices: list[Index] = []
-    for count in reversed(counts[1:]):
-        indices, number = [number % count, *indices], number // count
-    return [number, *indices]
 
 
 def reduce_one(

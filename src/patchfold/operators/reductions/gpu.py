@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
 from patchfold.codegen.gpu.job import NARROW, GpuJob
-from patchfold.codegen.values import I32, I64, U32, U64, Condition, Index, Value, dot, every
+from patchfold.codegen.values import I32, I64, U32, U64, Condition, Index, Value, dot, every, unravel
 from patchfold.operators.reductions import direct, tiles
 from patchfold.operators.reductions.problem import Problem
 from patchfold.operators.reductions.states import States
@@ -84,7 +84,7 @@ class Tiled(NamedTuple):
         counts = [
             (each.windows + (length - 1)) // length for each, length in zip(inner, lengths, strict=True)
         ]
-        indices = direct.unravel(b.block_number(), [*(each.size for each in outer), *counts])
+        indices = unravel(b.block_number(), [*(each.size for each in outer), *counts])
         starts = [at * length for at, length in zip(indices[len(outer) :], lengths, strict=True)]
         tile = _Tile(b, self, starts, dot(indices, (each.result for each in outer)))
         tile.fill(dot(indices, (each.source for each in outer)))
@@ -119,7 +119,7 @@ class _Tile(tiles.Tile):
         steps = [stage.strip if dim == stage.axis else 1 for dim in range(len(extents))]
         counts = [-(-extent // step) for extent, step in zip(extents, steps, strict=True)]
         for number in self.b.loop(self.lane, math.prod(counts), _BLOCK):
-            yield [at * step for at, step in zip(direct.unravel(number, counts), steps, strict=True)]
+            yield [at * step for at, step in zip(unravel(number, counts), steps, strict=True)]
 
     def load(self, area: Area, part: int, base: Index, offset: Index, stride: int) -> Value:
         buffer, first = self._plane(area, part)
@@ -160,7 +160,7 @@ class _Tile(tiles.Tile):
             for at in range(together):
                 number = self.lane + (first + at) * _BLOCK
                 is_there = (isinstance(first, int) and (first + at + 1) * _BLOCK <= cells) or number < cells
-                place = direct.unravel(b.select(is_there, number, cells - 1), area.extents)
+                place = unravel(b.select(is_there, number, cells - 1), area.extents)
                 found = [self._element(dim, at, is_inside) for dim, at in enumerate(place)]
                 elements, inside = [at for at, _ in found], every(each for _, each in found)
                 offset = image + dot(elements, (each.source for each in problem.inner))
@@ -198,4 +198,4 @@ class _Tile(tiles.Tile):
         for first in b.loop(0, count, _BLOCK, unroll=4 * _LOADS):
             with b.when(count % _BLOCK == 0 or self.lane + first < count):
                 words = b.load(buffer, Address(self.lane).moved(start).moved(1, first))
-                self._write(direct.unravel(self.lane + first, area.extents), words)
+                self._write(unravel(self.lane + first, area.extents), words)

@@ -140,7 +140,8 @@ def _result_type(reduce: str, dtype: DType) -> DType:
 
 
 def _check_sizes(options: ReduceOptions, x: ArrayType) -> None:
-    separable = options.reduce in SEPARABLE and not options.taps
+    skips_in_sums = options.skip_nan and options.reduce not in SELECTIONS
+    separable = options.reduce in SEPARABLE and not options.taps and not skips_in_sums
     taps, most = math.prod(options.window.kernel), _MOST_TAPS if separable else _MOST_VISITED_TAPS
     if taps > most:
         raise GeometryError(

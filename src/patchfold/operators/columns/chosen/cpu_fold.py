@@ -10,7 +10,7 @@ from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import CpuJob, Frame, Piece
 from patchfold.codegen.cpu.target import LINE
-from patchfold.codegen.values import I64, Index, Value, dot, every
+from patchfold.codegen.values import I64, Index, Value, dot, every, unravel
 from patchfold.operators.columns.chosen import listing, terms
 from patchfold.operators.columns.chosen.cpu_access import CpuAccess
 from patchfold.operators.columns.chosen.listing import WORD, Slabs, offset
@@ -98,7 +98,7 @@ class FoldListed(NamedTuple):
             listing.tile_counts(problem, self.slabs.lengths),
         )
         for item in frame.claimed(b):
-            indices = listing.unravel(item, [*images, -(-problem.channels.size // self.chunk), *tiles])
+            indices = unravel(item, [*images, -(-problem.channels.size // self.chunk), *tiles])
             tile = _Tile(
                 self,
                 access,

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from patchfold.codegen.gpu.builder import Buffer, KernelBuilder, words_of
-from patchfold.codegen.values import U32, Condition, Index, Value, ceil_power_of_two, every
+from patchfold.codegen.values import U32, Condition, Index, Value, ceil_power_of_two, every, unravel
 from patchfold.operators.columns.chosen import listing, terms
 from patchfold.operators.columns.chosen.gpu_access import BLOCK, GpuAccess
 from patchfold.operators.columns.chosen.listing import WORD, Slabs, offset
@@ -132,7 +132,7 @@ class _Element:
         self.access, self.problem, self.b = access, schedule.problem, access.b
         b, problem, lengths = self.b, self.problem, schedule.slabs.lengths
         images = [each.size for each in (*problem.batch, *problem.listed)]
-        *indices, chunk = listing.unravel(
+        *indices, chunk = unravel(
             b.block_number(), [*images, *listing.tile_counts(problem, lengths), schedule.chunks]
         )
         self.batch, self.listed, self.tile = (
@@ -140,7 +140,7 @@ class _Element:
             indices[len(problem.batch) : len(images)],
             indices[len(images) :],
         )
-        *within, lane = listing.unravel(b.lane(), [*lengths, schedule.lanes])
+        *within, lane = unravel(b.lane(), [*lengths, schedule.lanes])
         self.places = [
             b.value(tile * length + at) for tile, length, at in zip(self.tile, lengths, within, strict=True)
         ]

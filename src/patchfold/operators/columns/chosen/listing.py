@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from patchfold.codegen import axes, formats
 from patchfold.codegen.runtime_args import RuntimeArg
-from patchfold.codegen.values import U32, Builder, Condition, Index, Value, every, total
+from patchfold.codegen.values import U32, Builder, Condition, Index, Value, every, total, unravel
 from patchfold.operators.columns.chosen.problem import Dimension, Problem, Span
 
 WORD = 32
@@ -42,14 +42,6 @@ class Access(ABC):
 
 def offset(name: str, indices: Sequence[Index], dimensions: Sequence[Dimension | Span]) -> Index:
     return total(at * getattr(each.strides, name) for at, each in zip(indices, dimensions, strict=False))
-
-
-def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
-    """In row-major order."""
-    indices: list[Index] = []
-    for count in reversed(counts[1:]):
-        indices, number = [number % count, *indices], number // count
-    return [number, *indices][: len(counts)]
 
 
 class Start(NamedTuple):
