@@ -139,6 +139,7 @@ def test_without_a_random_state_numpys_global_one_draws():
 
 def test_a_sample_takes_memory_for_its_patches_alone():
     image = noise(2000, 2000, dtype=np.float32)
+    extract_patches_2d(image, (100, 100), max_patches=50)  # Compiling takes memory once.
     tracemalloc.start()
     try:
         patches = extract_patches_2d(image, (100, 100), max_patches=50, random_state=0)

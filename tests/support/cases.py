@@ -24,7 +24,8 @@ PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 def examples(count):
-    return settings(max_examples=scaled(count))
+    """By name, since importing another library's tests can load that library's profile."""
+    return settings(settings.get_profile("patchfold"), max_examples=scaled(count))
 
 
 def random_values(shape, dtype, seed=0):
