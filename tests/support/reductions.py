@@ -167,6 +167,7 @@ CALLS = {
         Family("strips", (11, 4), "max", {"pad_mode": "wrap"}, np.dtype("i8")),
         Family("groups", (2, 11), "mean", {"channels_last": True, "pad_mode": "ignore"}, np.dtype("u1"), 3),
         Family("channels", (3, 4), "std", {"channels_last": True, "footprint": _RING}, channels=17),
+        Family("table", (17, 17), "median", {"footprint": np.indices((17, 17)).sum(0) % 4 < 2}),
         Family("by-axis", (9, 9), "sum", {"pad_mode": "constant", "pad_value": 2}, budget=2**11),
         Family("direct", (3, 4), 2, {"footprint": _RING, "dilation": 9, "pad_mode": "reflect"}, budget=0),
         Family("sources", (2, 3), "min", {"channels_last": True, "pad_mode": "constant"}, locates=True),

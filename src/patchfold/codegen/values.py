@@ -102,6 +102,10 @@ class Builder(ABC):
         """The nearest whole float, ties to even."""
 
     @abstractmethod
+    def look_up(self, table: tuple[int, ...], at: Index) -> Value:
+        """An entry of a table of 32-bit integers that is part of the kernel, as an index."""
+
+    @abstractmethod
     def sqrt(self, value: Value) -> Value: ...
 
     @abstractmethod

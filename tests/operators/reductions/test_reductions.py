@@ -151,7 +151,7 @@ def test_swapped_bytes_and_an_empty_batch():
         ((2, "max"), {"footprint": np.zeros((2, 2), bool)}, "no true tap"),
         ((3, "max"), {"footprint": FOOTPRINT}, r"shape \(2, 3\), but must have the kernel's, \(3, 3\)"),
         ((2, "max"), {"footprint": np.full((2, 2), 0.5)}, "other than true and false"),
-        ((40, "max"), {"footprint": np.indices((40, 40)).sum(0) % 2}, "800 runs"),
+        ((80, "max"), {"footprint": np.indices((80, 80)).sum(0) % 2}, "3200 runs"),
         ((257, "median"), {}, "takes at most 65536"),
         ((5000, "max"), {}, "takes at most 16777216"),
         ((3, "max"), {"pad_mode": "constant", "pad_value": -1}, "pad_value"),
@@ -199,7 +199,8 @@ def test_indices_of_64_bits(backend, monkeypatch):
 
 @pytest.mark.parametrize("reduce", ["median", "std", "max"])
 def test_nvrtc_compiles(reduce, sources):
-    pf.reduce_windows(np.ones((90, 300), "f2"), 5, reduce, skip_nan=True, backend="cuda")
+    footprint = np.indices((7, 7)).sum(0) % 2 if reduce == "std" else None
+    pf.reduce_windows(np.ones((90, 300), "f2"), 7, reduce, footprint=footprint, skip_nan=True, backend="cuda")
     assert [bool(nvrtc.build(source, 75)[0]) for source in sources] == [True]
 
 

@@ -74,6 +74,7 @@ class VectorBuilder(Builder):
         self.prologue = ir.IRBuilder(function.append_basic_block("variables"))
         self.code = ir.IRBuilder(function.append_basic_block("start"))
         self._start = self.code.block
+        self._tables: dict[tuple[int, ...], Any] = {}
 
     def finish(self) -> str:
         self.code.ret_void()
@@ -152,6 +153,15 @@ class VectorBuilder(Builder):
         whole_from = 2.0 ** (23 if value.kind == F32 else 52)
         shift = self.select(value < 0, self.value(-whole_from, value), whole_from)
         return self.select((value < whole_from) & (value > -whole_from), value + shift - shift, value)
+
+    def look_up(self, table: tuple[int, ...], at: Index) -> Value:
+        if table not in self._tables:
+            content = ir.Constant(ir.ArrayType(_type(I32), len(table)), table)
+            variable = ir.GlobalVariable(self.module, content.type, f"table{len(self._tables)}")
+            variable.initializer, variable.global_constant, variable.linkage = content, True, "private"
+            self._tables[table] = variable
+        first = Value(self, self.code.ptrtoint(self._tables[table], _type(I64)), I64)
+        return self.load(first + at * 4, I32).to(I64)
 
     def sqrt(self, value: Value) -> Value:
         name = f"llvm.sqrt.{f'v{value.lanes}' * (value.lanes > 1)}f{value.kind.bits}"

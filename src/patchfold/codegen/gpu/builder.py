@@ -94,13 +94,18 @@ class KernelBuilder(Builder):
         self._lines: list[str] = []
         self._scopes: list[dict[tuple[str, Kind], Value]] = [{}]
         self._numbers = itertools.count()
+        self._tables: dict[tuple[int, ...], str] = {}
         self._runtime_args, self._attributes = 0, ""
 
     def finish(self, buffers: Sequence[Buffer]) -> str:
         dialect = self.dialect
         fields = [self._fields(buffer) for buffer in buffers]
         declarations = ["  " + dialect.declaration.format(**entry) for entry in fields if dialect.declaration]
-        return dialect.prelude + dialect.kernel.format(
+        tables = "".join(
+            f"{dialect.table_space} int {name}[] = {{{', '.join(map(str, table))}}};\n"
+            for table, name in self._tables.items()
+        )
+        return (dialect.prelude + tables) + dialect.kernel.format(
             entry=ENTRY,
             attributes=self._attributes,
             block=self.block,
@@ -230,6 +235,10 @@ class KernelBuilder(Builder):
         return self.define(
             self.dialect.functions[function].format(*(each.handle for each in arguments)), kind
         )
+
+    def look_up(self, table: tuple[int, ...], at: Index) -> Value:
+        name = self._tables.setdefault(table, f"table{len(self._tables)}")
+        return self.define(f"{name}[{self.value(at).handle}]", I32).to(self.index)
 
     def sqrt(self, value: Value) -> Value:
         return self.define(f"sqrt({value.handle})", value.kind)

@@ -27,6 +27,7 @@ class Dialect(NamedTuple):
     unroll: str = "#pragma unroll {rounds}"
     declaration: str = ""  # inside the kernel, for each buffer
     address_space: str = ""  # of a pointer into a buffer
+    table_space: str = ""  # of a constant array beside the kernel
     shared_space: str = ""  # of a pointer into a block's shared memory
     shared: str = ""  # declares {name}, of {count} of {unit} for a block
     fetch: str = ""  # starts to copy 16 bytes from {memory} to {tile}, if that needs no registers
@@ -115,6 +116,7 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
         "fma_if": "fma_if({}, {}, {}, {})",
         "bfloat16_pair": "bfloat16_pair({}, {})",
     },
+    table_space="static __device__ const",
     shared="__shared__ {unit} {name}[{count}];",
     fetch="fetch(&{tile}, &{memory});",
     fetched="fetched();",
@@ -159,6 +161,7 @@ __kernel {attributes}void {entry}({buffers}const Late late) {{
     vector="({unit})({words})",
     functions={"rint": "rint({})", "mul_hi": "mul_hi({}, {})", "popcount": "popcount({})", "exp": "exp({})"},
     address_space="__global ",
+    table_space="__constant",
     shared_space="__local ",
     shared="__local {unit} {name}[{count}];",
     block_number="get_group_id(0)",

@@ -23,8 +23,8 @@ SEPARABLE = ("min", "max", "sum", "mean")
 _NAMES = ("min", "max", "median", "sum", "mean", "var", "std")
 # A float32 counts exactly up to the first. At the second, a megapixel's medians take a minute.
 _MOST_TAPS, _MOST_VISITED_TAPS = 2**24, 2**16
-# Each is a loop in the kernel, and so many take about two seconds to compile.
-_MOST_RUNS = 512
+# Their table must fit the 64 kB that OpenCL promises for constants, in six dimensions too.
+_MOST_RUNS = 2048
 
 
 class ReduceOptions(NamedTuple):

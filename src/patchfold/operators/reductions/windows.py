@@ -18,6 +18,8 @@ Read: TypeAlias = Callable[[Sequence[Index]], State]
 MOST_SORTED_TAPS = 125
 # Taps of a row that are written out rather than looped over.
 _UNROLLED = 16
+# Likewise, runs of a footprint. Each takes up to 50 ms to compile.
+_WRITTEN_RUNS = 16
 
 
 class Fold:
@@ -80,14 +82,24 @@ class Windows:
     def _taps(self, unrolled: int = _UNROLLED) -> Iterator[Sequence[Index]]:
         """Loop over them, in row-major order."""
         runs = self.reduction.runs
-        for first, length in runs:
-            for at in self.b.loop(0, length, unroll=unrolled if len(runs) <= _UNROLLED else 1):
-                yield (*first[:-1], first[-1] + at)
+        for *outer, first, length in self._runs():
+            for at in self.b.loop(0, length, unroll=unrolled):
+                yield (*outer, first + at)
         if not runs:
             last = max((dim for dim, taps in enumerate(self.kernel) if taps > 1), default=0)
-            for outer in self.b.nest(self.kernel[:last]):
+            for row in self.b.nest(self.kernel[:last]):
                 for at in self.b.loop(0, self.kernel[last], unroll=unrolled):
-                    yield (*outer, at)
+                    yield (*row, at)
+
+    def _runs(self) -> Iterator[Sequence[Index]]:
+        """Loop over each one's first tap and length. Many come from a table, so that the code stays small."""
+        rows = [(*run.first, run.length) for run in self.reduction.runs]
+        if len(rows) <= _WRITTEN_RUNS:
+            yield from rows
+            return
+        table, width = tuple(itertools.chain(*rows)), len(rows[0])
+        for start in self.b.loop(0, len(table), width):
+            yield [self.b.look_up(table, start + at) for at in range(width)]
 
     def _first(self, read: Read) -> State:
         return read(self.reduction.runs[0].first if self.reduction.runs else ())
