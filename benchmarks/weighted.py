@@ -15,13 +15,13 @@ import math
 import multiprocessing
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from blocks import seconds
 from peak_memory import peak_bytes
 from weighted_forms import Block
 
@@ -79,18 +79,8 @@ def warm(block: Block, device: str, peers: list[str]) -> None:
 
 
 def timer(call: Callable[[], Any], device: str) -> Callable[[], float]:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-
-    def seconds(repeats: int) -> float:
-        call()
-        wait()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        wait()
-        return (time.perf_counter() - start) / repeats
-
-    return functools.partial(seconds, math.ceil(GPU_SECONDS / seconds(1)) if device == "cuda" else 1)
+    repeats = math.ceil(GPU_SECONDS / seconds(call, device, 1)) if device == "cuda" else 1
+    return functools.partial(seconds, call, device, repeats)
 
 
 @functools.cache

@@ -56,7 +56,9 @@ class Sampling:
     def assembled(self, filled: Iterable[tuple[Sequence[Piece], Sequence[Array]]]) -> Array:
         """The columns, from pieces with their values."""
         window, (shape, dtype) = self.window, self.result
-        patches = np.empty((len(self.rows[0]), *(each.shape[1] for each in self._sources())), dtype)
+        batch, channels, _ = window.split(self.image.shape)
+        images = batch if len(self.rows) == window.rank else (1,) * len(batch)
+        patches = np.empty((len(self.rows[0]), *window.join(images, channels, window.kernel)), dtype)
         patches[...] = np.frombuffer(pad_bytes(window.pad_mode, self.options.pad_value, dtype), dtype)
         for pieces, values in filled:
             for piece, own in zip(pieces, values, strict=True):
@@ -66,9 +68,7 @@ class Sampling:
             patches = np.moveaxis(patches, 0, len(batch))
         if window.layout == "patches":
             return np.ascontiguousarray(patches).reshape(shape)
-        rows = patches.reshape(
-            *batch, self.count, window.split(self.image.shape)[1] * math.prod(window.kernel)
-        )
+        rows = patches.reshape(*batch, self.count, channels * math.prod(window.kernel))
         rows = np.insert(rows, rows.shape[-1], 1, -1) if window.append_ones else rows
         return np.ascontiguousarray(rows.swapaxes(-1, -2) if window.layout == "columns" else rows)
 

@@ -1,6 +1,5 @@
 """Window reductions on the CPU. Vectors run along a tile's last axis."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,11 +32,7 @@ def launch(problem: Problem, layout: Layout | None, arrays: Sequence[tuple[int, 
     if layout is None:
         job = CpuJob(Direct(problem.for_kernel(False)), problem.results)
     else:
-        counts = (
-            -(-each.windows // length) for each, length in zip(problem.inner, layout.lengths, strict=True)
-        )
-        items = math.prod((*counts, *(each.size for each in problem.outer)))
-        job = CpuJob(Tiled(problem.for_kernel(False), layout), items, layout.size)
+        job = CpuJob(Tiled(problem.for_kernel(False), layout), layout.tile_count(problem), layout.size)
     # Threads go by bytes. A tap takes about as long as moving an element, and bisection visits each often.
     visits = 32 if reduction.name in ("median", "rank") and not tiles.sorts(problem) else 1
     taps = 4 if reduction.is_separable and layout else reduction.tap_count * visits
@@ -107,9 +102,8 @@ class _Tile(tiles.Tile):
         is_last = dim == len(extents) - 1
         step = self.layout.lanes if is_last else stage.strip if dim == stage.axis else 1
         for at in self.b.loop(0, extents[dim], step):
-            if (
-                self.target and step > 1
-            ):  # The last vector or strip moves back, so that it ends with the tile.
+            # The last vector or strip moves back, so that it ends with the tile.
+            if self.target and step > 1:
                 at = self.b.minimum(at, self.b.maximum(extents[dim] - step, 0))
             for rest in [()] if is_last else self.places(extents, stage, dim + 1):
                 yield (at, *rest)

@@ -28,21 +28,16 @@ def machine(shared_bytes: int) -> Machine:
 def job(problem: Problem, layout: Layout | None) -> GpuJob:
     reduction, dimensions = problem.reduction, (*problem.outer, *problem.inner)
     buffers = Buffer("image", reduction.source.itemsize), Buffer("result", reduction.result.itemsize, True)
-    schedule, threads = Direct(problem.for_kernel(True), buffers), problem.results
-    tiled: Any = None
-    if layout:
-        counts = (
-            -(-each.windows // length) for each, length in zip(problem.inner, layout.lengths, strict=True)
-        )
-        threads = _BLOCK * math.prod((*counts, *(each.size for each in problem.outer)))
-        tiled = Tiled(schedule.problem, buffers, layout)
+    own = problem.for_kernel(True)
+    schedule = Tiled(own, buffers, layout) if layout else Direct(own, buffers)
+    threads = _BLOCK * layout.tile_count(problem) if layout else problem.results
     largest = max(
         threads,
         sum(each.size * abs(each.source) for each in dimensions) // reduction.source.itemsize,
         sum(each.windows * abs(each.result) for each in dimensions) // reduction.result.itemsize,
         *(2 * (each.reach(each.windows) + each.size) for each in dimensions),
     )
-    return GpuJob(tiled or schedule, threads, I32 if largest < NARROW else I64, _BLOCK)
+    return GpuJob(schedule, threads, I32 if largest < NARROW else I64, _BLOCK)
 
 
 def _words(bits: Value, itemsize: int) -> list[Value]:

@@ -64,6 +64,12 @@ class Layout(NamedTuple):
     lanes: int
     size: int  # bytes
 
+    def tile_count(self, problem: Problem) -> int:
+        counts = (
+            -(-each.windows // length) for each, length in zip(problem.inner, self.lengths, strict=True)
+        )
+        return int(math.prod((*counts, *(each.size for each in problem.outer))))
+
     def efficiency(self, inner: Sequence[Dimension]) -> float:
         """The share of its cells that a tile would read anyway."""
         own = (length * each.stride for length, each in zip(self.lengths, inner, strict=True))
