@@ -13,9 +13,10 @@ from support import kinds
 
 import patchfold as pf
 from patchfold.cli import demo, main, photos
+from patchfold.cli.arguments import SUITES
 from patchfold.cli.bench import sweep, workloads
 from patchfold.cli.bench.host import HostRig
-from patchfold.cli.bench.measure import measure
+from patchfold.cli.bench.measure import Result, measure
 from patchfold.cli.bench.rig import Probe
 
 
@@ -153,6 +154,10 @@ def test_bands_leave_no_seams(monkeypatch):
         ("demo -o out.jpg", "must end in .png"),
         ("bench --only resnet", "'resnet-3x3'"),
         ("bench --sweep 1 --shape 1,1,8,8 --kernel 3", "draws its own shapes"),
+        ("bench --suite standard --shape 1,1,8,8 --kernel 3", "--suite and --shape both choose"),
+        ("bench --suite tuned --sweep 0", "--suite and --sweep both choose"),
+        ("bench --suite standard --classic", "--suite does not go with --classic"),
+        ("bench --suite awkward --only resnet-3x3", "'swin-patch'"),
         ("bench --kernel 3", "pass --shape too"),
         ("bench --shape 8,8 --kernel 3", "--shape takes a batch"),
         ("bench --shape 1,1,8,8 --kernel 9", "no window fits"),
@@ -217,6 +222,31 @@ def test_the_standard_workloads_are_all_larger_than_a_cache():
     sizes = [sum(workload.sizes("im2col")) for workload in workloads.standard()]
     assert len(sizes) == 14
     assert min(sizes) > 200e6
+
+
+def test_every_suite_holds_valid_shapes_under_names_of_their_own():
+    suites = {name: workloads.suite(name) for name in SUITES}
+    assert [len(listed) for listed in suites.values()] == [14, 10, 32, 32]
+    everything = list(itertools.chain(*suites.values()))
+    assert len({workload.name for workload in everything}) == len(everything)
+    assert all(math.prod(workload.plan.cols_shape) > 0 for workload in everything)
+    for workload in suites["tuned"] + suites["unseen"]:
+        assert 20e6 <= sum(workload.sizes("im2col")) <= 300e6
+
+
+@pytest.mark.parametrize("suite", [None, *SUITES])
+def test_bench_runs_the_suite_that_is_named(suite, monkeypatch):
+    measured = []
+
+    def record(rig, workload, direction, peers):
+        measured.append(workload)
+        return Result(workload, direction, {}, 1.0, 1.0, 1.0)
+
+    monkeypatch.setattr("patchfold.cli.bench.command.make_rig", lambda backend, rounds: None)
+    monkeypatch.setattr("patchfold.cli.bench.command.measure", record)
+    flags = ["--suite", suite] if suite else []
+    assert main(["bench", "--direction", "im2col", "--peers", "none", *flags]) == 0
+    assert measured == workloads.suite(suite or "standard")
 
 
 def test_bench_classic_prints_one_hash_for_every_algorithm_and_backend(capsys, tmp_path):

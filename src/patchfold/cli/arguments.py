@@ -10,6 +10,7 @@ import patchfold as pf
 from patchfold.devices import BACKENDS
 
 PEERS = ("eager", "tensor-unfold", "numpy", "compile", "jax", "clblast")
+SUITES = ("standard", "awkward", "tuned", "unseen")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -53,6 +54,7 @@ def _bench(command: argparse.ArgumentParser) -> None:
         action="store_true",
         help="time each col2im algorithm on one shape, by default 512×512 with kernel 16 and padding 8",
     )
+    add("--suite", choices=SUITES, help="the list of workloads to run (standard)")
     add("--only", type=_words, metavar="NAME,...", help="run these of the workloads")
     add("--sweep", type=int, metavar="SEED", help="run 100 large random problems instead, numbered from 0")
     add("--direction", choices=("im2col", "col2im"), help="run one direction only")

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _run_classic(options: argparse.Namespace) -> None:
-    for flag in ("only", "sweep", "direction", "peers", "chart"):
+    for flag in ("suite", "only", "sweep", "direction", "peers", "chart"):
         if getattr(options, flag) is not None:
             raise pf.PatchfoldError(f"--{flag} does not go with --classic")
     # The default padding belongs to the default kernel.
@@ -92,6 +92,9 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 
 def _workloads(options: argparse.Namespace) -> list[Workload]:
+    if options.suite and (options.shape or options.sweep is not None):
+        other = "--shape" if options.shape else "--sweep"
+        raise pf.PatchfoldError(f"--suite and {other} both choose the shapes; leave out one")
     if options.shape and options.sweep is not None:
         raise pf.PatchfoldError("--sweep draws its own shapes; leave out --shape")
     if options.shape:
@@ -101,7 +104,8 @@ def _workloads(options: argparse.Namespace) -> list[Workload]:
             raise pf.PatchfoldError(
                 f"--{flag.replace('_', '-')} describes a shape of your own; pass --shape too"
             )
-    listed = workloads.standard() if options.sweep is None else sweep.problems(options.sweep)
+    suite = options.suite or "standard"
+    listed = workloads.suite(suite) if options.sweep is None else sweep.problems(options.sweep)
     known = {workload.name: workload for workload in listed}
     for name in options.only or ():
         if name not in known:

@@ -104,6 +104,10 @@ class Workload:
 
 
 def standard() -> list[Workload]:
-    entries = json.loads(resources.files(__package__).joinpath("workloads.json").read_text())
+    return suite("standard")
+
+
+def suite(name: str) -> list[Workload]:
+    entries = json.loads(resources.files(__package__).joinpath(f"{name}.json").read_text())
     lists = ("shape", "kernel", "stride", "padding", "dilation")
     return [Workload(**{**entry, **{key: tuple(entry[key]) for key in lists}}) for entry in entries]
