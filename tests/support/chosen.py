@@ -171,6 +171,7 @@ def small_tiles():
     stack.enter_context(
         mock.patch.multiple(cpu_unfold, _WINDOW_BYTES=2**6, _ITEM_BYTES=2**9, _STREAMED_FROM=0)
     )
+    stack.enter_context(mock.patch.multiple(cpu_unfold, _SMALL_WINDOW_BYTES=2**5, _BYTES_AHEAD=2**6))
     stack.enter_context(mock.patch.object(gpu_fold, "_QUEUE", 8))
     stack.enter_context(mock.patch.object(listing, "_MOST_SLABS", 2))
     return stack

@@ -9,20 +9,25 @@ from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import CpuJob, Frame, Piece, Tiling, locate
 from patchfold.codegen.cpu.target import LINE
-from patchfold.codegen.values import Condition, Index, Value, every
+from patchfold.codegen.values import Condition, Index, Value, every, product, unravel
 from patchfold.core import dtypes
 from patchfold.core.view import ArraySignature
 from patchfold.operators.columns.chosen import listing
 from patchfold.operators.columns.chosen.cpu_access import CpuAccess
 from patchfold.operators.columns.chosen.listing import Start, offset
-from patchfold.operators.columns.chosen.problem import Problem
+from patchfold.operators.columns.chosen.problem import Dimension, Problem, Span, Strides
 
 # An item takes a few channels of many windows: few enough planes for the cache to keep what windows share,
 # and yet so many bytes of each window that whole lines are written.
 _WINDOW_BYTES, _ITEM_BYTES = 2**10, 2**17
 # Rows are scattered, so the hardware does not foresee them. The next window's are prefetched if it has at
-# most so many bytes; in a larger one, those so many rows on.
-_SMALL_WINDOW_BYTES, _ROWS_AHEAD = 2**12, 8
+# most so many bytes. In a larger one, it is the row that is copied so many bytes later: that takes longer to
+# copy than memory takes to answer, and from 2 to 8 kB are equally fast.
+_SMALL_WINDOW_BYTES, _BYTES_AHEAD = 2**12, 2**12
+# Of a longer row only so many lines, which set the hardware going.
+_PREFETCHED_LINES = 16
+# An unaligned vector of more bytes always spans two lines.
+_VECTOR_BYTES = 32
 # Columns this large will not stay in the cache, so their lines are written without being read first.
 _STREAMED_FROM = 2**24
 
@@ -96,6 +101,12 @@ class UnfoldListed(NamedTuple):
             b.fence()
 
 
+class _Row(NamedTuple):
+    source: Index
+    target: Index  # within the window's entries
+    upcoming: Index  # the source of the row to prefetch
+
+
 class _Copier:
     def __init__(
         self, schedule: UnfoldListed, access: CpuAccess, batch: Sequence[Index], channels: Piece
@@ -103,6 +114,8 @@ class _Copier:
         self.s, self.problem, self.access, self.b = schedule, schedule.problem, access, access.b
         self.batch, self.channels, self.last = batch, channels, schedule.problem.spans[-1]
         self.itemsize = self.problem.types.cols.itemsize
+        pixel_bytes = self.itemsize * (self.problem.channels.size if schedule.by_channels else 1)
+        self.row_bytes: int = self.last.extent * pixel_bytes  # in the image
 
     def copy(self, number: Index) -> None:
         b, problem = self.b, self.problem
@@ -129,30 +142,64 @@ class _Copier:
             for taps in self.b.nest([span.kernel for span in self.problem.spans[:-1]]):
                 yield channel, taps
 
+    def _first(self, window: Start) -> Index:
+        return self._plane(window) + offset("image", window.positions, self.problem.spans)
+
     def _copy_inside(self, window: Start, cols: Index, number: Index) -> None:
-        b, problem, spans = self.b, self.problem, self.problem.spans
-        first = self._plane(window) + offset("image", window.positions, spans)
-        lead: Index = _ROWS_AHEAD * spans[-2].dilation * spans[-2].strides.image if len(spans) > 1 else 0
-        if self.s.is_small:
-            following = listing.start(
-                self.access, problem, self.batch, b.minimum(number + 1, problem.windows.size - 1)
-            )
-            lead = self._plane(following) + offset("image", following.positions, spans) - first
+        b, problem = self.b, self.problem
+        following = listing.start(
+            self.access, problem, self.batch, b.minimum(number + 1, problem.windows.size - 1)
+        )
+        walk = self._rows_beside_next if self.s.is_small else self._rows_with_lookahead
+        for source, target, upcoming in walk(self._first(window), self._first(following)):
+            self._prefetch(upcoming)
+            self._copy_taps(source, cols + target, self.last.kernel, self.s.streams)
+
+    def _offsets(self, channel: Index, taps: Sequence[Index]) -> tuple[Index, Index]:
+        """Of a row within its window: in the image, and in the columns."""
+        spans = self.problem.spans
+        steps = [tap * span.dilation for tap, span in zip(taps, spans, strict=False)]
+        dimensions: list[Dimension | Span] = [self.problem.channels, *spans]
+        return offset("image", [channel, *steps], dimensions), offset("cols", [channel, *taps], dimensions)
+
+    def _rows_beside_next(self, first: Index, following: Index) -> Iterator[_Row]:
+        """Each row prefetches the same one of the next window."""
         for channel, taps in self._rows():
-            steps = [tap * span.dilation for tap, span in zip(taps, spans, strict=False)]
-            source = first + offset("image", [channel, *steps], [problem.channels, *spans])
-            self._prefetch(source + lead)
-            self._copy_taps(
-                source,
-                cols + offset("cols", [channel, *taps], [problem.channels, *spans]),
-                self.last.kernel,
-                self.s.streams,
-            )
+            source, target = self._offsets(channel, taps)
+            yield _Row(first + source, target, following + source)
+
+    def _rows_with_lookahead(self, first: Index, following: Index) -> Iterator[_Row]:
+        """Each row prefetches a later one. The last of a sheet prefetch the first of the next sheet.
+
+        A sheet is the rows that differ only along the last axis but one. After a window's last sheet comes
+        the next window's first.
+        """
+        b, outer = self.b, self.problem.spans[:-1]
+        down = outer[-1] if outer else Span(1, 1, 1, Strides())
+        pitch, ahead = (
+            down.dilation * down.strides.image,
+            min(down.kernel, -(-_BYTES_AHEAD // self.row_bytes)),
+        )
+        counts = [1 if self.s.by_channels else self.channels.size, *(span.kernel for span in outer[:-1])]
+
+        def sheet(number: Index) -> tuple[Index, Index]:
+            channel, *taps = unravel(number, counts)
+            return self._offsets(self.channels.start + channel, taps)
+
+        for number in b.loop(0, product(counts)):
+            source, target = sheet(number)
+            is_last = b.value(number + 1).equals(product(counts))
+            after = b.select(is_last, b.value(following + sheet(0)[0]), first + sheet(number + 1)[0])
+            for row in b.loop(0, down.kernel):
+                later = b.value(row + ahead)
+                upcoming = b.select(later < down.kernel, b.value(first + source), after - down.kernel * pitch)
+                yield _Row(
+                    first + source + row * pitch, target + row * down.strides.cols, upcoming + later * pitch
+                )
 
     def _prefetch(self, source: Index) -> None:
-        """Of a long row only the start, which sets the hardware going."""
-        size = self.last.extent * self.itemsize * (self.problem.channels.size if self.s.by_channels else 1)
-        for at in sorted({*range(0, min(size, 8 * LINE), LINE), min(size, 8 * LINE) - 1}):
+        size = min(self.row_bytes, _PREFETCHED_LINES * LINE)
+        for at in sorted({*range(0, size, LINE), size - 1}):
             self.b.prefetch(self.access.starts.image + source + at)
 
     def _copy_at_border(self, window: Start, cols: Index, exists: Condition) -> None:
@@ -215,12 +262,35 @@ class _Copier:
     ) -> None:
         def move(at: Index, lanes: int, _: None) -> None:
             bits = self.access.read("image", source + at * steps[0], lanes, steps[0])
-            if streams:
-                self.b.stream(self.access.starts.cols + target + at * steps[1], bits)
-            else:
-                self.access.write("cols", target + at * steps[1], bits, steps[1])
+            self.access.write("cols", target + at * steps[1], bits, steps[1])
 
-        # Only 16 bytes are known to be aligned. Lanes that are moved one by one only make more code.
+        if streams:
+            assert isinstance(count, int)
+            self._stream(source, target, count, steps[0])
+            return
+        # Lanes that are moved one by one only make more code.
         is_dense = isinstance(steps[0], int) and memory.is_dense(steps[1], self.itemsize)
-        size = 16 if streams else min(32, self.b.target.vector_bytes) if is_dense else self.itemsize
+        size = min(_VECTOR_BYTES, self.b.target.vector_bytes) if is_dense else self.itemsize
         memory.cover(self.b, count, max(1, size // self.itemsize), move)
+
+    def _stream(self, source: Index, target: Index, count: int, step: Index) -> None:
+        """A row starts and ends on 16 bytes. Wider stores between them are faster, but must be aligned."""
+        b, address = self.b, self.access.starts.cols + target
+        narrow, wide = (size // self.itemsize for size in (16, min(_VECTOR_BYTES, b.target.vector_bytes)))
+
+        def run(start: int, stop: int, lanes: int) -> None:
+            for at in b.loop(start, stop, lanes, unroll=memory.UNROLLED_VECTORS):
+                b.stream(
+                    address + at * self.itemsize, self.access.read("image", source + at * step, lanes, step)
+                )
+
+        if wide == narrow:
+            run(0, count, narrow)
+            return
+        with b.either((address & 16).equals(0)) as branches:
+            for branch, head in zip(branches, (0, narrow), strict=True):
+                with branch:
+                    tail = count - (count - head) % wide
+                    run(0, head, narrow)
+                    run(head, tail, wide)
+                    run(tail, count, narrow)
