@@ -68,20 +68,19 @@ def im2col(
     )
     if at is None and type(pad_value) is int:
         return framework.call(IM2COL, UnfoldOptions(window, backend, pad_value), (x, out))
-    if out is None and routing.tracing(x) and framework.is_variable(pad_value):
+    if out is None and routing.is_variable(framework, pad_value):
         return framework.padded(
-            lambda image: _unfold(UnfoldOptions(window, backend), image, at, None), x, pad_value
+            lambda image: _unfold(framework, UnfoldOptions(window, backend), image, at, None), x, pad_value
         )
-    return _unfold(UnfoldOptions(window, backend, pad_value), x, at, out)
+    return _unfold(framework, UnfoldOptions(window, backend, pad_value), x, at, out)
 
 
-def _unfold(options: UnfoldOptions, x: Any, at: Any, out: Any) -> Any:
-    framework = routing.route(x)
+def _unfold(framework: Any, options: UnfoldOptions, x: Any, at: Any, out: Any) -> Any:
     if at is None:
         return framework.call(IM2COL, options, (x, out))
     _check_rows(at)
     options = UnfoldOptions(options.window, options.backend, options.pad_value, -1)
-    if routing.is_stored(x):
+    if routing.is_stored(framework, x):
         return forking.load("patchfold.composite.sampling").from_storage(options, x, at, out)
     return framework.call(IM2COL_AT, options, (x, at, out))
 

@@ -33,9 +33,14 @@ def tracing(array: Any) -> Any:
     return None if is_lazy(array) or (framework := route(array)) is calls else framework
 
 
-def is_stored(array: Any) -> bool:
-    """Whether it is read by slices, as a Zarr array is."""
-    if type(array) is np.ndarray or route(array) is not calls:
+def is_variable(framework: Any, value: Any) -> bool:
+    """Whether the framework differentiates or traces this number. NumPy and Dask do neither."""
+    return hasattr(framework, "is_variable") and bool(framework.is_variable(value))
+
+
+def is_stored(framework: Any, array: Any) -> bool:
+    """Whether an array with this route is read by slices, as a Zarr array is."""
+    if type(array) is np.ndarray or framework is not calls:
         return False
     return bool(forking.load("patchfold.composite.tiling.storage").is_stored(array))
 
