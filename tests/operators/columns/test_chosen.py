@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from unittest import mock
 
 import fuzz
 import numpy as np
@@ -12,9 +13,11 @@ from support.gpu_tools import under
 from support.memory import assert_same_bits
 
 import patchfold as pf
+from patchfold.api import routing
+from patchfold.codegen.cpu import target as cpu_target
 from patchfold.devices.cpu import launch
 from patchfold.devices.gpu import nvrtc
-from patchfold.operators.columns.chosen import backends
+from patchfold.operators.columns.chosen import backends, cpu_unfold
 
 REFERENCE = {"backend": "reference"}
 AT = np.array([[1, 2], [-2, 4], [4, 5], [1, 2], [-9, 11], [0, 0]])
@@ -110,8 +113,69 @@ def test_tiny_weights_are_not_taken_for_a_mean_of_0():
     assert mean(at=[[0]], window_weights=[1e-50]) == mean(at=[[0]], window_weights=[1e40]) == [100, 100]
     vanishing = {"weights": np.full(2, 1e-10, "f4"), "window_weights": np.full(1, 1e-37, "f4")}
     for weights in (vanishing, {"weights": [1e-50, 1]}, {"weights": [1e-50, 1], "at": [[0]]}):
-        with pytest.raises(pf.GeometryError, match="weights of 0"):
+        with pytest.raises(pf.GeometryError, match=r"weights of 0|too small for float32"):
             mean(**weights)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"reduce": "mean", "weights": [1e-50, 1]}, [0.25, 3]),
+        ({"reduce": "mean", "weights": [-1e-300, 1]}, [0.25, 3]),
+        ({"reduce": "mean", "weights": np.float32([3e-45, 1])}, [0.25, 3]),
+        ({"reduce": "mean", "weights": [1e-50, 1], "window_weights": np.float32([1e30])}, [0.25, 3]),
+        ({"reduce": "mean", "weights": [1e-30, 1], "window_weights": np.float32([1e-30])}, [0.25, 3]),
+        ({"reduce": "wola", "weights": np.float32([1e-25, 1])}, [0.25e25, 3]),
+        ({"reduce": "wola", "weights": "hann", "window_weights": np.float32([1e-25])}, [0.5e25, 6e25]),
+        ({"reduce": "sum", "window_weights": [1e-50]}, [0.25e-50, 3e-50]),
+    ],
+)
+def test_weights_that_underflow_never_give_the_fill(options, expected):
+    def fold(**more):
+        return pf.col2im(np.float32([[0.25, 3]]), 3, 2, at=[[0]], layout="rows", fill=-1, **options, **more)
+
+    out = np.full(3, 7, "f4")
+    with pytest.raises(pf.GeometryError, match=r"such as \(0,\).*too small for float32.*float64"):
+        fold(out=out)
+    assert out.tolist() == [7, 7, 7]
+    np.testing.assert_allclose(fold(dtype="f8"), [*expected, -1], rtol=1e-6)
+
+
+def test_tiny_weights_beside_others_are_harmless_and_each_call_is_checked():
+    cols, weights, at = np.float32([[1, 2, 3], [4, 5, 6]]), np.array([0, 1, 1e-50]), np.array([[0], [1]])
+
+    def mean():
+        return pf.col2im(cols, 3, 3, at=at, layout="rows", reduce="mean", weights=weights, fill=-1)
+
+    assert mean().tolist() == mean().tolist() == [-1, 2, 5]
+    at[1] = 0
+    with pytest.raises(pf.GeometryError, match="too small for float32"):
+        mean()
+
+
+@pytest.mark.parametrize("level", cpu_target.runnable_levels())
+@pytest.mark.parametrize(("dtype", "width"), [("u1", 144), ("f4", 32), ("f4", 300), ("c16", 9)])
+def test_large_windows_are_streamed_to_any_alignment(level, dtype, width, replan, monkeypatch):
+    monkeypatch.setenv("PATCHFOLD_CPU", level)
+    monkeypatch.setattr(cpu_unfold, "_STREAMED_FROM", 0)
+    x, kernel = cases.random_bits((2, 5, 20, 310), np.dtype(dtype)), (3, 13, width)
+    at = np.array([[2, 7, 310 - width], [0, 0, 0], [-1, 9, 5], [1, 3, 1]])
+    expected = pf.im2col(x, kernel, at=at, layout="patches", **REFERENCE)
+    for misalignment in (0, 16):
+        memory = np.zeros(expected.nbytes + 128, "u1")
+        start = 32 + -memory.ctypes.data % 32 + misalignment
+        out = memory[start : start + expected.nbytes].view(dtype).reshape(expected.shape)
+        assert_same_bits(pf.im2col(x, kernel, at=at, layout="patches", out=out), expected)
+        assert not memory[:start].any()
+        assert not memory[start + expected.nbytes :].any()
+
+
+@pytest.mark.parametrize("pad_value", [0, 0.5])
+def test_the_array_is_routed_once(pad_value):
+    with mock.patch.object(routing, "route", wraps=routing.route) as route:
+        cols = pf.im2col([[1.0, 2, 3]], (2,), at=[[2]], pad_value=pad_value)
+    assert cols.tolist() == [[3], [pad_value]]
+    assert route.call_count == 1
 
 
 def test_no_windows():

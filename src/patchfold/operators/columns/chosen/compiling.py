@@ -12,8 +12,9 @@ from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import resolve
 from patchfold.core.protocols import Arguments, InOrder, Launch
 from patchfold.core.view import HOST, ArraySignature, host_view
+from patchfold.devices import float_mode
 from patchfold.operators.columns import tables
-from patchfold.operators.columns.arithmetic import shares, with_window_weights
+from patchfold.operators.columns.arithmetic import shares, taper, with_window_weights
 from patchfold.operators.columns.chosen import problem as problems
 from patchfold.operators.columns.chosen.options import cols_shape
 from patchfold.operators.columns.chosen.problem import Problem, Signatures
@@ -25,6 +26,7 @@ _UNFOLDED = {"image": 0, "at": 1, "cols": 2}
 _FOLDED = {"cols": 0, "weights": 1, "bias": 2, "at": 3, "window_weights": 4, "image": 5}
 # Which elements a window reaches depends on these.
 _PLACING = ("weights", "at", "window_weights")
+_DOUBLE = np.dtype(np.float64)
 
 
 def unfold(options: UnfoldOptions, backend: str, *signatures: ArraySignature) -> Launch:
@@ -62,6 +64,7 @@ def _fold(
     if reads_device and not dtypes.is_integer(options.dtype):
         # Reading them would make the host wait, so a mean of nothing shows as 0/0.
         options, reads_device = options._replace(fill=math.nan), False
+    steps += underflow_checks(options, arithmetic.accumulator, placing)
     if options.must_reach_all:
         steps.append(functools.partial(_check_reached, options, arithmetic.accumulator, placing))
     named = {
@@ -94,10 +97,60 @@ def _prepared(
 def _check_reached(
     options: FoldOptions, accumulator: DType, placing: Signatures, addresses: list[int], arguments: Arguments
 ) -> None:
-    values = {
-        name: tables.values(_FOLDED[name], each, addresses, arguments) for name, each in placing.items()
-    }
+    values = _values(placing, addresses, arguments)
     check_reached(options, accumulator if accumulator.kind == "f" else np.dtype(np.float32), **values)
+
+
+def _values(placing: Signatures, addresses: list[int], arguments: Arguments) -> dict[str, Array]:
+    return {name: tables.values(_FOLDED[name], each, addresses, arguments) for name, each in placing.items()}
+
+
+def underflow_checks(options: FoldOptions, accumulator: DType, placing: Signatures) -> list[tables.Step]:
+    """Tables on a GPU are not read. A sum without a fill is right to rounding, whatever its weights."""
+    has_floats = any(not dtypes.is_integer(each.dtype) for each in placing.values())
+    shows = options.reduce != "sum" or bool(options.fill)
+    on_host = all(each.device == HOST for each in placing.values())
+    if accumulator == np.float32 and has_floats and shows and on_host:
+        return [functools.partial(_check_underflow, options, placing)]
+    return []
+
+
+@float_mode.standard
+def _check_underflow(
+    options: FoldOptions, placing: Signatures, addresses: list[int], arguments: Arguments
+) -> None:
+    """Refuses an element whose weights are not 0, but too small for float32: it would get a wrong value.
+
+    A divisor loses digits below the least normal number. A sum only asks whether a weight is 0.
+    """
+    limits, factors = np.finfo(np.float32), _values(placing, addresses, arguments)
+    least = float(limits.smallest_subnormal if options.reduce == "sum" else limits.smallest_normal)
+    at, power = factors.pop("at", None), 2 if options.reduce == "wola" else 1
+    if options.taper:
+        factors["weights"] = taper(options.taper, options.window.kernel, _DOUBLE)
+    with np.errstate(all="ignore"):
+        smallest = [np.abs(each[each != 0].astype(_DOUBLE)).min(initial=np.inf) for each in factors.values()]
+        if min(*smallest, math.prod(smallest) ** power) >= least:
+            return
+        sizes = {name: _magnitudes(each, least) ** power for name, each in factors.items()}
+    divisors = _divisors(options, _DOUBLE, at=at, **sizes)
+    if (lost := (divisors > 0) & (divisors < least)).any():
+        raise GeometryError(
+            f"{_described(lost)} lie only under weights that are too small for float32, in which their "
+            f"{options.reduce!r} is taken; ask for a float64 result, scale the weights up, or set the tiny "
+            "ones to 0"
+        )
+
+
+def _magnitudes(weights: Array, least: float) -> Array:
+    """A weight under ``least`` is spoilt before it is multiplied, so no other factor may make up for it."""
+    sizes = np.abs(weights.astype(_DOUBLE))
+    return np.where((sizes > 0) & (sizes < least), least**2 / 4, sizes)
+
+
+def _described(elements: Array) -> str:
+    first = tuple(map(int, np.unravel_index(elements.argmax(), elements.shape)))
+    return f"{np.count_nonzero(elements)} elements, such as {first},"
 
 
 def check_reached(
@@ -107,7 +160,27 @@ def check_reached(
     at: Array | None = None,
     window_weights: Array | None = None,
 ) -> None:
-    """For a call without ``fill``: add up, on the CPU, the divisor of each element of one plane."""
+    """For a call without ``fill``."""
+    weights, window_weights = (
+        None if each is None else shares(each, options.reduce, accumulator)
+        for each in (weights, window_weights)
+    )
+    divisors = _divisors(options, accumulator, weights, at, window_weights)
+    if not divisors.all():
+        raise GeometryError(
+            f"{_described(divisors == 0)} lie under no window, or only under weights of 0 in {accumulator}; "
+            f"give their {options.reduce!r} a value, such as fill=0"
+        )
+
+
+def _divisors(
+    options: FoldOptions,
+    accumulator: DType,
+    weights: Array | None = None,
+    at: Array | None = None,
+    window_weights: Array | None = None,
+) -> Array:
+    """Add up, on the CPU, the weights on each element of one plane."""
     window = options.window._replace(
         layout="patches", channels=False, channels_last=False, append_ones=False, pad_mode="constant"
     )
@@ -123,10 +196,6 @@ def check_reached(
         if at is None
         else cols_shape(window, shape, at.shape[-2], options.listed)
     )
-    weights, window_weights = (
-        None if each is None else shares(each, options.reduce, accumulator)
-        for each in (weights, window_weights)
-    )
     arrays = (
         np.broadcast_to(np.float32(1), entries),
         weights,
@@ -140,13 +209,7 @@ def check_reached(
     launch = _cached_fold(counting, "cpu", *(view and view.signature for view in views))
     workspace = np.empty(*launch.workspace) if launch.workspace else counts
     launch([*(view.address if view else 0 for view in views), workspace.ctypes.data], None)
-    if not counts.all():
-        first = tuple(map(int, np.unravel_index((counts == 0).argmax(), shape)))
-        raise GeometryError(
-            f"{counts.size - np.count_nonzero(counts)} elements, such as {first}, lie under no window, "
-            f"or only under weights of 0 in {accumulator}; give their {options.reduce!r} a value, such as "
-            "fill=0"
-        )
+    return counts
 
 
 _cached_fold = cache.memoized(fold)
