@@ -1,5 +1,7 @@
 """im2col of listed windows from images that are not in memory."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import cases
@@ -69,3 +71,26 @@ def test_out_and_errors():
         pf.im2col(image, 2, at=AT / 2)
     with pytest.raises(pf.BackendError, match="with at or window_weights does not take Dask arrays"):
         pf.col2im(da.from_array(out), X.shape, 2, at=AT)
+
+
+@pytest.mark.parametrize("library", ["zarr", "h5py"])
+@pytest.mark.parametrize("at", [None, AT])
+def test_an_out_in_storage_is_refused_with_a_remedy(library, at, tmp_path):
+    def stored(values):
+        if library == "zarr":
+            return zarr.array(values)
+        return pytest.importorskip("h5py").File(tmp_path / "a", "a").create_dataset(None, data=values)
+
+    cols = pf.im2col(X, 3, at=at)
+    for call in (
+        functools.partial(pf.im2col, X, 3, at=at),
+        functools.partial(pf.im2col, stored(X), 3, at=at),
+        functools.partial(pf.col2im, cols, X.shape, 3, at=at),
+    ):
+        result = call()
+        out = stored(np.zeros_like(result))
+        with pytest.raises(pf.DTypeError, match=rf"out is {library}'s .* by slices.*out\[\.\.\.\] = result"):
+            call(out=out)
+        assert not out[...].any()
+        out[...] = result
+        assert_same_bits(out[...], result)

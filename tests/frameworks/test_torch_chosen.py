@@ -243,3 +243,38 @@ def test_cuda_does_not_make_the_host_wait():
     assert_close(image.cpu(), round_trip(x.cpu(), AT, weights.cpu()))
     assert mean[..., 2, 3].isnan().all()
     assert_close(mean[..., 1, 1], x[..., 1, 1])
+
+
+def fold_two(**tables):
+    return pf.col2im(torch.tensor([[1.0, 2], [3, 4]]), (2, 2), (1,), **{"at": [[0], [1]], **tables})
+
+
+@pytest.mark.parametrize("holder", [list, tuple, torch.nn.ParameterList, lambda items: [1.0, items[0]]])
+@pytest.mark.parametrize("name", ["window_weights", "weights", "bias", "at"])
+def test_a_list_of_tensors_that_need_gradients_is_refused(name, holder):
+    items = holder([torch.nn.Parameter(torch.tensor(each)) for each in (2.0, 3.0)])
+    with pytest.raises(pf.DTypeError, match=f"{name} is a .* need gradients.*torch.stack"):
+        fold_two(**{name: [items] if name == "at" else items})
+
+
+def test_a_list_of_tensors_works_once_stacked_or_without_gradients():
+    items = [torch.tensor(each, requires_grad=True) for each in (2.0, 3.0)]
+    fold_two(window_weights=torch.stack(items)).sum().backward()
+    assert [each.grad for each in items] == [4, 6]
+    with torch.no_grad():
+        assert fold_two(window_weights=items).tolist() == [[2, 6], [6, 12]]
+    with pytest.raises(pf.DTypeError, match=r"(?s)pad_value=.* must be a single number"):
+        pf.im2col(torch.ones(1, 2), (1,), at=[[0]], pad_value=items[:1])
+
+
+def test_a_list_of_tensors_loses_no_tangent_and_no_batch():
+    def fold(weight):
+        return fold_two(window_weights=[weight, weight])
+
+    one, forward_ad = torch.tensor(1.0), torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        assert fold(one).tolist() == [[1, 2], [3, 4]]
+        with pytest.raises(pf.DTypeError, match=r"have tangents.*torch\.stack"):
+            fold(forward_ad.make_dual(one, one))
+    with pytest.raises(pf.DTypeError, match=r"being traced.*torch\.stack"):
+        torch.vmap(fold)(torch.ones(3))

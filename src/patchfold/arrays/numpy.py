@@ -2,17 +2,21 @@
 
 import ctypes
 import sys
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
+from patchfold.core import forking
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError
 from patchfold.core.protocols import Allocator, WarmAdapter
 from patchfold.core.view import MAX_ALIGNMENT, Device, View, host_view
 
 _read_word, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+# NumPy has no more axes, so it looks no deeper into a list.
+_DEEPEST = 64
 # What holds an array without being one, by an attribute that tells it.
 _HOLDERS = {
     "keys": "which holds arrays by name; pass one of them, such as {}[name]",  # Zarr's and HDF5's groups
@@ -41,9 +45,7 @@ class NumpyAdapter(WarmAdapter):
 
     def view_for_writing(self, array: Any) -> View:
         if not isinstance(array, np.ndarray):
-            raise DTypeError(
-                f"out is a {type(array).__name__}, whose memory cannot be written in place; pass an array"
-            )
+            raise _not_writable(array)
         return self.view(array, "out")
 
     def empty(self, like: View, shape: tuple[int, ...], dtype: DType) -> View:
@@ -53,6 +55,18 @@ class NumpyAdapter(WarmAdapter):
 def _address(array: Array) -> int:
     """`array.ctypes.data` takes ten times as long. In NumPy's C interface, it follows the object's header."""
     return _read_word(id(array) + _HEADER_BYTES).value
+
+
+def _not_writable(out: Any) -> DTypeError:
+    if not (hasattr(out, "shape") and hasattr(out, "__setitem__")):
+        return DTypeError(
+            f"out is a {type(out).__name__}, whose memory cannot be written in place; pass an array"
+        )
+    library = type(out).__module__.partition(".")[0]
+    return DTypeError(
+        f"out is {library}'s {type(out).__name__}, which is written by slices, but this call writes straight "
+        "to memory; drop out, and store the result with out[...] = result"
+    )
 
 
 def is_picture(value: Any) -> bool:
@@ -68,12 +82,52 @@ def converted(value: Any, name: str) -> Array:
     """A plain array, if nothing is lost on the way."""
     try:
         array = np.asanyarray(value)  # A netCDF variable shows its mask only once it is read.
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
+        if not isinstance(error, ValueError) and any(True for _ in _foreign_items(value)):
+            raise _not_stacked(
+                value, name, "need gradients, are being traced or are foreign to NumPy"
+            ) from error
+        if isinstance(error, RuntimeError):  # A file could not be read.
+            raise
         raise _not_an_array(value, name, f"that is not an array: {error}") from error
+    if _holds_tangents(value):
+        raise _not_stacked(value, name, "have tangents")
     check_unmasked(value if isinstance(value, list | tuple) else array, name)
     if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray | list | tuple):
         raise _not_an_array(value, name, "which no array of numbers holds")
     return np.asarray(array)
+
+
+def _is_list(value: Any) -> bool:
+    parameters = getattr(sys.modules.get("torch.nn"), "ParameterList", ())
+    return isinstance(value, (list, tuple, deque, parameters))
+
+
+def _foreign_items(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The arrays of other libraries in a nested list."""
+    for item in value if _is_list(value) and depth < _DEEPEST else ():
+        if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray):
+            yield item
+        else:
+            yield from _foreign_items(item, depth + 1)
+
+
+def _holds_tangents(value: Any) -> bool:
+    """PyTorch gives NumPy the value of a dual tensor, and drops its tangent in silence."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    if tensor is None or not _is_list(value):
+        return False
+    if not forking.load("patchfold.arrays.torch_private").may_have_tangents():  # This saves the search.
+        return False
+    has_tangent = forking.load("patchfold.arrays.torch").has_tangent
+    return any(isinstance(item, tensor) and has_tangent(item) for item in _foreign_items(value))
+
+
+def _not_stacked(value: Any, name: str, reason: str) -> DTypeError:
+    return DTypeError(
+        f"{name} is a {type(value).__name__} of arrays that {reason}, and a list is read only as plain "
+        "numbers; join them into one array, as torch.stack and jax.numpy.stack do"
+    )
 
 
 def check_unmasked(value: Any, name: str) -> None:
