@@ -153,3 +153,30 @@ def test_a_region_needs_a_whole_sized_out():
     with pytest.raises(pf.GeometryError, match="region picks a part of out") as caught:
         pf.map_patches(uneven, IMAGE, TILE, region=np.s_[:9, :], out=IMAGE[:, :9].copy())
     assert not hasattr(caught.value, "remaining_region")
+
+
+def pair(stack):
+    return stack, stack
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda array: Chunked(array, (1, 8, 8))])
+@pytest.mark.parametrize("options", [{}, {"finish": np.negative}, {"reduce": "max", "finish": np.negative}])
+def test_an_out_of_the_wrong_shape_is_nothing_to_resume(wrap, options):
+    right, wrong = np.zeros_like(IMAGE), np.zeros_like(IMAGE[:, 1:])
+    for fn, out in ((uneven, wrap(wrong)), (pair, (wrap(right), wrap(wrong)))):
+        with pytest.raises(pf.GeometryError, match=r"has shape \(2, 49, 70\)") as caught:
+            pf.map_patches(fn, IMAGE, TILE, out=out, **options)
+        assert not hasattr(caught.value, "__notes__")
+        assert not hasattr(caught.value, "remaining_region")
+    assert not wrong.any()
+
+
+@pytest.mark.parametrize("calls", [0, 20])
+def test_an_error_of_the_library_says_how_to_resume_only_once_rows_are_finished(calls):
+    out, fn = np.zeros_like(IMAGE), Failing(uneven, calls, pf.BackendError)
+    with pytest.raises(pf.BackendError) as caught:
+        pf.map_patches(fn, IMAGE, TILE, out=out, batch_size=1, meta=np.empty((0, 2, *TILE), "f4"))
+    assert hasattr(caught.value, "__notes__") == out.any() == bool(calls)
+    if calls:
+        pf.map_patches(uneven, IMAGE, TILE, out=out, region=noted(caught.value))
+        assert_same_bits(out, pf.map_patches(uneven, IMAGE, TILE))

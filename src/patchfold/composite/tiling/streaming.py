@@ -93,19 +93,16 @@ class _Assembly:
 
     def save(self, error: BaseException) -> None:
         """Writes the finished rows, and tells the exception what remains."""
-        for output in self.outputs:
-            for step in (output.assembler.save, output.flush) if output.out is not None else ():
-                try:
-                    step()
-                except Exception as failure:
-                    error.add_note(f"Some finished rows could not be written to {output.name}: {failure!r}")
+        failures = self._write_finished()
+        if isinstance(error, PatchfoldError) and not self._has_progress():  # The call itself is at fault.
+            return
+        for failure in failures:
+            error.add_note(failure)
         if (
             self.out is None
             or any(output.out is None for output in self.outputs)
             or not all(self.walk.groups)
         ):
-            return
-        if isinstance(error, PatchfoldError) and not self.outputs:  # The call itself is at fault.
             return
         region = self._remaining()
         error.add_note(
@@ -114,6 +111,21 @@ class _Assembly:
         )
         with contextlib.suppress(AttributeError):  # as from a frozen dataclass
             error.remaining_region = region  # type: ignore[attr-defined]
+
+    def _write_finished(self) -> list[str]:
+        """Returns a note for each step that failed."""
+        failures = []
+        for output in self.outputs:
+            for step in (output.assembler.save, output.flush) if output.out is not None else ():
+                try:
+                    step()
+                except Exception as failure:
+                    failures.append(f"Some finished rows could not be written to {output.name}: {failure!r}")
+        return failures
+
+    def _has_progress(self) -> bool:
+        """Whether a resumed job could skip any row, which it can only if every result has that row."""
+        return bool(self.outputs) and all(output.sink.mark is not None for output in self.outputs)
 
     def _remaining(self) -> tuple[slice, ...]:
         job, groups = self.job, self.walk.groups
