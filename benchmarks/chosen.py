@@ -103,19 +103,32 @@ def scattering(shape: tuple[int, ...], side: int, count: int, device: str) -> Ca
     }
 
 
-def limit(size: int, device: str, rounds: int) -> float:
-    """The seconds to read and to write so many bytes, at the best rates that plain streams reach."""
+def with_limit(calls: Calls, size: int, device: str, rounds: int) -> tuple[list[float], float]:
+    """The calls' seconds, and those to read and to write so many bytes at the best rates of plain streams.
+
+    A shared machine's rates change from one second to the next, so all are timed in the same rounds. On the
+    CPU the rig times the calls as it does its streams, after one run that outlasts a peer's spinning threads.
+    """
     rig = make_rig(device, rounds)
-    return limit_seconds(best_rates(rig.probes, interleaved(rig.probe_timers(), rounds, 99)), size, size)
+    timers = [
+        functools.partial(rig.seconds, call) if device == "cpu" else timer(call, device)
+        for call in calls.values()
+    ]
+    seconds = interleaved([*timers, *rig.probe_timers()], rounds, 99)
+    return seconds[: len(calls)], limit_seconds(best_rates(rig.probes, seconds[len(calls) :]), size, size)
 
 
-def compare(calls: Calls, device: str, rounds: int, with_limit: bool) -> str:
+def compare(calls: Calls, device: str, rounds: int, is_a_copy: bool) -> str:
     ours = calls["patchfold"]()
     for call in list(calls.values())[1:]:
         torch.testing.assert_close(ours, call(), rtol=1e-4, atol=1e-4)
-    own, *others = interleaved([timer(call, device) for call in calls.values()], rounds, 2)
+    if is_a_copy:
+        (own, *others), limit = with_limit(calls, ours[0].nbytes, device, rounds)
+        share = f"; {limit / own:.2f} of the limit"
+    else:
+        own, *others = interleaved([timer(call, device) for call in calls.values()], rounds, 2)
+        share = ""
     ratios = (f"{each / own:.2f}× {name}" for name, each in zip(list(calls)[1:], others, strict=True))
-    share = f"; {limit(ours[0].nbytes, device, rounds) / own:.2f} of the limit" if with_limit else ""
     return f"{1e3 * own:.3f} ms; {', '.join(ratios)}{share}"
 
 
