@@ -141,6 +141,15 @@ def test_weights_that_underflow_never_give_the_fill(options, expected):
     np.testing.assert_allclose(fold(dtype="f8"), [*expected, -1], rtol=1e-6)
 
 
+@pytest.mark.parametrize("fill", [None, -1])
+@pytest.mark.parametrize("weight", [1e-50, 3e-45, 1e50])
+def test_weights_beyond_float32_on_a_grid(weight, fill):
+    cols, options = np.float32([[0.25, 3]]), {"layout": "rows", "reduce": "mean", "weights": [weight, 1]}
+    with pytest.raises(pf.GeometryError, match=r"too (small|large) for float32"):
+        pf.col2im(cols, 2, 2, fill=fill, **options)
+    assert pf.col2im(cols, 2, 2, fill=fill, dtype="f8", **options).tolist() == [0.25, 3]
+
+
 def test_tiny_weights_beside_others_are_harmless_and_each_call_is_checked():
     cols, weights, at = np.float32([[1, 2, 3], [4, 5, 6]]), np.array([0, 1, 1e-50]), np.array([[0], [1]])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from patchfold.arrays.numpy import is_picture
-from patchfold.core import dtypes, symbolic
+from patchfold.core import dtypes, forking, symbolic
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import GeometryError
 from patchfold.core.geometry import resolve
@@ -12,7 +12,7 @@ from patchfold.core.operator import Arrays, CompiledOperator
 from patchfold.core.protocols import Launch
 from patchfold.core.view import ArrayType
 from patchfold.core.window import Shape
-from patchfold.operators.columns import compiling, derivatives, portable
+from patchfold.operators.columns import compiling, derivatives, portable, tables
 from patchfold.operators.columns.options import (
     FoldOptions,
     UnfoldOptions,
@@ -92,7 +92,14 @@ class _Col2im(CompiledOperator[FoldOptions]):
         return options._replace(shape=options.window.join(change(batch), channels, spatial))
 
     def compile(self, options: FoldOptions, backend: str, signatures: Arrays) -> Launch:
-        return compiling.fold(resolve(options.shape, *options.window), options, backend, *signatures)
+        cols, weights, *_ = signatures
+        launch = compiling.fold(resolve(options.shape, *options.window), options, backend, *signatures)
+        if weights is None or 0 in options.shape:
+            return launch
+        listed = forking.load("patchfold.operators.columns.chosen.compiling")
+        accumulator = options.arithmetic(cols.dtype, True).accumulator
+        checks = listed.range_checks(options, accumulator, {"weights": weights})
+        return tables.after(checks, launch, launch.needs_arguments)
 
 
 IM2COL, COL2IM = _Im2col(), _Col2im()

@@ -64,7 +64,7 @@ def _fold(
     if reads_device and not dtypes.is_integer(options.dtype):
         # Reading them would make the host wait, so a mean of nothing shows as 0/0.
         options, reads_device = options._replace(fill=math.nan), False
-    steps += underflow_checks(options, arithmetic.accumulator, placing)
+    steps += range_checks(options, arithmetic.accumulator, placing)
     if options.must_reach_all:
         steps.append(functools.partial(_check_reached, options, arithmetic.accumulator, placing))
     named = {
@@ -105,23 +105,24 @@ def _values(placing: Signatures, addresses: list[int], arguments: Arguments) -> 
     return {name: tables.values(_FOLDED[name], each, addresses, arguments) for name, each in placing.items()}
 
 
-def underflow_checks(options: FoldOptions, accumulator: DType, placing: Signatures) -> list[tables.Step]:
+def range_checks(options: FoldOptions, accumulator: DType, placing: Signatures) -> list[tables.Step]:
     """Tables on a GPU are not read. A sum without a fill is right to rounding, whatever its weights."""
     has_floats = any(not dtypes.is_integer(each.dtype) for each in placing.values())
     shows = options.reduce != "sum" or bool(options.fill)
     on_host = all(each.device == HOST for each in placing.values())
     if accumulator == np.float32 and has_floats and shows and on_host:
-        return [functools.partial(_check_underflow, options, placing)]
+        return [functools.partial(_check_range, options, placing)]
     return []
 
 
 @float_mode.standard
-def _check_underflow(
+def _check_range(
     options: FoldOptions, placing: Signatures, addresses: list[int], arguments: Arguments
 ) -> None:
     """Refuses an element whose weights are not 0, but too small for float32: it would get a wrong value.
 
-    A divisor loses digits below the least normal number. A sum only asks whether a weight is 0.
+    A divisor loses digits below the least normal number, and gives NaN above the largest. A sum only asks
+    whether a weight is 0.
     """
     limits, factors = np.finfo(np.float32), _values(placing, addresses, arguments)
     least = float(limits.smallest_subnormal if options.reduce == "sum" else limits.smallest_normal)
@@ -129,7 +130,13 @@ def _check_underflow(
     if options.taper:
         factors["weights"] = taper(options.taper, options.window.kernel, _DOUBLE)
     with np.errstate(all="ignore"):
-        smallest = [np.abs(each[each != 0].astype(_DOUBLE)).min(initial=np.inf) for each in factors.values()]
+        finite = [np.abs(x[(x != 0) & np.isfinite(x)].astype(_DOUBLE)) for x in factors.values()]
+        smallest, largest = [x.min(initial=np.inf) for x in finite], [x.max(initial=0) for x in finite]
+        if options.reduce != "sum" and max(*largest, math.prod(largest) ** power) > float(limits.max):
+            raise GeometryError(
+                f"the weights are too large for float32, in which their {options.reduce!r} is taken; ask for a "
+                "float64 result, or scale the weights down"
+            )
         if min(*smallest, math.prod(smallest) ** power) >= least:
             return
         sizes = {name: _magnitudes(each, least) ** power for name, each in factors.items()}
