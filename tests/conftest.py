@@ -10,7 +10,7 @@ from support import effort, gpu_tools, kinds
 import patchfold as pf
 from patchfold import devices
 from patchfold.devices.gpu import launch
-from patchfold.operators.columns.gpu import large
+from patchfold.operators.columns import fixed_sizes
 from patchfold.runtime import cache
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -80,7 +80,7 @@ def sources(replan):
     """Of the kernels that calls on "cuda" ask for. Nothing runs."""
     device = gpu_tools.StandIn()
     stand_in = {"status": mock.Mock(), "runtime_for": lambda _: device}
-    large._fixed.cache_clear()
+    fixed_sizes._sizes.cache_clear()
     with (
         mock.patch.multiple(devices.load("cuda"), **stand_in),
         mock.patch.object(launch.GpuLaunch, "__call__"),

@@ -31,6 +31,10 @@ def random_thresholds(rng):
         "poor_tile": rng.choice([0, 10**4, 10**4]),
         "stream": rng.choice([64, 64, 8192]),
         "read_ahead": rng.choice([64, 64, 2**15]),
+        "direct_taps": rng.choice([0, 32, 32]),
+        # Rarely, since each size then compiles; and with no cap, so that no case depends on those before it.
+        "fixed_row": rng.choice([0] * 15 + [64]),
+        "fixed_sizes": 2**40,
     }
 
 

@@ -21,6 +21,7 @@ from patchfold.codegen.cpu import target
 from patchfold.core import decisions
 from patchfold.devices.cpu import jit
 from patchfold.devices.cpu import launch as cpu
+from patchfold.operators.columns import fixed_sizes
 from patchfold.operators.columns.cpu import backend
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
@@ -37,7 +38,10 @@ SMALL = Tuning(
     stream=64,
     read_ahead=64,
     poor_tile=0,
+    direct_taps=0,
+    fixed_row=0,
 )
+DIRECT = SMALL._replace(direct_taps=32)
 FLAT = SMALL._replace(poor_tile=10**4)
 CACHED = SMALL._replace(streaming=2**40)
 GENERAL = Tuning(elementwise=True)
@@ -154,6 +158,7 @@ SCHEDULES = {
     ),
     "copy-each": ("im2col", GENERAL, named("UnfoldElementwise"), 2, 3, {"padding": 1}),
     "taps": ("col2im", SMALL, named("FoldTiles", fused=True, streaming=True), 2, 3, {"padding": 1}),
+    "registers": ("col2im", DIRECT, named("FoldDirect"), 2, (3, 5), {"padding": 2, "stride": (1, 2)}),
     "many-taps": ("col2im", CACHED, named("FoldTiles", fused=True), 1, (2, 19), {"padding": 9}),
     "strided-taps": ("col2im", SMALL, named("FoldTiles", fused=True), 2, 4, {"padding": 3, "stride": 2}),
     "runs": (
@@ -330,15 +335,49 @@ def test_schedule_with_the_whole_epilogue(name):
 @pytest.mark.parametrize("dtype", ["float32", "float16", ml_dtypes.bfloat16, "uint8"])
 @pytest.mark.parametrize(
     ("kernel", "stride", "dilation", "padding"),
-    [(3, 1, 1, 1), (4, 2, 1, 1), ((2, 5), (3, 2), (1, 3), (0, 6))],
+    [
+        ((3, 3), 1, 1, 1),
+        ((4, 4), 2, 1, 1),
+        ((2, 5), (3, 2), (1, 3), (0, 6)),
+        ((2, 2), 2, 1, 0),
+        ((7, 1), 1, 1, (3, 0)),
+        ((1, 7), (1, 3), 1, (0, 3)),
+        ((9, 9), (1, 4), 1, 4),
+        ((2, 3, 3), (1, 2, 1), 1, 1),
+        ((31,), 1, 1, 15),
+    ],
+    ids=str,
 )
 @pytest.mark.sampled
-def test_many_small_planes_around_a_group_of_vectors(level, dtype, kernel, stride, dilation, padding):
-    with forced(SMALL._replace(stream=8192)) as schedules:
-        for height, width in [(7, 7), (4, 16), (3, 17), (3, 63), (4, 64), (3, 65), (3, 129)]:
-            plan = pf.plan((2, 129, height, width), kernel, stride=stride, dilation=dilation, padding=padding)
-            check(plan.col2im, random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype))
-    assert sum(map(named("FoldPlanes"), schedules)) >= 2
+def test_sums_in_registers_around_a_group_of_vectors(level, dtype, kernel, stride, dilation, padding):
+    """Bytes are summed into 64 bits, of which a group would fill the writer's buffer twice."""
+    with forced(DIRECT._replace(tile=2**16)) as schedules:
+        for sizes in [(3, 7, 7), (2, 4, 16), (2, 3, 17), (2, 4, 64), (2, 3, 65), (2, 5, 256), (2, 3, 4099)]:
+            shape = (2, 3, *sizes[-len(kernel) :])
+            plan = pf.plan(shape, kernel, stride=stride, dilation=dilation, padding=padding)
+            image = random_values(shape, "uint64" if dtype == "uint8" else dtype)
+            check(plan.col2im, random_values(plan.cols_shape, dtype), image)
+    assert sum(map(named("FoldDirect"), schedules)) >= 4
+
+
+@pytest.mark.parametrize("tuning", [SMALL, DIRECT], ids=["tiles", "direct"])
+def test_the_first_sizes_with_short_rows_are_compiled_in_for_any_batch(tuning):
+    fixed_sizes._sizes.cache_clear()
+    with forced(tuning._replace(fixed_row=64, fixed_sizes=2)) as schedules:
+        for batch, width in [(20, 27), (20, 29), (20, 31), (20, 200), (30, 27)]:
+            plan = pf.plan((batch, 2, 19, width), 3, stride=2, padding=1)
+            image, cols = (
+                random_values(plan.shape, "float16", 1),
+                random_values(plan.cols_shape, "float16", 2),
+            )
+            check(plan.im2col, image, cols)
+            check(plan.col2im, cols, image)
+    for sizes in (
+        [each.stage.axes[-1].size for each in schedules[::4]],
+        [each.axes[-1].shape.size for each in schedules[2::4]],
+    ):
+        assert [not isinstance(size, runtime_args.RuntimeArg) for size in sizes] == [1, 1, 0, 0, 1]
+    assert runtime_args.split(schedules[-1])[0] == runtime_args.split(schedules[2])[0]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
@@ -594,7 +633,7 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
         (Tuning(), {}, {}, "not UnfoldFlat: the image and the columns total less than 16 MiB"),
         (FLAT, {"stride": 2}, {}, "not UnfoldFlat: the stride along a row is less than 3"),
         (SMALL, {}, {}, "not FoldBlocks: the windows do not tile the image exactly"),
-        (SMALL, {}, {}, "not FoldPlanes: there are fewer than 256 planes"),
+        (DIRECT, {"stride": (1, 5)}, {"fill": 0}, "not FoldDirect: the stride along a row is more than 4"),
         (FLAT, {"stride": (1, 3)}, {"reduce": "max"}, "not FoldPhases: it does not support max"),
         (Tuning(thin_border=99), {"padding": 1, "pad_mode": "wrap"}, {}, "not FoldMirrors: the border is"),
         (SMALL, {}, {"algorithm": "gcd"}, 'not FoldTiles: algorithm="gcd" asks for a classic kernel'),

@@ -24,6 +24,7 @@ from patchfold.core import decisions
 from patchfold.core.geometry import Axis
 from patchfold.core.view import HOST
 from patchfold.devices.gpu import nvrtc
+from patchfold.operators.columns import fixed_sizes
 from patchfold.operators.columns.arithmetic import Arithmetic
 from patchfold.operators.columns.gpu import jobs, large, planning, search
 from patchfold.operators.columns.gpu.tiles import choosing
@@ -232,7 +233,7 @@ def test_the_planner_gives_one_reason_against_tiles(rows, options, reason, monke
 )
 def test_the_planner_says_which_of_its_limits_it_met(module, limits, reason, monkeypatch):
     monkeypatch.setattr(search, "_FAIR", 0)
-    large._fixed.cache_clear()
+    fixed_sizes._sizes.cache_clear()
     with mock.patch.multiple(module, **limits):
         assert any(reason in note for note in turned_down(2**22))
 

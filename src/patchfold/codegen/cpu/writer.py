@@ -159,8 +159,9 @@ class BurstWriter(_Streamer):
              ^ line                      ^ whole   ^ fill
     """
 
-    def __init__(self, b: VectorBuilder, buffer: Index) -> None:
+    def __init__(self, b: VectorBuilder, buffer: Index, streaming: bool = True) -> None:
         super().__init__(b, buffer)
+        self.store_line = b.stream if streaming else b.store
         self.line, self.skip, self.fill = (b.variable(b.value(0)) for _ in range(3))
 
     @contextlib.contextmanager
@@ -182,7 +183,7 @@ class BurstWriter(_Streamer):
         with b.when(skip > 0, likely=False):
             self._store_part(line, b.load(self.buffer, U32, LINE // 4), skip, b.minimum(fill, LINE))
         for offset in b.loop(first, whole, LINE):
-            b.stream(line + offset, b.load(self.buffer + offset, U32, LINE // 4))
+            self.store_line(line + offset, b.load(self.buffer + offset, U32, LINE // 4))
         rest = b.load(self.buffer + whole, U32, LINE // 4)
         with b.when(jumps & (whole >= first), likely=False):
             self._store_part(line + whole, rest, 0, fill - whole)

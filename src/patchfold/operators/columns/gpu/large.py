@@ -1,12 +1,10 @@
 """Plan a large problem: search thread mappings, try shared-memory tiles, and compile its sizes in."""
 
-import functools
-from collections.abc import Hashable
 from typing import Any
 
 from patchfold.codegen.gpu.job import GpuJob
 from patchfold.core.decisions import turn_down
-from patchfold.operators.columns import loops
+from patchfold.operators.columns import fixed_sizes
 from patchfold.operators.columns.gpu import jobs, search
 from patchfold.operators.columns.gpu.kernels.tiled import Tiled
 from patchfold.operators.columns.gpu.strides import window_of
@@ -17,9 +15,8 @@ from patchfold.operators.columns.gpu.tiles.shapes import Tile
 from patchfold.operators.columns.gpu.tuning import Choices
 from patchfold.operators.columns.problem import Problem
 
-# A kernel for one size takes a tenth of a second to make. So that changing sizes do not each pay that, only
-# the first few with the same window, types and layout get one; and so many such families are remembered.
-_SIZES_FIXED, _FAMILIES_KEPT = 16, 256
+# More sizes than a network has layers of one kind.
+_SIZES_FIXED = 16
 
 
 def plan(problem: Problem, dimensions: list[Dimension], choices: Choices, shared_bytes: int) -> GpuJob:
@@ -32,19 +29,9 @@ def plan(problem: Problem, dimensions: list[Dimension], choices: Choices, shared
 
 
 def _may_fix(problem: Problem) -> bool:
-    windows = tuple((axis.kernel, axis.stride, axis.dilation) for axis, *_ in problem.spans)
-    types = problem.image.dtype, problem.cols.dtype, problem.arithmetic
-    fixed = _fixed((problem.device, problem.pad_mode, windows, types, tuple(loops.column_order(problem))))
-    if len(fixed) < _SIZES_FIXED:
-        fixed.add(problem)
-    elif problem not in fixed:
+    if not (admitted := fixed_sizes.admits(problem, problem, _SIZES_FIXED)):
         turn_down("Tiled", f"it is compiled for one size, and {_SIZES_FIXED} sizes of this call already are")
-    return problem in fixed
-
-
-@functools.lru_cache(_FAMILIES_KEPT)
-def _fixed(family: Hashable) -> set[Problem]:
-    return set()
+    return admitted
 
 
 def tiled(tile: Tile, mapped: TileMapping) -> GpuJob:

@@ -5,7 +5,7 @@ Planners are imported as they are needed: all of them together would be a third 
 
 from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.codegen.cpu.target import Target
-from patchfold.operators.columns import loops
+from patchfold.operators.columns import fixed_sizes, loops
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.narrowing import without_idle_taper
 from patchfold.operators.columns.problem import Problem
@@ -19,11 +19,19 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
         from patchfold.operators.columns.cpu.planning import axis_order
 
         problem = axis_order.with_best_last_axis(problem)
+        tuning = tuning._replace(fixes_sizes=_fixes_sizes(problem, tuning))
     if not problem.folds:
         return [(problem, _unfold(problem, target, tuning))]
     from patchfold.operators.columns.cpu.planning import fold_choice
 
     return fold_choice.plan(problem, target, tuning)
+
+
+def _fixes_sizes(problem: Problem, tuning: Tuning) -> bool:
+    """The number of planes stays a run-time argument, so that every batch shares the kernel."""
+    order = [loop for loop in loops.column_order(problem) if loops.count_of(problem, loop) > 1]
+    short = order and order[-1].role == "window" and loops.count_of(problem, order[-1]) <= tuning.fixed_row
+    return bool(short) and fixed_sizes.admits(problem, problem.spans, tuning.fixed_sizes)
 
 
 def _unfold(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:

@@ -26,14 +26,13 @@ def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Proble
     problem = with_mean_as_shift(with_int16_sums(as_bit_copy(problem)))
     if ruled_out("FoldTiles", {"exact sums need more than 64 bits": FoldTypes.of(problem).two_words}):
         return [(problem, elementwise.fold(problem))]
-    if direct := fold_blocks.plan(problem, tuning):
-        return [(problem, direct)]
-    if not tuning.is_too_small(problem, "FoldPlanes", "FoldPhases"):
-        from patchfold.operators.columns.cpu.planning import fold_phases, fold_planes
+    if blocks := fold_blocks.plan(problem, tuning):
+        return [(problem, blocks)]
+    if not tuning.is_too_small(problem, "FoldDirect", "FoldPhases"):
+        from patchfold.operators.columns.cpu.planning import fold_direct, fold_phases
 
-        if most := fold_planes.plan(problem, target, tuning):
-            last = problem.some_planes(0, range(problem.planes[0].size)[-1:])
-            return [(problem, most), (last, elementwise.fold(last))]
+        if direct := fold_direct.plan(problem, target, tuning):
+            return [(problem, direct)]
         if wide := fold_phases.plan(problem, target, tuning):
             return [(problem, wide)]
     return [(problem, fold_tiles.plan(problem, target, tuning))]

@@ -57,7 +57,7 @@ class Strategy:
 
     def __init__(self, problem: Problem, target: Target, tuning: Tuning, may_transpose: bool = True) -> None:
         (self.problem, self.nest), self.target = nest_of(problem, _gathered_row(problem)), target
-        self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem)
+        self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem, tuning)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
         self.cols_order = self.nest.order

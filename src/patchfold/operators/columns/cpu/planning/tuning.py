@@ -44,6 +44,14 @@ class Tuning(NamedTuple):
     thin_border: float = 0.04
     # A large problem compiles in a row of up to so many windows, which then needs no loop.
     few_windows: int = 16
+    # With up to so many in a row, starting loops takes much of its time. Its first few sizes, about as many
+    # as a network has stages, are then compiled in whole.
+    fixed_row: int = 64
+    fixed_sizes: int = 6
+    # Whether that goes for the problem at hand.
+    fixes_sizes: bool = False
+    # Summed in registers, each tap of a row has its own code.
+    direct_taps: int = 32
     # Flat windows are given up if their best tile takes this long, over the time to move its bytes.
     poor_tile: float = 2.5
     # Whether to use the general schedules for everything.
@@ -87,8 +95,8 @@ class Baking(NamedTuple):
     tiny: bool  # the image is so small that its sizes are compiled in too
 
     @staticmethod
-    def of(problem: Problem) -> "Baking":
-        return Baking(all(span.axis.size <= _SHORT for span in problem.spans))
+    def of(problem: Problem, tuning: Tuning) -> "Baking":
+        return Baking(tuning.fixes_sizes or all(span.axis.size <= _SHORT for span in problem.spans))
 
     def size(self, number: int) -> int:
         """A number that follows from the spatial size."""

@@ -45,7 +45,7 @@ class ImageStagePlanner:
     ) -> None:
         self.problem, self.nest, self.target, self.tuning = problem, nest, target, tuning
         self.counts, self.tiles = dict(tiles), tiles
-        self.baking, self.itemsize = Baking.of(problem), problem.cols.dtype.itemsize
+        self.baking, self.itemsize = Baking.of(problem, tuning), problem.cols.dtype.itemsize
         self.padded = any(span.axis.padded for span in problem.spans)
         row = nest.major.dim
         self.axis_order = [*(dim for dim in range(len(problem.spans)) if dim != row), row]

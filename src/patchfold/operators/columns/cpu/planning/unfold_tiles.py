@@ -41,7 +41,11 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
 class _Planner:
     def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
         self.problem, self.nest = nest_of(problem)
-        self.tuning, self.baking, self.itemsize = tuning, Baking.of(self.problem), problem.cols.dtype.itemsize
+        self.tuning, self.baking, self.itemsize = (
+            tuning,
+            Baking.of(self.problem, tuning),
+            problem.cols.dtype.itemsize,
+        )
         self.counts = {loop: loops.count_of(self.problem, loop) for loop in self.nest.order}
         self.tiles = dict(self.counts)
         self.staging = ImageStagePlanner(self.problem, self.nest, self.tiles, target, tuning)
