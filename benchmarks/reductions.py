@@ -11,6 +11,7 @@ against patchfold's. A peer that takes over half a second on the CPU is timed by
 
 import argparse
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ import numpy as np
 import startup
 import torch
 import torch.nn.functional as F
-from chosen import limit
+from chosen import with_limit
 from peak_memory import peak_bytes
 from weighted import timer
 
@@ -35,6 +36,11 @@ SHAPES = {"cpu": {2: (1001, 1003), 3: (99, 101, 103)}, "cuda": {2: (4093, 4099),
 SMALL_MEDIANS = [(3, 3), (5, 5), (7, 7), (3, 3, 3)]
 LARGE_MEDIANS = [(15, 15), (7, 7, 7)]
 BOX_SIDES = (3, 15, 51, 151)
+# The largest box is wider than the CPU's small volume, so the large one is timed there too.
+BOX_SHAPES = {
+    "cpu": [(1_000_003,), *SHAPES["cpu"].values(), SHAPES["cuda"][3]],
+    "cuda": [(16_000_003,), *SHAPES["cuda"].values()],
+}
 # The sides, with the types that OpenCV has for each.
 MEDIAN_BLURS = {**dict.fromkeys((3, 5), ("uint8", "uint16", "int16", "float32")), 7: ("uint8",)}
 DILATIONS = dict.fromkeys((3, 11, 31), ("uint8", "uint16", "int16", "float32", "float64"))
@@ -123,18 +129,20 @@ def against_the_limit(device: str, rounds: int) -> Iterator[str]:
     x = image(2, device)
     ours = functools.partial(pf.reduce_windows, x, (15, 15), "max")
     check_equal(ours(), F.max_pool2d(x[None], 15, stride=1, padding=7)[0])
-    (own,) = interleaved([timer(ours, device)], rounds, 1)
-    share = limit(x.nbytes, device, rounds) / own
-    yield f"max 15×15 of float32 {spelled(x.shape)}: {1e3 * own:.3f} ms; {share:.2f} of the limit"
+    (own,), limit = with_limit({"patchfold": ours}, x.nbytes, device, rounds)
+    yield f"max 15×15 of float32 {spelled(x.shape)}: {1e3 * own:.3f} ms; {limit / own:.2f} of the limit"
 
 
 def boxes(device: str, rounds: int) -> Iterator[str]:
-    x = image(2, device)
-    for reduce in ("max", "mean"):
-        calls = [functools.partial(pf.reduce_windows, x, (side, side), reduce) for side in BOX_SIDES]
+    for shape, dtype, reduce in itertools.product(BOX_SHAPES[device], ("float32", "uint8"), ("max", "mean")):
+        x = torch.from_numpy(noise(shape, dtype)).cuda() if device == "cuda" else noise(shape, dtype)
+        kernels = [(side,) * len(shape) for side in BOX_SIDES]
+        calls = [functools.partial(pf.reduce_windows, x, kernel, reduce) for kernel in kernels]
         times = interleaved([timer(call, device) for call in calls], rounds, len(calls))
-        parts = (f"{side}×{side} {1e3 * each:.3f} ms" for side, each in zip(BOX_SIDES, times, strict=True))
-        yield f"{reduce} of float32 {spelled(x.shape)}: {', '.join(parts)}"
+        parts = (
+            f"{spelled(kernel)} {1e3 * each:.3f} ms" for kernel, each in zip(kernels, times, strict=True)
+        )
+        yield f"{reduce} of {dtype} {spelled(shape)}: {', '.join(parts)}"
 
 
 def gradient(device: str, rounds: int) -> Iterator[str]:

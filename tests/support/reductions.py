@@ -14,7 +14,9 @@ import patchfold as pf
 from patchfold import devices
 from patchfold.codegen.cpu import target
 from patchfold.core import dtypes
-from patchfold.operators.reductions import cpu, gpu
+from patchfold.operators.reductions import gpu
+from patchfold.operators.reductions.cpu import backend as cpu
+from patchfold.operators.reductions.cpu import box_planning, tiled
 from patchfold.operators.reductions.definition import REDUCE, SOURCES
 from patchfold.runtime import calls
 from support import caching, cases, kinds, memory
@@ -151,9 +153,18 @@ def conditions(family, backend):
         stack.enter_context(caching.uncached())
         stack.enter_context(mock.patch.dict(os.environ, PATCHFOLD_CPU=level))
         if family.budget is not None:
-            stack.enter_context(mock.patch.object(cpu, "_BUDGETS", (family.budget,)))
-            stack.enter_context(mock.patch.object(gpu, "_BUDGET", family.budget))
+            for module, name, value in _limits(family.budget):
+                stack.enter_context(mock.patch.object(module, name, value))
         yield
+
+
+def _limits(budget):
+    """They cut a small image into tiles along every axis. With no budget, no tile fits."""
+    yield from [(gpu, "_BUDGET", budget), (tiled, "_BUDGETS", (budget,))]
+    yield from [(box_planning, "_BUDGETS", ((budget, 4),)), (box_planning, "_BAND_HALO", 4)]
+    yield from [(box_planning, name, budget // 64) for name in ("_ROW_BYTES", "_BAND_BYTES")]
+    if not budget:
+        yield cpu, "_MOST_SCRATCH", 0
 
 
 _RING = np.array([[0, 1, 1, 0], [1, 0, 0, 1], [1, 1, 1, 0]], bool)

@@ -14,7 +14,8 @@ from support.memory import assert_same_bits
 import patchfold as pf
 from patchfold.devices.cpu import launch
 from patchfold.devices.gpu import nvrtc
-from patchfold.operators.reductions import cpu, gpu
+from patchfold.operators.reductions import gpu
+from patchfold.operators.reductions.cpu import box_planning
 
 NAN, INF = np.nan, np.inf
 BACKENDS = ["reference", "cpu", "cuda"]
@@ -128,7 +129,7 @@ def test_tiles_inside_an_image_and_on_several_threads(backend, replan, monkeypat
 
 
 def test_skip_nan_keeps_the_nan_of_opposite_infinities_in_a_large_box(replan, monkeypatch):
-    monkeypatch.setattr(cpu, "_BUDGETS", (0,))
+    monkeypatch.setattr(box_planning, "_BUDGETS", ((0, 0.5),))
     x = np.array([[INF, 1], [-INF, 1]], "f4")
     assert np.isnan(pf.reduce_windows(x, 2, "sum", padding=0, skip_nan=True)).all()
 

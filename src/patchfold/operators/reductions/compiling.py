@@ -1,8 +1,8 @@
-"""From a checked call to its launch: one kernel, or for a box too large for tiles, one for each axis."""
+"""From a checked call to its launch: one kernel, or for a box too large for tiles, passes along its axes."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -30,41 +30,52 @@ class _Array(NamedTuple):
     offset: int = 0
 
 
-class _Kernel:
-    """The plan for one pass from one array to another."""
+class _Plan(Protocol):
+    """For one pass from one array to another."""
 
-    def __init__(
-        self, options: ReduceOptions, locates: bool, backend: str, source: _Array, result: _Array
-    ) -> None:
-        self.arrays, signatures, self.runtime = (source, result), [source.signature, result.signature], None
-        if backend == "cpu":
-            self.cpu = forking.load("patchfold.operators.reductions.cpu")
-            machine = self.cpu.machine()
-        else:
-            self.runtime = devices.load(backend).runtime_for(source.signature.device)
-            bound = [
-                bind(each.position, each.signature, access, each.offset)
-                for each, access in zip(self.arrays, ("read", "write"), strict=True)
-            ]
-            signatures, self.bindings = [each for each, _ in bound], [each for _, each in bound]
-            machine = gpu.machine(self.runtime.abilities.shared_bytes)
-        self.problem: Problem = lower(options, locates, *signatures)
-        self.layout = tiles.plan(self.problem, machine)
+    problem: Problem
+
+    def is_wasteful(self) -> bool:
+        """Whether a trip through memory between the axes of a box would cost less."""
+
+    def launch(self) -> Launch: ...
+
+
+class _GpuPlan:
+    def __init__(self, options: ReduceOptions, locates: bool, backend: str, arrays: Sequence[_Array]) -> None:
+        self.runtime = devices.load(backend).runtime_for(arrays[0].signature.device)
+        bound = [
+            bind(each.position, each.signature, access, each.offset)
+            for each, access in zip(arrays, ("read", "write"), strict=True)
+        ]
+        self.problem = lower(options, locates, *(each for each, _ in bound))
+        self.bindings = [each for _, each in bound]
+        self.layout = tiles.plan(self.problem, gpu.machine(self.runtime.abilities.shared_bytes))
+
+    def is_wasteful(self) -> bool:
+        return self.layout is None or self.layout.efficiency(self.problem.inner) < _LEAST_EFFICIENCY
 
     def launch(self) -> Any:
-        if self.runtime is None:
-            return self.cpu.launch(
-                self.problem, self.layout, [(each.position, each.offset) for each in self.arrays]
-            )
         return self.runtime.launch(gpu.job(self.problem, self.layout), self.bindings)
 
-    def is_better_by_axis(self) -> bool:
-        """A later pass could not tell how many NaN an earlier sum has skipped, or that it has made one."""
-        reduction, inner = self.problem.reduction, self.problem.inner
-        if not reduction.is_separable or (reduction.name in ("sum", "mean") and reduction.skips_nan):
-            return False
-        is_wasteful = self.layout is None or self.layout.efficiency(inner) < _LEAST_EFFICIENCY
-        return is_wasteful and sum(each.kernel > 1 for each in inner) > 1
+
+def _plan(options: ReduceOptions, locates: bool, backend: str, arrays: Sequence[_Array]) -> _Plan:
+    if backend != "cpu":
+        return _GpuPlan(options, locates, backend, arrays)
+    signatures, places = (
+        [each.signature for each in arrays],
+        [(each.position, each.offset) for each in arrays],
+    )
+    cpu = forking.load("patchfold.operators.reductions.cpu.backend")
+    return cast("_Plan", cpu.Plan(options, locates, signatures, places))
+
+
+def _is_better_by_axis(plan: _Plan) -> bool:
+    """A later pass could not tell how many NaN an earlier sum has skipped, or that it has made one."""
+    reduction, _, inner = plan.problem
+    if not reduction.is_separable or (reduction.name in ("sum", "mean") and reduction.skips_nan):
+        return False
+    return plan.is_wasteful() and sum(each.kernel > 1 for each in inner) > 1
 
 
 def prepare(
@@ -76,13 +87,25 @@ def prepare(
         return InOrder([])
     if backend == "reference":
         return Reference(options, locates, x, out)
-    whole = _Kernel(options, locates, backend, _Array(0, x), _Array(1, out))
-    return _by_axis(options, backend, x, out) if whole.is_better_by_axis() else whole.launch()
+    whole = _plan(options, locates, backend, (_Array(0, x), _Array(1, out)))
+    if not _is_better_by_axis(whole):
+        return whole.launch()
+    axes = place(options.plain_window, x.shape)
+    active = [dim for dim, axis in enumerate(axes) if axis[1:] != (1, 1, axis.dilation, 0, 0)]
+    # The CPU streams through the first axis of a pass, so the later axes may well fit one pass together.
+    for alone in range(1 if backend == "cpu" else len(active) - 1, len(active)):
+        groups = [*([dim] for dim in active[:alone]), active[alone:]]
+        plans, workspace = _in_passes(list(_passes(options, x, groups)), backend, x, out)
+        if not _is_better_by_axis(plans[-1]):
+            break
+    return InOrder([each.launch() for each in plans], workspace)
 
 
-def _by_axis(options: ReduceOptions, backend: str, x: ArraySignature, out: ArraySignature) -> Launch:
-    """Passes write to the two halves of a workspace in turn, and the last one to the result."""
-    passes, shapes = list(_passes(options, x)), [x.shape]
+def _in_passes(
+    passes: Sequence[ReduceOptions], backend: str, x: ArraySignature, out: ArraySignature
+) -> tuple[list[_Plan], ArrayType]:
+    """They write to the two halves of a workspace in turn, and the last one to the result."""
+    shapes = [x.shape]
     for each in passes[:-1]:
         shapes.append(each.result_shape(shapes[-1]))
     dtype = passes[0].dtype
@@ -96,22 +119,22 @@ def _by_axis(options: ReduceOptions, backend: str, x: ArraySignature, out: Array
         for at, shape in enumerate(shapes[1:])
     ]
     arrays = [_Array(0, x), *between, _Array(1, out)]
-    launches = [
-        _Kernel(each, False, backend, *arrays[at : at + 2]).launch() for at, each in enumerate(passes)
-    ]
-    return InOrder(launches, ArrayType((half * min(2, len(between)),), np.dtype(np.uint8)))
+    plans = [_plan(each, False, backend, arrays[at : at + 2]) for at, each in enumerate(passes)]
+    return plans, ArrayType((half * min(2, len(between)),), np.dtype(np.uint8))
 
 
-def _passes(options: ReduceOptions, x: ArraySignature) -> Iterator[ReduceOptions]:
+def _passes(
+    options: ReduceOptions, x: ArraySignature, groups: Sequence[list[int]]
+) -> Iterator[ReduceOptions]:
+    """One for each group of axes. Only the last may have several."""
     window, axes = options.window, place(options.plain_window, x.shape)
     is_narrow = options.reduce in ("sum", "mean") and options.dtype.itemsize < 4
     dtype = np.dtype(np.float32) if is_narrow else options.dtype
     source = dtypes.native(x.dtype)
     padding: Any = np.frombuffer(dtypes.encode_element(options.pad_value, source, "pad_value"), source)
-    active = [dim for dim, axis in enumerate(axes) if axis[1:] != (1, 1, axis.dilation, 0, 0)]
-    for dim in active:
+    for group in groups:
         own = [
-            axis if at == dim else axis._replace(kernel=1, stride=1, before=0, after=0)
+            axis if at in group else axis._replace(kernel=1, stride=1, before=0, after=0)
             for at, axis in enumerate(axes)
         ]
         yield options._replace(
@@ -121,8 +144,8 @@ def _passes(options: ReduceOptions, x: ArraySignature) -> Iterator[ReduceOptions
                 padding=tuple((each.before, each.after) for each in own),
             ),
             pad_value=padding.item(),
-            dtype=options.dtype if dim == active[-1] else dtype,
+            dtype=options.dtype if group is groups[-1] else dtype,
         )
         if options.reduce == "sum":  # The next pass pads with this one's sum of padding.
             with np.errstate(over="ignore"):
-                padding = padding.astype(dtype) * np.array(axes[dim].kernel).astype(dtype)
+                padding = padding.astype(dtype) * np.array(axes[group[0]].kernel).astype(dtype)

@@ -1,5 +1,6 @@
 """Window reductions on a GPU. A block owns a tile, and neighbouring threads lie along its last axis."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ _LOADS = 8
 
 
 def machine(shared_bytes: int) -> Machine:
-    return Machine(_NARROWEST, 0, _STRIPS, _ROW_BYTES, (min(_BUDGET, shared_bytes),))
+    return Machine(_NARROWEST, 0, _ROW_BYTES, (min(_BUDGET, shared_bytes),), _STRIPS)
 
 
 def job(problem: Problem, layout: Layout | None) -> GpuJob:
@@ -85,7 +86,8 @@ class Tiled(NamedTuple):
         tile.fill(dot(indices, (each.source for each in outer)))
         for number, area in enumerate(self.layout.areas[1:]):
             b.barrier()
-            tile.run(number, area.extents)
+            places = tile.places(area.extents, self.layout.stages[number])
+            tile.run(number, places, functools.partial(tile.store, area))
         if not tile.is_coalesced:
             b.barrier()
             tile.copy_out()
@@ -111,6 +113,7 @@ class _Tile(tiles.Tile):
         return self.shared._replace(itemsize=size), area.offset(part) // size
 
     def places(self, extents: Sequence[Any], stage: Stage) -> Iterator[Sequence[Index]]:
+        """Loop over the first of each strip that falls to this thread."""
         steps = [stage.strip if dim == stage.axis else 1 for dim in range(len(extents))]
         counts = [-(-extent // step) for extent, step in zip(extents, steps, strict=True)]
         for number in self.b.loop(self.lane, math.prod(counts), _BLOCK):

@@ -9,13 +9,13 @@ import numpy as np
 
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core import dtypes
-from patchfold.core.dtypes import DType
+from patchfold.core.dtypes import Array, DType
 from patchfold.core.geometry import Axis, place
 from patchfold.core.view import ArraySignature
 from patchfold.operators.reductions.options import SEPARABLE, ReduceOptions
 
 # From so many interleaved channels on, they fill vectors by themselves.
-_WIDE_RECORD = 16
+WIDE_RECORD = 16
 
 
 class Dimension(NamedTuple):
@@ -32,6 +32,12 @@ class Dimension(NamedTuple):
     dilation: int = 1
     near: bool = True  # The padding is shorter than the image, so it repeats no element twice on one side.
     record: int = 1  # So many interleaved channels are part of this axis, and each counts as an element.
+    axis: int | None = None  # of the kernel, until the footprint is laid out
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each window is just the element at its own place."""
+        return (self.kernel, self.stride, self.before, self.windows) == (1, 1, 0, self.size)
 
     @property
     def step(self) -> int:
@@ -41,6 +47,10 @@ class Dimension(NamedTuple):
     def reach(self, windows: Any) -> Any:
         """The cells under so many windows."""
         return (windows - 1) * self.stride + (self.kernel - 1) * self.step + 1
+
+
+# Stands in where there is no axis. Its strides are too long to be compiled in.
+SINGLE = Dimension(1, 1, 2**10, 2**10)
 
 
 class Run(NamedTuple):
@@ -103,61 +113,78 @@ class Problem(NamedTuple):
                 position=RuntimeArg(each.position) if self.reduction.locates else 0,
                 source=stride(each.source, self.reduction.source),
                 result=stride(each.result, self.reduction.result),
+                axis=None,
             )
 
         return self._replace(outer=tuple(map(converted, self.outer)), inner=tuple(map(converted, self.inner)))
 
 
 def lower(options: ReduceOptions, locates: bool, x: ArraySignature, out: ArraySignature) -> Problem:
+    """With the spatial axes in the caller's order."""
+    batch, own, inner = dimensions(options, x, out)
+    for channels in own:
+        if not 0 < abs(channels.source) < abs(inner[-1].source):
+            batch.append(channels)
+        elif channels.size < WIDE_RECORD and can_merge(inner[-1], channels):
+            inner[-1] = merged(inner[-1], channels)
+        elif channels.size < WIDE_RECORD:
+            batch.append(channels)
+        else:
+            inner.append(channels)
+    return Problem(reduction(options, locates, x, out, inner), joined(batch), tuple(inner))
+
+
+def dimensions(
+    options: ReduceOptions, x: ArraySignature, out: ArraySignature
+) -> tuple[list[Dimension], list[Dimension], list[Dimension]]:
+    """The batch axes, the channels if there are several, and the spatial axes."""
     window = options.plain_window
     plain = [Dimension(*each) for each in zip(x.shape, out.shape, x.strides, out.strides, strict=True)]
     (batch, channels, spatial), axes = window.split(plain), place(window, x.shape)
-    positions = [math.prod(axis.size for axis in axes[dim + 1 :]) for dim in range(len(axes))]
-    inner = list(itertools.starmap(_with_window, zip(spatial, axes, positions, strict=True)))
-    if window.channels and channels.size > 1:
-        if not 0 < abs(channels.source) < abs(inner[-1].source):
-            batch += (channels,)
-        elif channels.size < _WIDE_RECORD and _can_merge(inner[-1], channels):
-            inner[-1] = _merged(inner[-1], channels)
-        elif channels.size < _WIDE_RECORD:
-            batch += (channels,)
-        else:
-            inner.append(channels)
-    padding = dtypes.encode_element(options.pad_value, dtypes.native(x.dtype), "pad_value")
-    reduction = Reduction(
-        *(
-            options.reduce,
-            options.rank,
-            options.tap_count,
-            _runs(options.taps, window.kernel),
-            x.dtype,
-            out.dtype,
-        ),
-        *(
-            options.window.pad_mode,
-            int(np.frombuffer(padding, f"u{len(padding)}")[0]),
-            options.skip_nan,
-            locates,
-        ),
+    return (
+        list(batch),
+        [channels] if window.channels and channels.size > 1 else [],
+        [_with_window(each, axes, dim) for dim, each in enumerate(spatial)],
     )
-    return Problem(reduction, _joined(batch), tuple(inner))
 
 
-def _with_window(plain: Dimension, axis: Axis, position: int) -> Dimension:
-    window = {
-        "kernel": axis.kernel,
-        "stride": axis.stride,
-        "dilation": axis.dilation if axis.kernel > 1 else 1,
-    }
-    return plain._replace(before=axis.before, position=position, near=axis.near, **window)
+def reduction(
+    options: ReduceOptions, locates: bool, x: ArraySignature, out: ArraySignature, inner: Sequence[Dimension]
+) -> Reduction:
+    padding = dtypes.encode_element(options.pad_value, dtypes.native(x.dtype), "pad_value")
+    return Reduction(
+        name=options.reduce,
+        rank=options.rank,
+        tap_count=options.tap_count,
+        runs=_runs(options.mask(), inner) if options.taps else (),
+        source=x.dtype,
+        result=out.dtype,
+        pad_mode=options.window.pad_mode,
+        pad_bits=int(np.frombuffer(padding, f"u{len(padding)}")[0]),
+        skips_nan=options.skip_nan,
+        locates=locates,
+    )
 
 
-def _can_merge(last: Dimension, channels: Dimension) -> bool:
+def _with_window(plain: Dimension, axes: Sequence[Axis], dim: int) -> Dimension:
+    axis = axes[dim]
+    return plain._replace(
+        before=axis.before,
+        position=math.prod(each.size for each in axes[dim + 1 :]),
+        kernel=axis.kernel,
+        stride=axis.stride,
+        dilation=axis.dilation if axis.kernel > 1 else 1,
+        near=axis.near,
+        axis=dim,
+    )
+
+
+def can_merge(last: Dimension, channels: Dimension) -> bool:
     follows = (last.source, last.result) == (channels.size * channels.source, channels.size * channels.result)
     return last.stride == 1 and follows
 
 
-def _merged(last: Dimension, channels: Dimension) -> Dimension:
+def merged(last: Dimension, channels: Dimension) -> Dimension:
     size, windows, before = (each * channels.size for each in (last.size, last.windows, last.before))
     return last._replace(
         size=size,
@@ -169,21 +196,24 @@ def _merged(last: Dimension, channels: Dimension) -> Dimension:
     )
 
 
-def _joined(dimensions: Sequence[Dimension]) -> tuple[Dimension, ...]:
+def joined(plain: Sequence[Dimension]) -> tuple[Dimension, ...]:
     """As few as say the same, and at least one, so that more calls share a kernel."""
-    joined: list[Dimension] = []
-    for each in (each for each in dimensions if each.size > 1):
-        if joined and (joined[-1].source, joined[-1].result) == (
-            each.size * each.source,
-            each.size * each.result,
-        ):
-            size = joined.pop().size * each.size
+    found: list[Dimension] = []
+    for each in (each for each in plain if each.size > 1):
+        whole = each.size * each.source, each.size * each.result
+        if found and (found[-1].source, found[-1].result) == whole:
+            size = found.pop().size * each.size
             each = each._replace(size=size, windows=size)
-        joined.append(each)
-    return tuple(joined) or (Dimension(1, 1, 2**10, 2**10),)
+        found.append(each)
+    return tuple(found) or (SINGLE,)
 
 
-def _runs(taps: Sequence[int], kernel: Sequence[int]) -> tuple[Run, ...]:
+def _runs(footprint: Array, inner: Sequence[Dimension]) -> tuple[Run, ...]:
+    """Along the last of the axes that is one of the kernel's."""
+    last = max(dim for dim, each in enumerate(inner) if each.axis is not None)
+    order = [each.axis for each in inner if each.kernel > 1 and each.axis is not None]
+    kernel = [each.kernel for each in inner[: last + 1]]
+    taps = np.flatnonzero(np.moveaxis(footprint, order, range(len(order)))).tolist()
     groups = itertools.groupby(enumerate(taps), lambda pair: (pair[1] - pair[0], pair[1] // kernel[-1]))
     runs = ([tap for _, tap in group] for _, group in groups)
     return tuple(Run(tuple(map(int, np.unravel_index(run[0], kernel))), len(run)) for run in runs)

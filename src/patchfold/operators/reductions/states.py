@@ -96,6 +96,15 @@ class States:
         wins = left[0] < right[0] if self.reduction.name == "min" else left[0] > right[0]
         return (self.b.select(wins, left[0], right[0]),)
 
+    def neutral(self) -> State:
+        """Combining with it changes nothing."""
+        first, *counts = self.kinds
+        return self.b.constant(self._loser(), first), *(self.b.constant(0, kind) for kind in counts)
+
+    def repeated(self, state: State, count: int) -> State:
+        """So many of it, combined."""
+        return state if self.reduction.name in SELECTIONS else tuple(part * count for part in state)
+
     def element(self, key: Value) -> Value:
         """Its bits, of which the unused ones are arbitrary."""
         return self._flipped(key) if self.is_float else key

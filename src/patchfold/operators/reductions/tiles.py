@@ -2,20 +2,23 @@
 
     image -> states of the padded tile -> stage -> .. -> stage -> bits -> result
 
-Only the first and the last step know of borders, strides and types. A box is reduced by a stage or two for
-each axis, and anything else by one stage.
+Only the first and the last step know of borders, strides and types. On a GPU, a box is reduced by a stage or
+two for each axis. Anything else takes one stage.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from patchfold.codegen import axes
 from patchfold.codegen.values import Builder, Condition, Index, Kind, Value, ceil_power_of_two, dot
 from patchfold.operators.reductions.problem import Dimension, Problem
 from patchfold.operators.reductions.states import State, States, kinds_of
 from patchfold.operators.reductions.windows import MOST_SORTED_TAPS, Windows, along
+
+# Takes a part of a state, for a place in the tile.
+Store: TypeAlias = Callable[[int, Sequence[Index], Value], None]
 
 # From so many taps, two stages of about their root each beat one.
 _GROUPED_FROM = 9
@@ -28,9 +31,9 @@ class Machine(NamedTuple):
 
     narrowest: int  # bits of a number
     vector_bytes: int  # 0 on a GPU, where neighbouring threads take the place of lanes
-    strips: tuple[int, int]  # of a box: along the last axis, and along the others
     row_bytes: int  # that a tile should have
     budgets: tuple[int, ...]  # bytes of scratch; the later ones only if the halo would be most of a tile
+    strips: tuple[int, int] = (1, 1)  # of a box: along the last axis, and along the others
 
 
 class Stage(NamedTuple):
@@ -80,20 +83,16 @@ def sorts(problem: Problem) -> bool:
     return problem.reduction.name in ("median", "rank") and problem.reduction.tap_count <= MOST_SORTED_TAPS
 
 
-def _slides(problem: Problem, machine: Machine, axis: int) -> bool:
-    """Whether each window's taps are its neighbour's, moved by one. Vectors take up the last axis."""
-    each = problem.inner[axis]
-    is_free = axis < len(problem.inner) - 1 or machine.strips[0] > 1
-    return each.kernel > 1 and each.stride == each.step == 1 and is_free
+def _slides(axis: Dimension) -> bool:
+    """Whether each window's taps are its neighbour's, moved by one."""
+    return axis.kernel > 1 and axis.stride == axis.step == 1
 
 
 def _stages(problem: Problem, machine: Machine) -> Iterator[Stage]:
     last = len(problem.inner) - 1
     active = [axis for axis, each in enumerate(problem.inner) if each.kernel > 1 or each.stride > 1]
     if not problem.reduction.is_separable or not active:
-        sliding = [
-            axis for axis in active if axis < last and _slides(problem, machine, axis) and sorts(problem)
-        ]
+        sliding = [axis for axis in active if axis < last and _slides(problem.inner[axis]) and sorts(problem)]
         strip = _SORTED_STRIP if problem.reduction.tap_count <= _MOST_TAPS_IN_STRIPS else _SORTED_STRIP // 2
         yield Stage(sliding[-1], strip) if sliding else Stage(0)
         return
@@ -103,7 +102,7 @@ def _stages(problem: Problem, machine: Machine) -> Iterator[Stage]:
             problem.inner[axis].stride,
             problem.inner[axis].step,
         )
-        if _slides(problem, machine, axis):
+        if _slides(problem.inner[axis]):
             yield Stage(axis, machine.strips[axis < last], kernel)
         elif kernel < _GROUPED_FROM * stride:
             yield Stage(axis, 1, kernel, step, stride)
@@ -193,28 +192,20 @@ class Tile(ABC):
         self.states, self.problem, self.layout = states, problem, layout
 
     @abstractmethod
-    def places(self, extents: Sequence[Index], stage: Stage) -> Iterator[Sequence[Index]]:
-        """Loop over the first of each strip."""
-
-    @abstractmethod
     def load(self, area: Area, part: int, base: Index, offset: Index, stride: int) -> Value: ...
-
-    @abstractmethod
-    def store(self, area: Area, part: int, place: Sequence[Index], value: Value) -> None: ...
 
     @abstractmethod
     def any_lane(self, condition: Value) -> Value: ...
 
-    def run(self, number: int, extents: Sequence[Index]) -> None:
-        """One stage, for so much of its area."""
+    def run(self, number: int, places: Iterator[Sequence[Index]], store: Store) -> None:
+        """One stage. ``places`` loops over the first of each strip."""
         stage, area = self.layout.stages[number], self.layout.areas[number + 1]
-        for place in self.places(extents, stage):
-            for at, state in enumerate(
-                self._along(number, place) if stage.taps else self._whole(stage, place)
-            ):
+        for place in places:
+            strip = self._along(number, place) if stage.taps else self._whole(stage, place)
+            for at, state in enumerate(strip):
                 for part, value in enumerate(state):
                     moved = [*place[: stage.axis], place[stage.axis] + at, *place[stage.axis + 1 :]]
-                    self.store(area, part, moved, value.to(area.kinds[part]))
+                    store(part, moved, value.to(area.kinds[part]))
 
     def _read(
         self, area: Area, place: Sequence[Index], strides: Sequence[int], cells: Sequence[Index]

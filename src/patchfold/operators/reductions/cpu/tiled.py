@@ -1,68 +1,28 @@
-"""Window reductions on the CPU. Vectors run along a tile's last axis."""
+"""Whole windows, reduced from a padded tile in scratch. Vectors run along its last axis."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from patchfold.codegen.cpu import memory, target
 from patchfold.codegen.cpu.builder import VectorBuilder
-from patchfold.codegen.cpu.frame import CpuJob, Frame, Piece, Tiling, locate
+from patchfold.codegen.cpu.frame import Frame, Piece, Tiling, locate
 from patchfold.codegen.values import BOOL, Condition, Index, Kind, Value, dot, every
-from patchfold.core.protocols import Launch
-from patchfold.devices.cpu.launch import CpuLaunch
-from patchfold.operators.reductions import direct, tiles
+from patchfold.operators.reductions import tiles
+from patchfold.operators.reductions.cpu.elementwise import NARROWEST, load_or_pad
 from patchfold.operators.reductions.problem import Problem
 from patchfold.operators.reductions.states import States
 from patchfold.operators.reductions.tiles import Area, Layout, Machine, Stage
 
-_NARROWEST = 8
 # A tile should stay in a small L2 cache. One that is mostly halo does better in the next one.
 _BUDGETS = (2**17, 2**19, 2**21)
-# Rows this long keep the hardware's prefetcher going. A strip of 8 keeps its states in AVX2's registers.
-_ROW_BYTES, _STRIPS = 2**11, (1, 8)
+# Rows this long keep the hardware's prefetcher going.
+_ROW_BYTES = 2**11
 
 
 def machine() -> Machine:
-    return Machine(_NARROWEST, target.current().vector_bytes, _STRIPS, _ROW_BYTES, _BUDGETS)
-
-
-def launch(problem: Problem, layout: Layout | None, arrays: Sequence[tuple[int, int]]) -> Launch:
-    reduction = problem.reduction
-    if layout is None:
-        job = CpuJob(Direct(problem.for_kernel(False)), problem.results)
-    else:
-        job = CpuJob(Tiled(problem.for_kernel(False), layout), layout.tile_count(problem), layout.size)
-    # Threads go by bytes. A tap takes about as long as moving an element, and bisection visits each often.
-    visits = 32 if reduction.name in ("median", "rank") and not tiles.sorts(problem) else 1
-    taps = 4 if reduction.is_separable and layout else reduction.tap_count * visits
-    return CpuLaunch(job, target.current(), problem.results * reduction.source.itemsize * (4 + taps), arrays)
-
-
-def _padding(b: VectorBuilder, problem: Problem) -> Value:
-    return b.constant(problem.reduction.pad_bits, memory.bits_kind(problem.reduction.source))
-
-
-def _load_or_pad(b: VectorBuilder, problem: Problem, address: Index, inside: Condition) -> Value:
-    bits = b.variable(_padding(b, problem))
-    with b.when(inside):
-        bits.set(memory.load(b, address, problem.reduction.source))
-    return bits.get()
-
-
-class Direct(NamedTuple):
-    problem: Problem
-
-    def emit(self, b: VectorBuilder, frame: Frame) -> None:
-        (source, result), problem = frame.arrays, self.problem
-        for item in frame.claimed(b):
-            offset, bits = direct.reduce_one(
-                States(b, problem.reduction, _NARROWEST),
-                problem,
-                item,
-                lambda offset, inside: _load_or_pad(b, problem, source + offset, inside),
-            )
-            memory.store(b, result + offset, problem.reduction.result, bits)
+    return Machine(NARROWEST, target.current().vector_bytes, _ROW_BYTES, _BUDGETS)
 
 
 class Tiled(NamedTuple):
@@ -80,32 +40,35 @@ class Tiled(NamedTuple):
             starts, own = [each.start for each in pieces], pieces[len(outer) :]
             extents = tiles.extents_of(inner, self.layout.stages, [each.size for each in own])
             tile.fill(frame.arrays[0] + dot(starts, (each.source for each in outer)), own, extents[0])
-            for number, each in enumerate(extents[1:-1]):
-                tile.run(number, each)
-            tile.finish(
-                frame.arrays[1] + dot(starts, (each.result for each in (*outer, *inner))), extents[-1]
-            )
+            result = frame.arrays[1] + dot(starts, (each.result for each in (*outer, *inner)))
+            tile.finish(result, extents[-1], frame.arrays[0] + self._first_cell(locate(b, item + 1, tilings)))
+
+    def _first_cell(self, pieces: Sequence[Piece]) -> Index:
+        """Its offset in the image, as if the padding were there."""
+        dimensions = (*self.problem.outer, *self.problem.inner)
+        cells = (
+            piece.start * each.stride - each.before for piece, each in zip(pieces, dimensions, strict=True)
+        )
+        return dot(cells, (each.source for each in dimensions))
 
 
 class _Tile(tiles.Tile):
     """Vectors and strips may pass the end of a short tile. What they compute there is never written out."""
 
     def __init__(self, b: VectorBuilder, frame: Frame, problem: Problem, layout: Layout) -> None:
-        super().__init__(States(b, problem.reduction, _NARROWEST), problem, layout)
+        super().__init__(States(b, problem.reduction, NARROWEST), problem, layout)
         self.b, self.scratch = b, frame.scratch
-        self.target: Callable[[Sequence[Index]], Value] | None = None  # of the last stage
 
     def _address(self, area: Area, part: int, offset: Index) -> Value:
         return self.scratch + area.offset(part) + offset * (area.kinds[part].bits // 8)
 
-    def places(self, extents: Sequence[Index], stage: Stage, dim: int = 0) -> Iterator[Sequence[Index]]:
+    def _places(self, extents: Sequence[Index], stage: Stage, dim: int = 0) -> Iterator[Sequence[Index]]:
         is_last = dim == len(extents) - 1
         step = self.layout.lanes if is_last else stage.strip if dim == stage.axis else 1
         for at in self.b.loop(0, extents[dim], step):
-            # The last vector or strip moves back, so that it ends with the tile.
-            if self.target and step > 1:
+            if step > 1:  # The last vector or strip moves back, so that it ends with the tile.
                 at = self.b.minimum(at, self.b.maximum(extents[dim] - step, 0))
-            for rest in [()] if is_last else self.places(extents, stage, dim + 1):
+            for rest in [()] if is_last else self._places(extents, stage, dim + 1):
                 yield (at, *rest)
 
     def load(self, area: Area, part: int, base: Index, offset: Index, stride: int) -> Value:
@@ -114,10 +77,6 @@ class _Tile(tiles.Tile):
         return memory.load(self.b, address, np.dtype(f"u{size}"), self.layout.lanes, stride * size).bits_as(
             kind
         )
-
-    def store(self, area: Area, part: int, place: Sequence[Index], value: Value) -> None:
-        address = self.target(place) if self.target else self._address(area, part, dot(place, area.pitches))
-        self.b.store(address, value)
 
     def any_lane(self, condition: Value) -> Value:
         return condition.bits_as(Kind("uint", condition.lanes)).differs(0)
@@ -142,7 +101,7 @@ class _Tile(tiles.Tile):
             for at in b.loop(0, extents[-1] - count):
                 cell = b.select(b.value(at) < low, at, at + count)
                 own, inside = tiles.element(b, problem, last, first + cell)
-                bits = _load_or_pad(b, problem, row + own * last.source, every((exists, inside)))
+                bits = load_or_pad(b, problem, row + own * last.source, every((exists, inside)))
                 self._put([*place, cell], bits, every((exists, inside)), [*elements, own])
 
     def _fill_run(self, row: Value, elements: Sequence[Index], place: Sequence[Index], count: Index) -> None:
@@ -157,24 +116,30 @@ class _Tile(tiles.Tile):
         memory.cover(b, count, self.layout.lanes, move)
 
     def _put(self, place: Sequence[Index], bits: Value, inside: Condition, elements: Sequence[Index]) -> None:
-        for part, value in enumerate(
-            self.states.of_tap(bits, inside, tiles.index_of(self.problem, elements))
-        ):
-            self.store(self.layout.areas[0], part, place, value)
+        area = self.layout.areas[0]
+        state = self.states.of_tap(bits, inside, tiles.index_of(self.problem, elements))
+        for part, value in enumerate(state):
+            self.b.store(self._address(area, part, dot(place, area.pitches)), value)
 
-    def finish(self, result: Value, extents: Sequence[Index]) -> None:
-        """The last stage writes to the result itself, unless that is strided or too small for a vector."""
+    def finish(self, result: Value, extents: Sequence[Index], following: Value) -> None:
+        """The stage writes to the result itself, unless that is strided or too small for a vector.
+
+        Meanwhile it prefetches the ``following`` tile, since filling one has no work to hide a wait behind.
+        """
         b, area, inner, stage = self.b, self.layout.areas[-1], self.problem.inner, self.layout.stages[-1]
         dtype = self.problem.reduction.result
         fits = (b.value(extents[-1]) >= self.layout.lanes) & (extents[stage.axis] >= stage.strip)
         fits &= b.constant(dtype.isnative and memory.is_dense(inner[-1].result, dtype.itemsize), BOOL)
-        first, pairs = (
-            b.pointer(b.select(fits, result, self._address(area, 0, 0))),
-            zip(inner, area.pitches, strict=True),
-        )
+        first = b.pointer(b.select(fits, result, self._address(area, 0, 0)))
+        pairs = zip(inner, area.pitches, strict=True)
         pitches = [b.select(fits, each.result, pitch * dtype.itemsize) for each, pitch in pairs]
-        self.target = lambda place: first + dot(place, [*pitches[:-1], dtype.itemsize])
-        self.run(len(self.layout.stages) - 1, extents)
+
+        def store(_: int, place: Sequence[Index], bits: Value) -> None:
+            if memory.is_dense(inner[-1].source, self.problem.reduction.source.itemsize):
+                b.prefetch(following + dot(place, (each.stride * each.source for each in inner)))
+            b.store(first + dot(place, [*pitches[:-1], dtype.itemsize]), bits)
+
+        self.run(0, self._places(extents, stage), store)
         with b.when(fits ^ 1):
             for place in b.nest(extents[:-1]):
                 self._write_row(result + dot(place, (each.result for each in inner)), place, extents[-1])

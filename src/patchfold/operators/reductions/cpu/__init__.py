@@ -1,0 +1,1 @@
+"""Window reductions on the CPU."""

@@ -1,0 +1,59 @@
+"""Choose a window reduction's schedule on the CPU, and make its launch."""
+
+import math
+from collections.abc import Sequence
+
+from patchfold.codegen.cpu import target
+from patchfold.codegen.cpu.frame import CpuJob
+from patchfold.core.protocols import Launch
+from patchfold.core.view import ArraySignature
+from patchfold.devices.cpu.launch import CpuLaunch
+from patchfold.operators.reductions import tiles
+from patchfold.operators.reductions.cpu import arranging, box_planning, tiled
+from patchfold.operators.reductions.cpu.boxes import Boxes
+from patchfold.operators.reductions.cpu.elementwise import Direct
+from patchfold.operators.reductions.options import ReduceOptions
+
+# The most scratch that a thread may take for a box. Only windows that span millions of elements need more.
+_MOST_SCRATCH = 2**27
+
+
+class Plan:
+    """Each of ``arrays`` is a position in the call, and an offset."""
+
+    def __init__(
+        self,
+        options: ReduceOptions,
+        locates: bool,
+        signatures: Sequence[ArraySignature],
+        arrays: Sequence[tuple[int, int]],
+    ) -> None:
+        self.problem, self.arrays = arranging.lower(options, locates, *signatures), arrays
+        self.box = box_planning.plan(self.problem) if self.problem.reduction.is_separable else None
+
+    def is_wasteful(self) -> bool:
+        return self.box is not None and not box_planning.fits(self.problem, self.box)
+
+    def launch(self) -> Launch:
+        job = self._job()
+        return CpuLaunch(job, target.current(), self._traffic(job), self.arrays)
+
+    def _traffic(self, job: CpuJob) -> int:
+        """Threads go by bytes: here, as many as a core could move in the time."""
+        problem, reduction = self.problem, self.problem.reduction
+        elements = int(math.prod(each.size for each in (*problem.outer, *problem.inner)))
+        moved = elements * reduction.source.itemsize + problem.results * reduction.result.itemsize
+        if isinstance(job.schedule, Boxes):
+            return moved * (1 + any(each.by_blocks for each in job.schedule.layout.sweeps))
+        # Three taps in vectors take about as long as moving an element. Bisection visits each tap often.
+        visits = 32 if reduction.name in ("median", "rank") and not tiles.sorts(problem) else 1
+        visits *= 32 if isinstance(job.schedule, Direct) else 1  # It has no vectors.
+        return max(moved, problem.results * reduction.source.itemsize * reduction.tap_count * visits // 3)
+
+    def _job(self) -> CpuJob:
+        problem, box, own = self.problem, self.box, self.problem.for_kernel(False)
+        if box and box.size(problem) <= _MOST_SCRATCH:
+            return CpuJob(Boxes(own, box), box.tile_count(problem), box.size(problem))
+        if not box and (layout := tiles.plan(problem, tiled.machine())):
+            return CpuJob(tiled.Tiled(own, layout), layout.tile_count(problem), layout.size)
+        return CpuJob(Direct(own), problem.results)
