@@ -53,6 +53,12 @@ class Piece(NamedTuple):
     size: Index
 
 
+def points(b: VectorBuilder, box: Sequence[Piece]) -> Iterator[list[Index]]:
+    """Loop over the indices within a box."""
+    for steps in b.nest([piece.size for piece in box]):
+        yield [piece.start + step for piece, step in zip(box, steps, strict=True)]
+
+
 def locate(b: VectorBuilder, item: Index, tilings: Sequence[Tiling]) -> list[Piece]:
     """The piece of each dimension, outermost first, that makes up one tile."""
     pieces = []

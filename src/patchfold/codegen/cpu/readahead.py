@@ -73,3 +73,28 @@ class Prefetcher:
         with b.when((b.value(along) % LINE < width) | (b.value(along) + width >= length)):
             for row in b.loop(0, count, unroll=_STREAMS):
                 self.touch(address + along + row * pitch)
+
+
+class PiecesAhead:
+    """Prefetches evenly spaced pieces, a few lines at each step of the work that comes before their use.
+
+    A kernel that first transposes a tile and then sums it thus keeps the memory busy during both.
+    """
+
+    def __init__(self, b: VectorBuilder, length: Index, pitch: Index) -> None:
+        self.b, self.length, self.pitch = b, length + LINE, pitch  # A piece may start anywhere in a line.
+        self.piece, self.offset, self.end = (b.variable(b.value(0)) for _ in range(3))
+
+    def start(self, address: Index, count: Index) -> None:
+        self.piece.set(address)
+        self.offset.set(0)
+        self.end.set(address + count * self.pitch)
+
+    def advance(self, lines: Index) -> None:
+        b = self.b
+        with b.when(self.piece.get() < self.end.get()):
+            for _ in b.loop(0, lines):
+                b.prefetch(self.piece.get() + self.offset.get())
+                more = self.offset.get() + LINE < self.length
+                self.piece.set(self.piece.get() + b.select(more, 0, self.pitch))
+                self.offset.set(b.select(more, self.offset.get() + LINE, 0))

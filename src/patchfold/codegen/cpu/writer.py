@@ -20,6 +20,8 @@ from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.values import I64, U8, U32, Index, Kind, Value
 from patchfold.core.dtypes import DType
 
+# From this length of run, blending lines in registers costs less than passing through a buffer.
+LINED_RUN_BYTES = 128
 # The most that one burst may write.
 BURST_BYTES = 1024
 # Flushing in small amounts lets the write-combining buffers drain while the next runs are assembled.

@@ -134,8 +134,8 @@ def _check_range(
         smallest, largest = [x.min(initial=np.inf) for x in finite], [x.max(initial=0) for x in finite]
         if options.reduce != "sum" and max(*largest, math.prod(largest) ** power) > float(limits.max):
             raise GeometryError(
-                f"the weights are too large for float32, in which their {options.reduce!r} is taken; ask for a "
-                "float64 result, or scale the weights down"
+                f"the weights are too large for float32, in which their {options.reduce!r} is taken; ask "
+                "for a float64 result, or scale the weights down"
             )
         if min(*smallest, math.prod(smallest) ** power) >= least:
             return

@@ -1,30 +1,22 @@
-"""col2im of "columns" with a small stride: each sum is made in registers and goes straight to the result.
+"""col2im with a small stride and no tile of totals: `direct_sums` makes each sum in registers.
 
-    for each row of the image, and each group of vectors along it:
-        for each row of taps that reaches it, and each of its taps:   totals[phase] += masked load
-        finish, interleave the phases, and stream
+It reads "columns" in place. Small patches of "rows" are first transposed into "columns", for a few channels
+and as many rows of windows as fit the L2 cache.
 
-The masks are those of `fold_taps`. A load may pass the end of its row of windows, so the few rows whose loads
-would leave the array go one element at a time.
+    columns   | a0 a1 a2 .. | b0 b1 b2 .. | c0 c1 c2 .. |      transpose      entry 0   a0 b0 c0 ..
+                                                               -------->      entry 1   a1 b1 c1 ..
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from patchfold.codegen.axes import Window
-from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
-from patchfold.codegen.cpu.frame import Piece, Tiling, locate
-from patchfold.codegen.cpu.readahead import Prefetcher, ReadAhead
-from patchfold.codegen.cpu.target import LINE
-from patchfold.codegen.cpu.writer import BUFFER_BYTES, BurstWriter
-from patchfold.codegen.values import Index, Kind, Value, Variable, dot, total
+from patchfold.codegen.cpu.frame import Piece, Tiling, locate, points
+from patchfold.codegen.cpu.readahead import PiecesAhead, ReadAhead
+from patchfold.codegen.cpu.transposing import Matrix, MicroTile, transpose
+from patchfold.codegen.values import Index, dot
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
-from patchfold.operators.columns.cpu.kernels.fold_taps import fill_masks, most_shift
-from patchfold.operators.columns.folding import Folder, FoldTypes
-
-MASKS_OFFSET = BUFFER_BYTES
+from patchfold.operators.columns.cpu.kernels.direct_sums import DirectSums, Summer
 
 
 class DirectPlane(NamedTuple):
@@ -33,211 +25,93 @@ class DirectPlane(NamedTuple):
     cols: Index
 
 
-class DirectAxis(NamedTuple):
-    shape: Window  # the padding of the last axis is compiled in
-    tiling: Tiling
-    image: Index
-    tap: Index
-    window: Index
-    unrolls_taps: bool = True
-    unrolls_elements: bool = False
-
-
 class PlaneAhead(NamedTuple):
-    """The next plane's columns are prefetched in order, ``step`` bytes for each round of the taps' loops."""
+    """The next plane's columns are prefetched in order, ``step`` bytes at each step of the sums."""
 
     plane_bytes: Index
     step: Index
 
 
-class FoldDirect(NamedTuple):
-    """The arithmetic is that of a plain sum, and both arrays are dense along the last axis."""
+class PatchStage(NamedTuple):
+    """The last plane is the channels. Only they and the first axis are cut."""
 
-    types: FoldTypes
+    offset: Index  # in scratch
+    pitch: Index  # there, between two entries of a patch
+    taps: int
+    patch_bytes: Index
+    micro: MicroTile
+    piece_bytes: Index  # the next tile is prefetched in such pieces
+    piece_pitch: Index
+    lines_transposing: Index  # so many lines at each step
+    lines_summing: Index
+
+
+class FoldDirect(NamedTuple):
+    sums: DirectSums
     planes: tuple[DirectPlane, ...]
-    axes: tuple[DirectAxis, ...]
-    lanes: int
-    vectors: int  # of each phase, that are summed at once
-    at_once: bool  # a plane is one burst
-    skipped_masks: Index  # the middle of a long row needs no masks of its own
-    last_safe: Index  # loads that start beyond this offset may leave the columns
-    streaming: bool
-    ahead: PlaneAhead | None
-    distance: "Index | None"  # or else each tap is prefetched so far ahead
+    ahead: PlaneAhead | None = None
+    stage: PatchStage | None = None
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
-        summer = _Summer(b, frame, self)
-        for item in frame.claimed(b):
-            pieces = locate(b, item, [each.tiling for each in (*self.planes, *self.axes)])
-            planes, box = pieces[: len(self.planes)], pieces[len(self.planes) :]
-            for at in _indices(b, planes):
-                cols = frame.cols + dot(at, [plane.cols for plane in self.planes])
-                summer.fold(cols, frame.image + dot(at, [plane.image for plane in self.planes]), box)
+        summer = Summer(b, frame, self.sums)
+        (self._fold_in_place if self.stage is None else self._fold_staged)(b, frame, summer)
         summer.writer.close()
 
+    def _tile(self, b: VectorBuilder, item: Index) -> tuple[list[Piece], list[Piece]]:
+        """Its planes and its box."""
+        pieces = locate(b, item, [each.tiling for each in (*self.planes, *self.sums.axes)])
+        return pieces[: len(self.planes)], pieces[len(self.planes) :]
 
-def _indices(b: VectorBuilder, box: Sequence[Piece]) -> Iterator[list[Index]]:
-    for steps in b.nest([piece.size for piece in box]):
-        yield [piece.start + step for piece, step in zip(box, steps, strict=True)]
+    def _fold_in_place(self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer) -> None:
+        reader, progress = ReadAhead(b), b.variable(b.value(0))
 
+        def read_ahead() -> None:
+            if self.ahead is not None:
+                progress.set(progress.get() + self.ahead.step)
+                reader.reach(progress.get())
 
-class _Summer:
-    def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: FoldDirect) -> None:
-        self.b, self.frame, self.schedule, self.types = b, frame, schedule, schedule.types
-        *self.outer, self.row = schedule.axes
-        self.folder, self.writer = Folder(b, self.types), BurstWriter(b, frame.scratch, schedule.streaming)
-        self.ahead, self.progress = ReadAhead(b), b.variable(b.value(0))
-        self.prefetcher = Prefetcher(b, schedule.distance)
-        shape = self.row.shape
-        self.first_window, self.skew = divmod(cast("int", shape.before), shape.stride)
-        self.group = schedule.lanes * schedule.vectors  # in cells
-        cells = shape.size // shape.stride - schedule.skipped_masks + self.group + most_shift(shape) + 1
-        first, windows = self.first_window - most_shift(shape), shape.windows - schedule.skipped_masks
-        fill_masks(b, frame.scratch + MASKS_OFFSET, self.folder.kind, first, cells, windows)
+        for item in frame.claimed(b):
+            planes, box = self._tile(b, item)
+            for at in points(b, planes):
+                cols = frame.cols + dot(at, [plane.cols for plane in self.planes])
+                progress.set(cols + (0 if self.ahead is None else self.ahead.plane_bytes))
+                summer.fold(cols, frame.image + dot(at, [x.image for x in self.planes]), box, read_ahead)
 
-    def fold(self, cols: Index, image: Index, box: Sequence[Piece]) -> None:
-        """A box of one plane."""
-        b, looped = self.b, 0 if self.schedule.at_once else len(self.outer)
-        if self.schedule.ahead is not None:
-            self.progress.set(cols + self.schedule.ahead.plane_bytes)
-        for at in _indices(b, box[:looped]):
-            part = [*(Piece(index, 1) for index in at), *box[looped:]]
-            with b.either(self._is_safe(cols, part), likely=True) as (inside, at_the_end):
-                with inside:
-                    self._fold_vectors(cols, image, part)
-                with at_the_end:
-                    self._fold_singly(cols, image, part)
+    def _fold_staged(self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer) -> None:
+        stage, first, dtype = self.stage, self.sums.axes[0], self.sums.types.cols
+        assert stage is not None
+        ahead, staged = PiecesAhead(b, stage.piece_bytes, stage.piece_pitch), frame.scratch + stage.offset
+        for item in frame.claimed(b):
+            following, _, count = self._patches(b, frame, *self._tile(b, item + 1))
+            ahead.start(following, b.ceil_div(count * stage.patch_bytes, stage.piece_pitch))
+            planes, box = self._tile(b, item)
+            patches, window, count = self._patches(b, frame, planes, box)
+            counts = count, planes[-1].size * stage.taps
+            records, fields = Matrix(patches, stage.patch_bytes, dtype), Matrix(staged, stage.pitch, dtype)
+            transpose(
+                b,
+                stage.micro,
+                counts,
+                records,
+                fields,
+                True,
+                1,
+                lambda *_: ahead.advance(stage.lines_transposing),
+            )
+            image = frame.image + dot([piece.start for piece in planes], [x.image for x in self.planes])
+            for channel in b.loop(0, planes[-1].size):
+                cols = staged + channel * stage.taps * stage.pitch - window * first.window
+                target = image + channel * self.planes[-1].image
+                summer.fold(cols, target, box, lambda: ahead.advance(stage.lines_summing))
 
-    def _is_safe(self, cols: Index, box: Sequence[Piece]) -> Value:
-        """Whether even the last tap of the last window that starts on a box is far enough from the end."""
-        b, offsets = self.b, []
-        for axis, (start, size) in zip(self.schedule.axes, box, strict=True):
-            window = (start + size - 1 + axis.shape.before) // axis.shape.stride
-            window = window if axis is self.row else b.minimum(window, axis.shape.windows - 1)
-            offsets.append(window * axis.window + (axis.shape.kernel - 1) * axis.tap)
-        return b.value(cols - self.frame.cols + total(offsets)) <= self.schedule.last_safe
-
-    def _fold_vectors(self, cols: Index, image: Index, box: Sequence[Piece]) -> None:
-        b, at_once, itemsize = self.b, self.schedule.at_once, self.types.image.itemsize
-        (start, size), step = box[-1], self.group * self.row.shape.stride
-        whole = self.schedule.axes[0].shape.size * self.schedule.axes[0].image
-        if at_once:
-            self._read_ahead()
-        with self.writer.burst(image, whole) if at_once else contextlib.nullcontext(image) as plane:
-            for at in self._rows(box[:-1]):
-                row = plane + dot(at, [axis.image for axis in self.outer])
-                for x in b.loop(start, start + size, step, unroll=_rounds(self.row)):
-                    count = b.minimum(step, start + size - x)
-                    results, place = self._sums(cols, at, x, count), row + x * itemsize
-                    burst = (
-                        contextlib.nullcontext(place)
-                        if at_once
-                        else self.writer.burst(place, count * itemsize)
-                    )
-                    with burst as slot:
-                        for vector, bits in enumerate(results):
-                            memory.store(
-                                b, slot + vector * bits.lanes * itemsize, self.types.image, bits, itemsize
-                            )
-
-    def _rows(self, box: Sequence[Piece], at: tuple[Index, ...] = ()) -> Iterator[tuple[Index, ...]]:
-        if len(at) == len(box):
-            yield at
-            return
-        start, size = box[len(at)]
-        for step in self.b.loop(0, size, unroll=_rounds(self.outer[len(at)])):
-            yield from self._rows(box, (*at, start + step))
-
-    def _sums(self, cols: Index, at: Sequence[Index], x: Index, count: Index) -> list[Value]:
-        """The results of a group that starts at element ``x`` of a row, as vectors in the image's order."""
-        b, shape, lanes, folder = self.b, self.row.shape, self.schedule.lanes, self.folder
-        vectors = -(-count // (lanes * shape.stride)) if isinstance(count, int) else self.schedule.vectors
-        zeros = b.constant(0, folder.kind, lanes)
-        totals = [[b.variable(zeros) for _ in range(shape.stride)] for _ in range(vectors)]
-        for taps in self._tap_rows(cols, at):
-            self._add_taps(totals, taps, x // shape.stride)
-        return [
-            self._interleaved([folder.finish(x.get(), None, None, None) for x in each]) for each in totals
-        ]
-
-    def _interleaved(self, phases: list[Value]) -> Value:
-        kind = memory.bits_kind(self.types.image)
-        if (
-            len(phases) % 2 == 0
-            and phases[0].kind.bits == 2 * kind.bits
-            and self.types.image.name != "float16"
-        ):
-            # Two narrow results fit the lane that each was computed in, with no shuffle.
-            pairs = [low | high << kind.bits for low, high in zip(phases[::2], phases[1::2], strict=True)]
-            return self.b.interleave(pairs).bits_as(kind)
-        return self.b.interleave([phase.to(kind) for phase in phases])
-
-    def _tap_rows(self, cols: Index, at: Sequence[Index], dim: int = 0) -> Iterator[Index]:
-        """Loop over the rows of taps that reach a row of the image: where their first window lies."""
-        b, looped = self.b, sum(not axis.unrolls_taps for axis in self.outer)
-        if dim == looped and not self.schedule.at_once:
-            self._read_ahead()
-        if dim == len(self.outer):
-            yield cols
-            return
-        axis = self.outer[dim]
-        walk = axis.shape.lattice.candidates if axis.unrolls_taps else axis.shape.lattice.contributions
-        for each in walk(b, at[dim] + axis.shape.before):
-            tap, window = each.tap + each.more_taps, each.window + each.more_windows
-            with b.when(each.valid, likely=True):
-                yield from self._tap_rows(cols + tap * axis.tap + window * axis.window, at, dim + 1)
-
-    def _read_ahead(self) -> None:
-        if self.schedule.ahead is not None:
-            self.progress.set(self.progress.get() + self.schedule.ahead.step)
-            self.ahead.reach(self.progress.get())
-
-    def _add_taps(self, totals: list[list[Variable]], taps: Index, cell: Index) -> None:
-        b, shape, lanes, itemsize = self.b, self.row.shape, self.schedule.lanes, self.types.cols.itemsize
-        for tap in reversed(range(shape.kernel)):
-            shift, phase = divmod(tap * shape.dilation - self.skew, shape.stride)
-            for vector, phases in enumerate(totals):
-                offset = vector * lanes - shift
-                source = taps + tap * self.row.tap + (cell + (self.first_window + offset)) * itemsize
-                if vector * lanes * itemsize % LINE == 0:
-                    self.prefetcher.touch(source)
-                entries = self.folder.contribution(
-                    memory.load(b, source, self.types.cols, lanes, itemsize), None
-                )
-                phases[phase].set(phases[phase].get() + self._masked(entries, cell, offset))
-
-    def _masked(self, entries: Value, cell: Index, offset: int) -> Value:
-        """Without the lanes whose windows do not exist."""
-        b, shape, bits = self.b, self.row.shape, Kind("uint", entries.kind.bits)
-        if isinstance(cell, int) and isinstance(shape.windows, int):
-            first = self.first_window + cell + offset
-            if 0 <= first <= shape.windows - entries.lanes:
-                return entries
-        middle = most_shift(shape)
-        place = b.minimum(cell, middle) + b.maximum(cell - middle - self.schedule.skipped_masks, 0)
-        mask = self.frame.scratch + MASKS_OFFSET + (place + (middle + offset)) * (bits.bits // 8)
-        return (entries.bits_as(bits) & b.load(mask, bits, entries.lanes)).bits_as(entries.kind)
-
-    def _fold_singly(self, cols: Index, image: Index, box: Sequence[Piece]) -> None:
-        b, axes, folder = self.b, self.schedule.axes, self.folder
-        for at in _indices(b, box):
-            running = b.variable(b.constant(0, folder.kind))
-            for entry in self._entries(cols, at):
-                running.set(running.get() + folder.contribution(memory.load(b, entry, self.types.cols), None))
-            with self.writer.burst(
-                image + dot(at, [x.image for x in axes]), self.types.image.itemsize
-            ) as slot:
-                memory.store(b, slot, self.types.image, folder.finish(running.get(), None, None, None))
-
-    def _entries(self, cols: Index, at: Sequence[Index], dim: int = 0) -> Iterator[Index]:
-        if dim == len(at):
-            yield cols
-            return
-        axis = self.schedule.axes[dim]
-        for each in axis.shape.lattice.contributions(self.b, at[dim] + axis.shape.before):
-            yield from self._entries(cols + each.tap * axis.tap + each.window * axis.window, at, dim + 1)
-
-
-def _rounds(axis: DirectAxis) -> int:
-    """How many rounds of the loop over an axis's elements may be written out."""
-    return cast("int", axis.shape.size) if axis.unrolls_elements else 1
+    def _patches(
+        self, b: VectorBuilder, frame: ColumnsFrame, planes: Sequence[Piece], box: Sequence[Piece]
+    ) -> tuple[Index, Index, Index]:
+        """Those that reach a tile: their address, the first one's window on the first axis, and how many."""
+        assert self.stage is not None
+        axis, (start, size) = self.sums.axes[0], box[0]
+        shape, each = axis.shape, axis.window // self.sums.types.cols.itemsize
+        first = b.ceil_div(start + shape.before - shape.extent + 1, shape.stride)
+        stop = b.minimum((start + size - 1 + shape.before) // shape.stride + 1, shape.windows)
+        address = frame.cols + dot([piece.start for piece in planes], [plane.cols for plane in self.planes])
+        return address + first * each * self.stage.patch_bytes, first, (stop - first) * each

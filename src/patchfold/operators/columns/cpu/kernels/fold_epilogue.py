@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.target import LINE
-from patchfold.codegen.cpu.writer import LineWriter
+from patchfold.codegen.cpu.writer import BurstWriter, LineWriter
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Index, Value
 from patchfold.core import dtypes
@@ -35,7 +35,11 @@ _Dimension: TypeAlias = tuple[Index, _Row]  # a count, and the steps of one roun
 class RowEpilogue:
     def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: FoldSchedule, folder: Folder) -> None:
         self.b, self.frame, self.schedule, self.folder = b, frame, schedule, folder
-        self.writer = LineWriter(b, frame.scratch, schedule.types.image) if schedule.streaming else None
+        self.writer: BurstWriter | LineWriter | None = None
+        if schedule.bursts:
+            self.writer = BurstWriter(b, frame.scratch)
+        elif schedule.streaming:
+            self.writer = LineWriter(b, frame.scratch, schedule.types.image)
         self.itemsize = folder.kind.bits // 8
         self.lanes = b.lanes_of(self.itemsize)
         # Narrowing two vectors into one takes half the shuffles of narrowing each.
@@ -199,8 +203,15 @@ class RowEpilogue:
         if self.schedule.next_row is not None:
             for offset in b.loop(0, count * steps.image, LINE):
                 b.prefetch(row.image + self.schedule.next_row + offset)
-        if self.writer is not None:
+        lanes = b.lanes_of(self.word) if self.before_reorder else self.width
+        if isinstance(self.writer, BurstWriter):
+            lanes = min(lanes, 2 * LINE // types.image.itemsize)  # What a burst may overshoot.
+            with self.writer.burst(row.image, count * steps.image) as slot:
+                for start in b.loop(0, count, lanes, unroll=memory.UNROLLED_VECTORS):
+                    memory.store(
+                        b, slot + start * steps.image, types.image, finished(start, lanes), steps.image
+                    )
+        elif self.writer is not None:
             self.writer.write(row.image, count, finished)
         else:
-            lanes = b.lanes_of(self.word) if self.before_reorder else self.width
             memory.cover(b, count, lanes, store, load_old)

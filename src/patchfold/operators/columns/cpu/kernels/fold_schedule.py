@@ -117,6 +117,7 @@ class FoldSchedule(NamedTuple):
     store_along: Loop | None  # a plane along which the image is denser than along a row
     dense_rows: bool  # a row's elements and that plane are one run in the image
     streaming: bool
+    bursts: bool  # rows are too short to stream one by one
     next_row: "Index | None"  # if not, and rows are scattered: how far on to prefetch the image
     prefetching: Prefetching
     scratch: Scratch

@@ -29,8 +29,8 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
 
 def _fixes_sizes(problem: Problem, tuning: Tuning) -> bool:
     """The number of planes stays a run-time argument, so that every batch shares the kernel."""
-    order = [loop for loop in loops.column_order(problem) if loops.count_of(problem, loop) > 1]
-    short = order and order[-1].role == "window" and loops.count_of(problem, order[-1]) <= tuning.fixed_row
+    pixels = problem.planes and abs(problem.planes[-1].cols) == problem.cols.dtype.itemsize
+    short = problem.spans and problem.spans[-1].axis.windows <= tuning.fixed_row and not pixels
     return bool(short) and fixed_sizes.admits(problem, problem.spans, tuning.fixed_sizes)
 
 

@@ -1,64 +1,81 @@
-"""Plan `FoldDirect`: a large col2im of "columns" with a small stride, and small planes or few taps."""
+"""Plan `FoldDirect`: a large col2im with a small stride, whose planes or patches are small or taps few."""
 
 import math
 
 from patchfold.codegen.cpu.frame import CpuJob, Tiling
 from patchfold.codegen.cpu.target import LINE, Target
-from patchfold.codegen.cpu.writer import BURST_BYTES
+from patchfold.codegen.cpu.transposing import SCALAR, MicroTile
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
-from patchfold.codegen.values import ceil_power_of_two
 from patchfold.core.geometry import Axis
 from patchfold.core.tiles import shrink, tile_count
-from patchfold.core.view import byte_span
+from patchfold.core.view import byte_span, contiguous_strides
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_direct import (
-    MASKS_OFFSET,
-    DirectAxis,
     DirectPlane,
     FoldDirect,
+    PatchStage,
     PlaneAhead,
 )
-from patchfold.operators.columns.cpu.planning.tuning import (
-    Baking,
-    Tuning,
-    contiguous_bytes,
-    round_up,
-    ruled_out,
-)
-from patchfold.operators.columns.folding import FoldTypes
-from patchfold.operators.columns.problem import Problem, Span
+from patchfold.operators.columns.cpu.planning import costs
+from patchfold.operators.columns.cpu.planning.direct_sums import SumsPlanner, suits
+from patchfold.operators.columns.cpu.planning.tuning import Tuning, padded_pitch, round_up, ruled_out
+from patchfold.operators.columns.narrowing import most_contributions
+from patchfold.operators.columns.problem import Plane, Problem, Span
 
-# Each phase has its own totals, and more than these take too many shuffles to interleave.
-_MOST_PHASES = 4
 # Where a plane is too large to prefetch whole, each tap is a stream of its own. With more than these,
 # FoldTiles is the faster, since it reads a few at a time; later for narrow elements, which cost it more work.
 _MOST_STREAMS, _MOST_NARROW_STREAMS = 16, 32
 # So far ahead in each stream, which covers the wait for memory.
 _PREFETCH_BYTES = 512
-# A longer burst of prefetches would leave the loads after it waiting.
-_PREFETCHED_AT_ONCE = 2048
-# Loops are written out while that takes no more loads than this.
-_UNROLLED_LOADS = 160
-# Totals that stay in registers: half of those that AVX2 has.
-_VECTORS = 8
-# A short row takes a narrower vector, which some processors load and add in half the time.
-_LEAST_LANES = 8
-# A shorter row of windows leaves most of any vector empty.
-_LEAST_WINDOWS = 4
 # Rows shorter than this that no tap slides along are joined, so that they fill whole vectors.
 _JOINED_ROW = 64
-# The table of masks is as long as a window's extent, and stays in L1 beside the passing streams.
-_MOST_EXTENT = 1024
+# Longer runs of "rows" are added as they lie in less time than it takes to transpose them.
+_MOST_STAGED_RUN_BYTES = 12
+# So are these, if they are only copied and a patch has many.
+_COPIED_RUN_BYTES = 8
+# Beyond so many entries for each element, FoldTiles transposes less, or keeps what it transposes in L1.
+_MOST_STAGED_ENTRIES = 4
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     """A job, if the problem suits."""
-    problem = _with_joined_rows(_with_inner_axes(problem))
-    if not _suits(problem, tuning):
+    busy = [loop for loop in loops.column_order(problem) if loops.count_of(problem, loop) > 1]
+    if busy and busy[-1].role == "tap":
+        return _staged(problem, target, tuning)
+    return _in_place(_with_joined_rows(_with_inner_axes(problem)), target, tuning)
+
+
+def _planes(sums: SumsPlanner, problem: Problem) -> tuple[DirectPlane, ...]:
+    return tuple(
+        DirectPlane(Tiling(RuntimeArg(x.size), RuntimeArg(tile)), RuntimeArg(x.image), RuntimeArg(x.cols))
+        for x, tile in zip(problem.planes, sums.tiles.values(), strict=False)
+    )
+
+
+def _in_place(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
+    if not suits(problem, tuning):
         return None
-    planner = _Planner(problem, target, tuning)
-    return planner.job() if planner.pays() else None
+    sums, itemsize = SumsPlanner(problem, target, tuning), problem.cols.dtype.itemsize
+    small, last = sums.plane_bytes <= tuning.tile, Loop("element", len(problem.spans) - 1)
+    cuts = [(x, sums.group if x == last else 1) for x in sums.tiles if x.role == "plane" or not small]
+    elements = tuning.tile * problem.image_elements / problem.cols_bytes
+    shrink(sums.tiles, cuts, lambda: math.prod(sums.tiles.values()) <= elements)
+    sums.tiles[last] = min(sums.counts[last], round_up(sums.tiles[last], sums.group))
+    reads_ahead = small and bool(problem.planes) and problem.planes[-1].cols == sums.plane_bytes
+    streams = sums.row.kernel * math.prod(axis.most_taps for axis in sums.axes[:-1])
+    most = _MOST_STREAMS if itemsize >= 4 else _MOST_NARROW_STREAMS
+    objections = {
+        f"a large plane has over {most} taps to read at once": streams > most and not reads_ahead,
+        "the image's rows are short and lie apart": sums.piece < tuning.scattered_piece,
+    }
+    if ruled_out("FoldDirect", objections):
+        return None
+    _, end = byte_span(*problem.dimensions("cols"), itemsize)
+    made = sums.made(RuntimeArg(end - sums.overrun), None if reads_ahead else _PREFETCH_BYTES)
+    ahead = PlaneAhead(*map(sums.baking.size, (sums.plane_bytes, sums.plane_bytes // sums.steps(made))))
+    schedule = FoldDirect(made, _planes(sums, problem), ahead if reads_ahead else None)
+    return CpuJob(schedule, tile_count(sums.counts, sums.tiles), sums.scratch_bytes)
 
 
 def _with_inner_axes(problem: Problem) -> Problem:
@@ -86,164 +103,123 @@ def _with_joined_rows(problem: Problem) -> Problem:
     return problem._replace(spans=(*outer, joined))
 
 
-def _suits(problem: Problem, tuning: Tuning) -> bool:
-    types = FoldTypes.of(problem)
-    extras = types.needs_divisor or types.arithmetic.accumulate or problem.weights or problem.bias
-    first = {
-        "it does only plain sums, with no weights, bias, fill or accumulate": extras,
-        "no window slides": not problem.spans,
-    }
-    if ruled_out("FoldDirect", first):
-        return False
-    row, axis = problem.spans[-1], problem.spans[-1].axis
-    roles = [x.role for x in loops.column_order(problem) if loops.count_of(problem, x) > 1]
+def _staged(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
+    itemsize, kernel = problem.cols.dtype.itemsize, [span.axis.kernel for span in problem.spans]
+    if not problem.planes or problem.planes[-1].cols > math.prod(kernel) * itemsize:
+        problem = problem._replace(planes=(*problem.planes, Plane(1, 0, math.prod(kernel) * itemsize)))
+    nested = [
+        *loops.loops_of(problem, "window"),
+        loops.loops_of(problem, "plane")[-1],
+        *loops.loops_of(problem, "tap"),
+    ]
+    counts = [loops.count_of(problem, loop) for loop in nested]
+    strides = zip(nested, counts, contiguous_strides(counts, itemsize), strict=True)
+    run, copies = (
+        kernel[-1] * itemsize,
+        most_contributions(problem) == 1 and math.prod(counts[len(kernel) :]) * itemsize > LINE,
+    )
     objections = {
-        'the columns are not in the order of "columns"': roles != sorted(roles)
-        or min(problem.dimensions("cols")[1]) < 0,
-        "the rows of the image or of the windows are not contiguous": (row.image, row.window)
-        != (types.image.itemsize, types.cols.itemsize),
-        "the image is not aligned": problem.alignment("image") < types.image.itemsize,
-        f"a row has fewer than {_LEAST_WINDOWS} windows": axis.windows < _LEAST_WINDOWS,
-        f"a row has more than {tuning.direct_taps} taps": axis.kernel > tuning.direct_taps,
-        f"the stride along a row is more than {_MOST_PHASES}": axis.stride > _MOST_PHASES,
-        "the padding is negative": any(span.axis.before < 0 for span in problem.spans),
-        "a window or the padding is too wide for the masks": max(axis.extent, axis.before, -axis.overhang)
-        > _MOST_EXTENT,
-        "the dilation would start a load before its plane": axis.kernel > 1
-        and axis.dilation * row.window > row.tap,
+        'the columns are neither contiguous "rows" nor "columns"': not problem.cols.dtype.isnative
+        or any(count > 1 and loops.cols_stride(problem, loop) != stride for loop, count, stride in strides),
+        "the runs of a patch are long enough to add as they lie": run
+        > (_COPIED_RUN_BYTES - 1 if copies else _MOST_STAGED_RUN_BYTES),
+        "the windows overlap too much to transpose": problem.cols_elements
+        > _MOST_STAGED_ENTRIES * problem.image_elements,
     }
-    return not ruled_out("FoldDirect", objections)
+    if ruled_out("FoldDirect", objections) or not suits(_as_columns(problem, None), tuning):
+        return None
+    planner = _StagePlanner(problem, target, tuning)
+    return planner.job() if planner.cut() else None
 
 
-class _Planner:
+def _as_columns(problem: Problem, pitch: int | None) -> Problem:
+    """With the strides that its patches have once transposed, to entries that lie ``pitch`` bytes apart."""
+    axes, itemsize = [span.axis for span in problem.spans], problem.cols.dtype.itemsize
+    windows = contiguous_strides([axis.windows for axis in axes], itemsize)
+    counts = [plane.size for plane in problem.planes] + [axis.kernel for axis in axes]
+    outer = contiguous_strides(counts, pitch or windows[0] * axes[0].windows)
+    return problem.moved("cols", problem.cols, (*outer, *windows))
+
+
+class _StagePlanner:
+    """``tile`` counts channels, and strides along the first axis."""
+
     def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
-        self.problem, self.tuning, self.types = problem, tuning, FoldTypes.of(problem)
-        self.baking, self.axes = Baking.of(problem, tuning), [span.axis for span in problem.spans]
-        self.row, self.itemsize = self.axes[-1], self.types.arithmetic.accumulator.itemsize
-        self.cells = -(-self.row.size // self.row.stride)
-        widest = min(
-            target.vector_bytes // self.itemsize, BURST_BYTES // (_MOST_PHASES * self.types.image.itemsize)
-        )
-        self.lanes = min(widest, max(_LEAST_LANES, ceil_power_of_two(self.cells)))
-        self.vectors = self._vectors()
-        self.plane_bytes = math.prod(x.kernel * x.windows for x in self.axes) * self.types.cols.itemsize
-        self.counts = {x: loops.count_of(problem, x) for x in loops.loops_of(problem, "plane", "element")}
-        self.tiles = dict(self.counts)
-        self._cut()
-
-    def _vectors(self) -> int:
-        """The widest group among those that waste least of a row. Less than a sixteenth does not count."""
-        in_row, each = -(-self.cells // self.lanes), self.lanes * self.row.stride * self.types.image.itemsize
-        most = min(_VECTORS // self.row.stride, _UNROLLED_LOADS // self.row.kernel, BURST_BYTES // each)
-        return min(range(1, most + 1), key=lambda count: (-in_row % count * 16 // in_row, -count))
-
-    @property
-    def _group(self) -> int:
-        """The elements that are summed at once."""
-        return self.lanes * self.vectors * self.row.stride
-
-    def _cut(self) -> None:
-        per_element = self.problem.cols_bytes / self.problem.image_elements
-        cuts = [x for x in self.tiles if x.role == "plane" or self.plane_bytes > self.tuning.tile]
-        last = Loop("element", len(self.axes) - 1)
-        shrink(
-            self.tiles,
-            [(x, self._group if x == last else 1) for x in cuts],
-            lambda: math.prod(self.tiles.values()) * per_element <= self.tuning.tile,
-        )
-        self.tiles[last] = min(self.counts[last], round_up(self.tiles[last], self._group))
-
-    @property
-    def _reads_ahead(self) -> bool:
-        follows = self.problem.planes and self.problem.planes[-1].cols == self.plane_bytes
-        return bool(follows) and self.plane_bytes <= self.tuning.tile
-
-    @property
-    def _piece(self) -> int:
-        """The bytes of the image that a tile writes in one range."""
-        inward = [(self.counts[x], self.tiles[x], loops.image_stride(self.problem, x)) for x in self.tiles]
-        return contiguous_bytes(inward[::-1], self.types.image.itemsize)[-1]
-
-    def pays(self) -> bool:
-        streams = self.row.kernel * math.prod(axis.most_taps for axis in self.axes[:-1])
-        most = _MOST_STREAMS if self.types.cols.itemsize >= 4 else _MOST_NARROW_STREAMS
-        objections = {
-            f"a large plane has over {most} taps to read at once": not self._reads_ahead and streams > most,
-            "the image's rows are short and lie apart": self._piece < self.tuning.scattered_piece,
+        self.problem, self.target, self.tuning = problem, target, tuning
+        self.first, self.itemsize = problem.spans[0].axis, problem.cols.dtype.itemsize
+        self.taps = math.prod(span.axis.kernel for span in problem.spans)
+        self.channels, self.cells = Loop("plane", len(problem.planes) - 1), Loop("element", 0)
+        self.whole = {
+            self.channels: problem.planes[-1].size,
+            self.cells: -(-self.first.size // self.first.stride),
         }
-        return not ruled_out("FoldDirect", objections)
+        self.tile, self.patch_bytes = dict(self.whole), problem.planes[-1].size * self.taps * self.itemsize
+
+    def cut(self) -> bool:
+        """Whether there is a tile that fits, and is worth using."""
+        budgets = (
+            self.tuning.tile // 4,
+            self.tuning.tile // 2,
+        )  # It is in L2 thrice: prefetched, read and staged.
+        poor = costs.fit(self.tile, budgets, self._excess, self._cost) > self.tuning.poor_tile
+        return not ruled_out("FoldDirect", {"no tile that fits the cache moves long enough runs": poor})
+
+    @property
+    def _windows(self) -> int:
+        """The most that reach a tile."""
+        axis = self.first
+        spanned = self.tile[self.cells] * axis.stride - 1 + axis.before % axis.stride
+        reaching = spanned // axis.stride + 1 + (axis.extent - 1 - axis.before % axis.stride) // axis.stride
+        return min(axis.windows, reaching) * math.prod(span.axis.windows for span in self.problem.spans[1:])
+
+    @property
+    def _fields(self) -> int:
+        return self.tile[self.channels] * self.taps
+
+    def _excess(self, budget: int) -> float:
+        return self._windows * self._fields * self.itemsize / budget
+
+    def _cost(self) -> float:
+        """The time that the present tiles take, over that of moving both arrays once."""
+        problem, rows = self.problem, min(self.first.size, self.tile[self.cells] * self.first.stride)
+        read = [(self._windows, self.patch_bytes), (self._fields, self.itemsize)]
+        written = [(self.tile[self.channels], problem.planes[-1].image), (rows, problem.spans[0].image)]
+        written += [(span.axis.size, span.image) for span in problem.spans[1:]]
+        each_tile = costs.TILE + costs.access(read, self.itemsize, costs.READ_PIECE)
+        each_tile += costs.access(written, problem.image.dtype.itemsize, costs.WRITTEN_PIECE)
+        tiles = math.prod(plane.size for plane in problem.planes[:-1]) * tile_count(self.whole, self.tile)
+        return each_tile * tiles / (problem.image_bytes + problem.cols_bytes)
 
     def job(self) -> CpuJob:
-        problem, row, size = self.problem, self.row, self.baking.size
-        axes, at_once = self._unrolled()
-        cells, shift = self.lanes * self.vectors, (row.extent - 1) // row.stride
-        skipped = max(0, row.windows - (row.before // row.stride + shift + cells + 1))
-        _, end = byte_span(*problem.dimensions("cols"), self.types.cols.itemsize)
-        schedule = FoldDirect(
-            types=self.types,
-            planes=tuple(
-                DirectPlane(
-                    Tiling(RuntimeArg(x.size), RuntimeArg(tile)), RuntimeArg(x.image), RuntimeArg(x.cols)
-                )
-                for x, tile in zip(problem.planes, self.tiles.values(), strict=False)
-            ),
-            axes=axes,
-            lanes=self.lanes,
-            vectors=self.vectors,
-            at_once=at_once,
-            skipped_masks=size(skipped),
-            last_safe=RuntimeArg(end - (cells + 2) * self.types.cols.itemsize),
-            streaming=self.tuning.streams(problem, self._piece),
-            ahead=self._ahead(axes, at_once),
-            distance=None if self._reads_ahead else _PREFETCH_BYTES,
+        pitch = padded_pitch(round_up(self._windows * self.itemsize, LINE))
+        sums = SumsPlanner(_as_columns(self.problem, pitch), self.target, self.tuning)
+        sums.tiles |= dict.fromkeys(loops.loops_of(self.problem, "plane"), 1) | self.tile
+        sums.tiles[self.cells] = min(self.first.size, self.tile[self.cells] * self.first.stride)
+        made = sums.made(None, None)
+        # Loads start before a tile's first window, and end after its last.
+        margin = round_up(
+            sums.row.extent * self.itemsize
+            + sums.overrun
+            + sums.row.size * self.itemsize * (len(sums.axes) > 1),
+            LINE,
         )
-        masks = (self.cells - skipped + cells + shift + 2) * self.itemsize + 2 * LINE
-        return CpuJob(schedule, tile_count(self.counts, self.tiles), MASKS_OFFSET + masks)
-
-    def _unrolled(self) -> tuple[tuple[DirectAxis, ...], bool]:
-        """The axes, and whether a plane is one burst. Taps are written out first, from the innermost."""
-        axes, loads = [self._axis(dim) for dim in range(len(self.axes))], self.row.kernel * self.vectors
-        looped = False
-        for dim in reversed(range(len(axes) - 1)):
-            looped |= loads * self.axes[dim].most_taps > _UNROLLED_LOADS
-            loads *= 1 if looped else self.axes[dim].most_taps
-            axes[dim] = axes[dim]._replace(unrolls_taps=not looped)
-        image_bytes = math.prod(axis.size for axis in self.axes) * self.types.image.itemsize
-        fits = (
-            image_bytes + self._group * self.types.image.itemsize <= BURST_BYTES
-            and image_bytes <= self._piece
+        offset = round_up(sums.scratch_bytes, LINE) + margin
+        steps = sums.steps(made) * self.tile[self.channels] * sums.tiles[self.cells] / self.first.size
+        schedule = FoldDirect(made, _planes(sums, self.problem), stage=self._stage(offset, pitch, steps))
+        return CpuJob(
+            schedule,
+            tile_count(sums.counts, sums.tiles),
+            offset + self._fields * pitch + margin + sums.row.before * self.itemsize,
         )
-        at_once = fits and self._reads_ahead and self.plane_bytes <= _PREFETCHED_AT_ONCE
-        for dim in reversed(range(len(axes))):
-            loads *= -(-self.row.size // self._group) if dim == len(axes) - 1 else self.axes[dim].size
-            known = self.baking.tiny and axes[dim].tiling.tile is None and loads <= _UNROLLED_LOADS
-            axes[dim] = axes[dim]._replace(unrolls_elements=known and (at_once or dim == len(axes) - 1))
-        return tuple(axes), at_once
 
-    def _axis(self, dim: int) -> DirectAxis:
-        span, loop, baking = self.problem.spans[dim], Loop("element", dim), self.baking
-        whole = self.tiles[loop] == self.counts[loop]
-        tiling = Tiling(baking.size(span.axis.size), None if whole else RuntimeArg(self.tiles[loop]))
-        shape, image, tap, window = baking.window(span), *map(baking.size, span[1:4])
-        if dim == len(self.axes) - 1:
-            return DirectAxis(shape._replace(before=span.axis.before), tiling, span.image, tap, span.window)
-        return DirectAxis(shape, tiling, image, tap, window)
-
-    def _ahead(self, axes: tuple[DirectAxis, ...], at_once: bool) -> PlaneAhead | None:
-        if not self._reads_ahead:
-            return None
-        rounds = -(-self.row.size // self._group) * math.prod(
-            axis.size if each.unrolls_taps else _entries_on_image(axis)
-            for axis, each in zip(self.axes[:-1], axes, strict=False)
-        )
-        step = self.plane_bytes // (1 if at_once else max(1, rounds))
-        return PlaneAhead(self.baking.size(self.plane_bytes), self.baking.size(step))
-
-
-def _entries_on_image(axis: Axis) -> int:
-    """The pairs of a tap and a window that do not fall on padding."""
-    starts = (tap * axis.dilation - axis.before for tap in range(axis.kernel))
-    return sum(
-        max(0, min(axis.windows, -(-(axis.size - x) // axis.stride)) - max(0, -(x // axis.stride)))
-        for x in starts
-    )
+    def _stage(self, offset: int, pitch: int, summing_steps: float) -> PatchStage:
+        windows, fields, piece = self._windows, self._fields, self._fields * self.itemsize
+        whole = piece == self.patch_bytes
+        micro = MicroTile.of(windows, fields, self.itemsize, self.target.vector_bytes, whole) or SCALAR
+        pieces = (windows * piece,) * 2 if whole else (piece, self.patch_bytes)
+        half = (1 if whole else windows) * (-(-pieces[0] // LINE) + 1) / 2
+        transposing_steps = -(-windows // micro.records) * -(-fields // micro.fields)
+        lines = math.ceil(half / transposing_steps)
+        rest = math.ceil(max(0, 2 * half - lines * transposing_steps) / summing_steps)
+        numbers = map(RuntimeArg, (*pieces, lines, rest))
+        return PatchStage(RuntimeArg(offset), RuntimeArg(pitch), self.taps, self.patch_bytes, micro, *numbers)

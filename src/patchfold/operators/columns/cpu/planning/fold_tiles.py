@@ -6,6 +6,7 @@ import math
 from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.codegen.cpu.readahead import PIECE_BYTES
 from patchfold.codegen.cpu.target import LINE, Target
+from patchfold.codegen.cpu.writer import LINED_RUN_BYTES
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.tiles import cut_up, tile_count
@@ -52,7 +53,7 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
     order, run = strategy.order(tiles.is_whole(strategy.depth))
     (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
     lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
-    streaming = _streams(tiles, counts, sizes)
+    streamed_run = _streamed_run(tiles, counts, sizes)
     schedule = FoldTiles(
         types=strategy.types,
         planes=tuple(_plane(tiles, loop, pitches[loop]) for loop in loops.loops_of(problem, "plane")),
@@ -73,8 +74,9 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
         reorder=tiles.reorder(),
         store_along=strategy.store_along,
         dense_rows=tiles.dense_rows(),
-        streaming=streaming,
-        next_row=None if streaming else _next_row(tiles),
+        streaming=streamed_run > 0,
+        bursts=0 < streamed_run < LINED_RUN_BYTES,
+        next_row=None if streamed_run else _next_row(tiles),
         prefetching=_prefetching(tiles, order),
         scratch=scratch,
     )
@@ -146,23 +148,24 @@ def _pace_by_planes(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
     return Pace(first, RuntimeArg(per_plane // tiles.strategy.count(first)), RuntimeArg(per_plane))
 
 
-def _streams(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, int]) -> bool:
+def _streamed_run(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, int]) -> int:
+    """The bytes that the epilogue writes in one loop, or 0 if it is not to stream them."""
     strategy, problem, depth = tiles.strategy, tiles.problem, tiles.strategy.store_along
     itemsize = problem.image.dtype.itemsize
     # A line overshoots its run, which a table of biases does not allow.
     if depth is not None and problem.planes[depth.dim].bias:
-        return False
+        return 0
     outer = [x for x in loops.loops_of(problem, "plane", "element") if x not in (depth, strategy.row)]
     inward = [*([] if depth is None else [depth]), strategy.row, *reversed(outer)]
     pieces = contiguous_bytes([(counts[x], sizes[x], strategy.image(x)) for x in inward], itemsize)
-    return (
+    streams = (
         not strategy.types.arithmetic.accumulate
         and strategy.image(inward[0]) == itemsize
         and problem.alignment("image") >= itemsize
-        and pieces[tiles.dense_rows()]
-        >= (LINE if strategy.depth in (None, depth) else tiles.tuning.scattered_piece)
+        and (strategy.depth in (None, depth) or pieces[tiles.dense_rows()] >= tiles.tuning.scattered_piece)
         and tiles.tuning.streams(problem, pieces[-1])
     )
+    return pieces[tiles.dense_rows()] if streams else 0
 
 
 def _next_row(tiles: TilePlanner) -> RuntimeArg | None:

@@ -18,7 +18,7 @@ from patchfold.operators.columns.problem import Plane, Problem
 
 # The tiled schedule has one pass fewer, and stages overlapping windows only once. It is the faster unless a
 # row has so few windows that it fills no vector; or this many, and they do not overlap.
-_VERY_FEW_WINDOWS, _FEW_WINDOWS = 8, 128
+_VERY_FEW_WINDOWS, _FEW_WINDOWS = 8, 24
 # Or unless it would transpose such small pixels, one from each stride of so many.
 _SMALL_PIXEL_BYTES, _SPARSE_STRIDE = 8, 8
 _WINDOWS, _FIELDS = Loop("window", 0), Loop("tap", -1)
@@ -56,7 +56,9 @@ class _Planner:
     def cut(self) -> bool:
         """Whether there is a matrix that fits, and is worth using."""
         budgets = self.tuning.small_tile // 2, self.tuning.tile // 2  # It is in scratch both ways round.
-        poor = costs.fit(self.matrix, budgets, self._excess, self._cost) > self.tuning.poor_tile
+        limit = self.tuning.poor_tile * (_VERY_FEW_WINDOWS / min(self.axes[-1].windows, _VERY_FEW_WINDOWS))
+        # The fewer windows a row has, the poorer is the tiled schedule too.
+        poor = costs.fit(self.matrix, budgets, self._excess, self._cost) > limit
         return not ruled_out("UnfoldFlat", {"no tile that fits the cache moves long enough runs": poor})
 
     @property

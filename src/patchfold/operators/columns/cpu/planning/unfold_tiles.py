@@ -1,13 +1,14 @@
 """Plan `UnfoldTiles`: its tile sizes, whether it stages the image, and how it stores."""
 
 import functools
+import itertools
 import math
 from typing import cast
 
 from patchfold.codegen.cpu.frame import CpuJob, Tiling
 from patchfold.codegen.cpu.memory import SHUFFLED_STEPS
-from patchfold.codegen.cpu.target import LINE, Target
-from patchfold.codegen.cpu.writer import BURST_BYTES
+from patchfold.codegen.cpu.target import LINE, PAGE, Target
+from patchfold.codegen.cpu.writer import BURST_BYTES, LINED_RUN_BYTES
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.codegen.values import floor_power_of_two
@@ -24,14 +25,14 @@ from patchfold.operators.columns.problem import Problem
 
 # Shorter runs are faster from scratch, where a whole vector may be read whatever their length.
 _DIRECT_RUN_BYTES = 32
-# From this length, blending lines in registers costs less than passing through a buffer.
-_LINED_RUN_BYTES = 128
 # The writer's check before each burst should serve about this much.
 _GROUP_BYTES = 640
 # Staging a large image pays if each element is then copied more often than this.
 _STAGED_COPIES = 4
 # Sooner if runs are this short: in place, each has a prefetch of its own, and a ragged one takes two copies.
 _TINY_RUN_BYTES = 8
+# The lines that an L1 cache keeps of those that lie whole pages apart.
+_WAYS = 8
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
@@ -73,7 +74,7 @@ class _Planner:
         ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
         spread = sum((tile - 1) * stride for _, tile, stride in inward) > self.tuning.fresh_span
         streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread)
-        short = streaming and pieces[run - 1] < _LINED_RUN_BYTES
+        short = streaming and pieces[run - 1] < LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
         extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
         group = floor_power_of_two(max(1, _GROUP_BYTES // pieces[burst - 1])) if extends else 1
@@ -105,14 +106,22 @@ class _Planner:
             tiny = length * self.itemsize <= _TINY_RUN_BYTES
             few = self.problem.cols_elements <= (2 if tiny else _STAGED_COPIES) * self.problem.image_elements
             ragged = tiny and length.bit_count() > 1
-            return (
-                not (self.staging.padded or ragged) and few and step == self.itemsize == self._cols(innermost)
-            )
+            dense = step == self.itemsize == self._cols(innermost)
+            return few and dense and not (self.staging.padded or ragged or self._evicts_itself(length))
         dense = abs(step) == self.itemsize
         # Staging prepares elements for several taps to read; with one tap it would only be a second copy.
         once = all(span.axis.kernel == 1 for span in self.problem.spans) and self.nest.depth is None
         once = once and abs(step) <= SHUFFLED_STEPS * self.itemsize
         return not self.staging.padded and (once or (dense and length * self.itemsize >= _DIRECT_RUN_BYTES))
+
+    def _evicts_itself(self, run: int) -> bool:
+        """Whether a patch has more runs in one set of the L1 cache than it keeps for the next window."""
+        sets, runs = {0}, 1
+        for loop in itertools.takewhile(lambda x: x.role != "window", self.nest.order[-2::-1]):
+            step, count = loops.image_stride(self.problem, loop), self.counts[loop]
+            sets = {(first + at * step) % PAGE for first in sets for at in range(min(count, PAGE // LINE))}
+            sets, runs = {offset - offset % LINE for offset in sets}, runs * count
+        return run * self.itemsize < LINE // 2 and runs > _WAYS * len(sets)
 
     def _merges(self, direct: bool) -> bool:
         """Whether the depth and the loop around it are one run, in the result and in its source."""

@@ -1,0 +1,220 @@
+"""The inner loops of `FoldDirect`: each sum of "columns" is made in registers, and streamed to the result.
+
+    for each row of the image, and each group of vectors along it:
+        for each row of taps that reaches it, and each of its taps:   totals[phase] += masked load
+        finish, interleave the phases, and stream
+
+The masks are those of `fold_taps`. A load may pass the end of its row of windows, so the few rows whose loads
+would leave the array go one element at a time.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
+
+from patchfold.codegen.axes import Window
+from patchfold.codegen.cpu import memory
+from patchfold.codegen.cpu.builder import VectorBuilder
+from patchfold.codegen.cpu.frame import Piece, Tiling, points
+from patchfold.codegen.cpu.readahead import Prefetcher
+from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.cpu.writer import BUFFER_BYTES, BurstWriter
+from patchfold.codegen.values import Index, Kind, Value, Variable, dot, total
+from patchfold.operators.columns.cpu.frame import ColumnsFrame
+from patchfold.operators.columns.cpu.kernels.fold_taps import fill_masks, most_shift
+from patchfold.operators.columns.folding import Folder, FoldTypes
+
+MASKS_OFFSET = BUFFER_BYTES
+
+
+class DirectAxis(NamedTuple):
+    shape: Window  # the padding of the last axis is compiled in
+    tiling: Tiling
+    image: Index
+    tap: Index
+    window: Index
+    unrolls_taps: bool = True
+    unrolls_elements: bool = False
+
+
+class DirectSums(NamedTuple):
+    """The arithmetic is that of a plain sum, and both arrays are dense along the last axis."""
+
+    types: FoldTypes
+    axes: tuple[DirectAxis, ...]
+    lanes: int
+    vectors: int  # of each phase, that are summed at once
+    at_once: bool  # a plane is one burst
+    skipped_masks: Index  # the middle of a long row needs no masks of its own
+    last_safe: "Index | None"  # loads that start beyond this offset may leave the columns
+    streaming: bool
+    distance: "Index | None"  # each tap is prefetched so far ahead
+
+
+class Summer:
+    def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: DirectSums) -> None:
+        self.b, self.frame, self.schedule, self.types = b, frame, schedule, schedule.types
+        *self.outer, self.row = schedule.axes
+        self.folder, self.writer = Folder(b, self.types), BurstWriter(b, frame.scratch, schedule.streaming)
+        self.prefetcher = Prefetcher(b, schedule.distance)
+        shape = self.row.shape
+        self.first_window, self.skew = divmod(cast("int", shape.before), shape.stride)
+        self.group = schedule.lanes * schedule.vectors  # in cells
+        cells = shape.size // shape.stride - schedule.skipped_masks + self.group + most_shift(shape) + 1
+        first, windows = self.first_window - most_shift(shape), shape.windows - schedule.skipped_masks
+        fill_masks(b, frame.scratch + MASKS_OFFSET, self.folder.kind, first, cells, windows)
+
+    def fold(self, cols: Index, image: Index, box: Sequence[Piece], at_each_step: Callable[[], None]) -> None:
+        """A box of one plane. A step is a round of the innermost loop that is not written out."""
+        b, looped = self.b, 0 if self.schedule.at_once else len(self.outer)
+        for at in points(b, box[:looped]):
+            part = [*(Piece(index, 1) for index in at), *box[looped:]]
+            if self.schedule.last_safe is None:
+                self._fold_vectors(cols, image, part, at_each_step)
+                continue
+            with b.either(self._farthest(cols, part) <= self.schedule.last_safe, likely=True) as (
+                inside,
+                at_the_end,
+            ):
+                with inside:
+                    self._fold_vectors(cols, image, part, at_each_step)
+                with at_the_end:
+                    self._fold_singly(cols, image, part)
+
+    def _farthest(self, cols: Index, box: Sequence[Piece]) -> Value:
+        """The offset in the columns of the last tap of the last window that starts on a box."""
+        b, offsets = self.b, []
+        for axis, (start, size) in zip(self.schedule.axes, box, strict=True):
+            window = (start + size - 1 + axis.shape.before) // axis.shape.stride
+            window = window if axis is self.row else b.minimum(window, axis.shape.windows - 1)
+            offsets.append(window * axis.window + (axis.shape.kernel - 1) * axis.tap)
+        return b.value(cols - self.frame.cols + total(offsets))
+
+    def _fold_vectors(
+        self, cols: Index, image: Index, box: Sequence[Piece], at_each_step: Callable[[], None]
+    ) -> None:
+        b, at_once, itemsize = self.b, self.schedule.at_once, self.types.image.itemsize
+        (start, size), step = box[-1], self.group * self.row.shape.stride
+        whole = self.schedule.axes[0].shape.size * self.schedule.axes[0].image
+        if at_once:
+            at_each_step()
+        with self.writer.burst(image, whole) if at_once else contextlib.nullcontext(image) as plane:
+            for at in self._rows(box[:-1]):
+                row = plane + dot(at, [axis.image for axis in self.outer])
+                for x in b.loop(start, start + size, step, unroll=_rounds(self.row)):
+                    count = b.minimum(step, start + size - x)
+                    results, place = (
+                        self._sums(self._tap_rows(cols, at, at_each_step), x, count),
+                        row + x * itemsize,
+                    )
+                    burst = (
+                        contextlib.nullcontext(place)
+                        if at_once
+                        else self.writer.burst(place, count * itemsize)
+                    )
+                    with burst as slot:
+                        for vector, bits in enumerate(results):
+                            memory.store(
+                                b, slot + vector * bits.lanes * itemsize, self.types.image, bits, itemsize
+                            )
+
+    def _rows(self, box: Sequence[Piece], at: tuple[Index, ...] = ()) -> Iterator[tuple[Index, ...]]:
+        if len(at) == len(box):
+            yield at
+            return
+        start, size = box[len(at)]
+        for step in self.b.loop(0, size, unroll=_rounds(self.outer[len(at)])):
+            yield from self._rows(box, (*at, start + step))
+
+    def _sums(self, tap_rows: Iterator[Index], x: Index, count: Index) -> list[Value]:
+        """The results of a group that starts at element ``x`` of a row, as vectors in the image's order."""
+        b, shape, lanes, folder = self.b, self.row.shape, self.schedule.lanes, self.folder
+        vectors = -(-count // (lanes * shape.stride)) if isinstance(count, int) else self.schedule.vectors
+        zeros = b.constant(0, folder.kind, lanes)
+        totals = [[b.variable(zeros) for _ in range(shape.stride)] for _ in range(vectors)]
+        for taps in tap_rows:
+            self._add_taps(totals, taps, x // shape.stride)
+        return [
+            self._interleaved([folder.finish(x.get(), None, None, None) for x in each]) for each in totals
+        ]
+
+    def _interleaved(self, phases: list[Value]) -> Value:
+        kind = memory.bits_kind(self.types.image)
+        if (
+            len(phases) % 2 == 0
+            and phases[0].kind.bits == 2 * kind.bits
+            and self.types.image.name != "float16"
+        ):
+            # Two narrow results fit the lane that each was computed in, with no shuffle.
+            pairs = [low | high << kind.bits for low, high in zip(phases[::2], phases[1::2], strict=True)]
+            return self.b.interleave(pairs).bits_as(kind)
+        return self.b.interleave([phase.to(kind) for phase in phases])
+
+    def _tap_rows(
+        self, cols: Index, at: Sequence[Index], at_each_step: Callable[[], None], dim: int = 0
+    ) -> Iterator[Index]:
+        """Loop over the rows of taps that reach a row of the image: where their first window lies."""
+        b, looped = self.b, sum(not axis.unrolls_taps for axis in self.outer)
+        if dim == looped and not self.schedule.at_once:
+            at_each_step()
+        if dim == len(self.outer):
+            yield cols
+            return
+        axis = self.outer[dim]
+        walk = axis.shape.lattice.candidates if axis.unrolls_taps else axis.shape.lattice.contributions
+        for each in walk(b, at[dim] + axis.shape.before):
+            tap, window = each.tap + each.more_taps, each.window + each.more_windows
+            with b.when(each.valid, likely=True):
+                yield from self._tap_rows(
+                    cols + tap * axis.tap + window * axis.window, at, at_each_step, dim + 1
+                )
+
+    def _add_taps(self, totals: list[list[Variable]], taps: Index, cell: Index) -> None:
+        b, shape, lanes, itemsize = self.b, self.row.shape, self.schedule.lanes, self.types.cols.itemsize
+        for tap in reversed(range(shape.kernel)):
+            shift, phase = divmod(tap * shape.dilation - self.skew, shape.stride)
+            for vector, phases in enumerate(totals):
+                offset = vector * lanes - shift
+                source = taps + tap * self.row.tap + (cell + (self.first_window + offset)) * itemsize
+                if vector * lanes * itemsize % LINE == 0:
+                    self.prefetcher.touch(source)
+                entries = self.folder.contribution(
+                    memory.load(b, source, self.types.cols, lanes, itemsize), None
+                )
+                phases[phase].set(phases[phase].get() + self._masked(entries, cell, offset))
+
+    def _masked(self, entries: Value, cell: Index, offset: int) -> Value:
+        """Without the lanes whose windows do not exist."""
+        b, shape, bits = self.b, self.row.shape, Kind("uint", entries.kind.bits)
+        if isinstance(cell, int) and isinstance(shape.windows, int):
+            first = self.first_window + cell + offset
+            if 0 <= first <= shape.windows - entries.lanes:
+                return entries
+        middle = most_shift(shape)
+        place = b.minimum(cell, middle) + b.maximum(cell - middle - self.schedule.skipped_masks, 0)
+        mask = self.frame.scratch + MASKS_OFFSET + (place + (middle + offset)) * (bits.bits // 8)
+        return (entries.bits_as(bits) & b.load(mask, bits, entries.lanes)).bits_as(entries.kind)
+
+    def _fold_singly(self, cols: Index, image: Index, box: Sequence[Piece]) -> None:
+        b, axes, folder = self.b, self.schedule.axes, self.folder
+        for at in points(b, box):
+            running = b.variable(b.constant(0, folder.kind))
+            for entry in self._entries(cols, at):
+                running.set(running.get() + folder.contribution(memory.load(b, entry, self.types.cols), None))
+            with self.writer.burst(
+                image + dot(at, [x.image for x in axes]), self.types.image.itemsize
+            ) as slot:
+                memory.store(b, slot, self.types.image, folder.finish(running.get(), None, None, None))
+
+    def _entries(self, cols: Index, at: Sequence[Index], dim: int = 0) -> Iterator[Index]:
+        if dim == len(at):
+            yield cols
+            return
+        axis = self.schedule.axes[dim]
+        for each in axis.shape.lattice.contributions(self.b, at[dim] + axis.shape.before):
+            yield from self._entries(cols + each.tap * axis.tap + each.window * axis.window, at, dim + 1)
+
+
+def _rounds(axis: DirectAxis) -> int:
+    """How many rounds of the loop over an axis's elements may be written out."""
+    return cast("int", axis.shape.size) if axis.unrolls_elements else 1
