@@ -17,7 +17,8 @@ from patchfold.core import dtypes
 from patchfold.operators.reductions import gpu
 from patchfold.operators.reductions.cpu import backend as cpu
 from patchfold.operators.reductions.cpu import box_planning, tiled
-from patchfold.operators.reductions.definition import REDUCE, SOURCES
+from patchfold.operators.reductions.definition import REDUCE, SOURCE_SUMS, SOURCES
+from patchfold.operators.reductions.options import SEPARABLE
 from patchfold.runtime import calls
 from support import caching, cases, kinds, memory
 
@@ -61,17 +62,38 @@ def family(name, backend, arrays):
         mask.flat[draw.randrange(mask.size)] = True
         options["footprint"] = mask
     reduce = draw.choice((*NAMES, "median", "max", draw.randrange(-mask.sum(), mask.sum())))
+    if draw.random() < 0.25:  # Boxes have a schedule of their own on the CPU.
+        reduce, _ = draw.choice(SEPARABLE), options.pop("footprint", None)
+    if draw.random() < 0.25:
+        kernel = _with_plain_axis(kernel, options, draw.choice((rank, draw.randrange(rank))))
     locates = reduce not in NAMES[3:] and not dtypes.is_integer(dtype) and draw.random() < 0.3
-    rest = draw.choice((1, 1, 2, 3, 17)), draw.choice((None, None, 0, 2**12, 2**14)), locates, kind
+    rest = draw.choice((1, 1, 2, 3, 17, 65)), draw.choice((None, None, 0, 2**12, 2**14)), locates, kind
     return Family(
         name, kernel, reduce, options, dtype, *rest, draw.choice(((), (2,), (2, 1))), draw.random() < 0.2
     )
 
 
+def _with_plain_axis(kernel, options, dim):
+    """The kernel with one more axis, along which nothing slides. The options gain it too."""
+
+    def inserted(values, value):
+        return (*values[:dim], value, *values[dim:])
+
+    options |= {name: inserted(options[name], 1) for name in ("stride", "dilation")}
+    if isinstance(options["padding"], tuple):
+        options["padding"] = inserted(options["padding"], (0, 0))
+    if "footprint" in options:
+        options["footprint"] = np.expand_dims(options["footprint"], dim)
+    return inserted(kernel, 1)
+
+
 def member(family, index):
     """The image's spatial shape."""
     draw, most = random.Random(f"{family.name}.{index}"), {1: 900, 2: 50, 3: 9}.get(len(family.kernel), 4)
-    return tuple(draw.randint(1, most) for _ in family.kernel)
+    sizes = [draw.randint(1, most) for _ in family.kernel]
+    if most < 50 and draw.random() < 0.3:  # One axis that is long enough to take the vectors.
+        sizes[draw.randrange(len(sizes))] = draw.randint(24, 40)
+    return tuple(sizes)
 
 
 def values(shape, dtype, exact):
@@ -133,6 +155,24 @@ def check(family, spatial, backend):
     _compare(family, x, got, expected)
     got[...] = old
     assert np.array_equal(written, buffer), "bytes beside the result have changed"
+    if family.locates:
+        _check_source_sums(family, x, expected, backend, memory.Arrangement(order, steps))
+
+
+def _check_source_sums(family, x, sources, backend, arrangement):
+    """Whole numbers have the same sum in any order."""
+    y = np.random.default_rng(x.size).integers(1, 99, sources.shape).astype("f8" if x.itemsize == 8 else "f4")
+
+    def summed(backend, *arrays):
+        with mock.patch.object(calls, "call", lambda _, options, __: _CALL(SOURCE_SUMS, options, arrays)):
+            return pf.reduce_windows(x, family.kernel, family.reduce, **family.options, backend=backend)
+
+    expected, kind = summed("reference", y, sources, x, None), kinds.KINDS[family.kind]
+    buffer, offset, strides = arrangement.lay(np.ones_like(expected))
+    out = kind.wrap(buffer.copy(), offset, x.shape, strides, y.dtype)
+    summed(backend, *(kind.place(each, arrangement).array for each in (y, sources, x)), out.array)
+    np.ndarray(x.shape, y.dtype, buffer, offset, strides)[...] = expected
+    assert np.array_equal(np.array(out.buffer()), buffer), "the sums at the sources differ"
 
 
 def _compare(family, x, got, expected):
@@ -161,7 +201,8 @@ def conditions(family, backend):
 def _limits(budget):
     """They cut a small image into tiles along every axis. With no budget, no tile fits."""
     yield from [(gpu, "_BUDGET", budget), (tiled, "_BUDGETS", (budget,))]
-    yield from [(box_planning, "_BUDGETS", ((budget, 4),)), (box_planning, "_BAND_HALO", 4)]
+    yield box_planning, "_BUDGETS", ((budget, 4),)
+    yield from [(box_planning, name, 4) for name in ("_ROW_HALO", "_BAND_HALO")]
     yield from [(box_planning, name, budget // 64) for name in ("_ROW_BYTES", "_BAND_BYTES")]
     if not budget:
         yield cpu, "_MOST_SCRATCH", 0
@@ -181,6 +222,7 @@ CALLS = {
         Family("table", (17, 17), "median", {"footprint": np.indices((17, 17)).sum(0) % 4 < 2}),
         Family("by-axis", (9, 9), "sum", {"pad_mode": "constant", "pad_value": 2}, budget=2**11),
         Family("direct", (3, 4), 2, {"footprint": _RING, "dilation": 9, "pad_mode": "reflect"}, budget=0),
+        Family("sources-mirrored", (3, 4), "max", {"dilation": (1, 2), "stride": (2, 1)}, locates=True),
         Family("sources", (2, 3), "min", {"channels_last": True, "pad_mode": "constant"}, locates=True),
     )
 }

@@ -5,7 +5,7 @@ from typing import Any
 from patchfold.core.operator import CompiledOperator
 from patchfold.operators.columns.chosen.definition import COL2IM_AT, IM2COL_AT
 from patchfold.operators.columns.definition import COL2IM, IM2COL
-from patchfold.operators.reductions.definition import REDUCE, SOURCES
+from patchfold.operators.reductions.definition import REDUCE, SOURCE_SUMS, SOURCES
 from patchfold.operators.weighted.definition import ADAPTIVE_CONV, CORRELATION, LOGIT_GRADIENT, TRANSPOSE
 
 ALL: tuple[CompiledOperator[Any], ...] = (
@@ -19,4 +19,5 @@ ALL: tuple[CompiledOperator[Any], ...] = (
     LOGIT_GRADIENT,
     REDUCE,
     SOURCES,
+    SOURCE_SUMS,
 )

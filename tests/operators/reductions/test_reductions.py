@@ -7,15 +7,21 @@ import sys
 import fuzz
 import numpy as np
 import pytest
-from support import cases, effort, kinds, reductions
+from support import caching, cases, effort, kinds, reductions
 from support.gpu_tools import under
 from support.memory import assert_same_bits
 
 import patchfold as pf
+from patchfold.core.window import WindowOptions
 from patchfold.devices.cpu import launch
 from patchfold.devices.gpu import nvrtc
 from patchfold.operators.reductions import gpu
+from patchfold.operators.reductions.cpu import backend as cpu
 from patchfold.operators.reductions.cpu import box_planning
+from patchfold.operators.reductions.definition import SOURCE_SUMS
+from patchfold.operators.reductions.gradient import gpu as gather
+from patchfold.operators.reductions.options import ReduceOptions
+from patchfold.runtime import calls
 
 NAN, INF = np.nan, np.inf
 BACKENDS = ["reference", "cpu", "cuda"]
@@ -128,6 +134,69 @@ def test_tiles_inside_an_image_and_on_several_threads(backend, replan, monkeypat
     reductions.check(reductions.CALLS["network"], (203, 1101), kinds.require(backend))
 
 
+@pytest.mark.parametrize(
+    ("spatial", "kernel", "reduce", "dtype", "options", "budget"),
+    [
+        ((30, 400), (7, 151), "sum", "f4", {"pad_mode": "reflect"}, 2**14),
+        ((700,), (333,), "min", "f2", {"pad_mode": "ignore"}, None),
+        ((5, 3, 70), (7, 8, 90), "max", "u1", {"channels_last": True}, None),
+        ((9, 20, 40), (2, 6, 9), "mean", "f8", {"pad_mode": "wrap"}, 2**15),
+        ((40, 17, 30), (6, 6, 3), "sum", "i2", {"pad_mode": "constant", "pad_value": 3}, None),
+        ((50, 45), (6, 7), "max", "f4", {"dilation": (3, 2), "stride": (2, 3), "pad_mode": "edge"}, 2**13),
+        ((40, 41), (6, 6), "mean", "f4", {"stride": 7, "skip_nan": True}, None),
+        ((9, 10, 13), (7, 6, 3), "mean", "i1", {"pad_mode": "constant", "pad_value": -5}, 2**9),
+    ],
+    ids=["levels", "long", "far", "wrap", "slabs", "phases", "apart", "narrow-sums"],
+)
+def test_a_path_through_the_cpu_s_boxes(spatial, kernel, reduce, dtype, options, budget):
+    family = reductions.Family("box", kernel, reduce, options, np.dtype(dtype), 3, budget)
+    with reductions.conditions(family, "cpu"):
+        reductions.check(family, spatial, "cpu")
+
+
+@pytest.mark.parametrize("reduce", ["min", "max"])
+def test_every_nan_of_a_box_has_the_same_bits_as_from_other_kernels(reduce):
+    x = np.array([0x7F80_0001, 0xFF80_0000, 0x7F80_0000, 0xFF80_0001, 0x8000_0000, 0, 1 << 31], "u4").view(
+        "f4"
+    )
+    assert_same_bits(
+        pf.reduce_windows(x, 2, reduce, padding=0),
+        pf.reduce_windows(x, 3, reduce, padding=[(0, 1)], footprint=[1, 1, 0]),
+    )
+
+
+def test_the_sums_of_a_box_do_not_depend_on_the_threads(replan, monkeypatch):
+    monkeypatch.setattr(launch, "BYTES_PER_THREAD", 1)
+    x, sums = normal(301, 1103).astype("f4"), []
+    for threads in (1, 3):
+        pf.set_num_threads(threads)
+        sums.append(pf.reduce_windows(x, 11, "mean"))
+    assert_same_bits(*sums)
+
+
+def test_trailing_axes_with_no_window_get_the_kernel_of_channels(monkeypatch):
+    x, schedules = normal(9, 40, 3).astype("f4"), []
+    monkeypatch.setattr(
+        cpu, "CpuLaunch", lambda job, *rest: schedules.append(job) or launch.CpuLaunch(job, *rest)
+    )
+    with caching.uncached():
+        plain = pf.reduce_windows(x, (3, 3, 1), "max", channels=False)
+        assert_same_bits(plain, pf.reduce_windows(x, (3, 3), "max", channels_last=True))
+    assert schedules == schedules[:1] * 2
+
+
+@pytest.mark.parametrize(
+    ("spatial", "kernel", "reduce", "options", "locates"),
+    [
+        ((30, 4), (2, 3), "median", {"footprint": FOOTPRINT}, False),
+        ((30, 25, 3), (2, 3, 1), "max", {"footprint": FOOTPRINT[..., None]}, True),
+        ((30, 5), (1, 3), "mean", {}, False),
+    ],
+)
+def test_a_short_last_axis(spatial, kernel, reduce, options, locates):
+    reductions.check(reductions.Family("short", kernel, reduce, options, locates=locates), spatial, "cpu")
+
+
 def test_skip_nan_keeps_the_nan_of_opposite_infinities_in_a_large_box(replan, monkeypatch):
     monkeypatch.setattr(box_planning, "_BUDGETS", ((0, 0.5),))
     x = np.array([[INF, 1], [-INF, 1]], "f4")
@@ -195,6 +264,7 @@ def test_every_kind_of_array(target):
 @pytest.mark.parametrize("backend", ["cuda", "opencl"])
 def test_indices_of_64_bits(backend, monkeypatch):
     monkeypatch.setattr(gpu, "NARROW", 0)
+    monkeypatch.setattr(gather, "NARROW", 0)
     reductions.check_named("sources", kinds.require(backend))
 
 
@@ -205,8 +275,17 @@ def test_nvrtc_compiles(reduce, sources):
     assert [bool(nvrtc.build(source, 75)[0]) for source in sources] == [True]
 
 
+def test_nvrtc_compiles_a_selection_s_gradient(sources):
+    x = np.ones((9, 30), "f4")
+    options = ReduceOptions(
+        WindowOptions((3, 3), 1, "same", 2, "columns", False, True, "reflect", False, False), "cuda"
+    )
+    calls.call(SOURCE_SUMS, options, (x, np.zeros(x.shape, "i4"), x, None))
+    assert [bool(nvrtc.build(source, 75)[0]) for source in sources] == [True]
+
+
 def test_oclgrind_finds_no_race_and_no_stray_access():
-    names = list(reductions.CALLS) if effort.LONG else ["strips", "groups"]
+    names = list(reductions.CALLS) if effort.LONG else ["strips", "groups", "sources-mirrored"]
     program = [sys.executable, "-m", "support.reductions", kinds.require("opencl"), *names]
     output = under("oclgrind", "--data-races", "--uniform-writes", *program)
     assert output.splitlines() == ["Oclgrind Simulator (Oclgrind)", *(f"{name} ok" for name in names)]

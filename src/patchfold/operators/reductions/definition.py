@@ -1,4 +1,4 @@
-"""`reduce_windows` as an operator, and the one that tells its derivatives where a selection came from."""
+"""`reduce_windows` as an operator, and the two that move a selection's derivatives."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from patchfold.core import forking
-from patchfold.core.errors import GeometryError
+from patchfold.core import dtypes, forking
+from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.library import Library
 from patchfold.core.operator import Arrays, CompiledOperator
 from patchfold.core.protocols import Launch
@@ -18,7 +18,8 @@ from patchfold.operators.reductions.options import ReduceOptions, check
 
 class _Reduction(CompiledOperator[ReduceOptions]):
     options, numbers = ReduceOptions, ("pad_value",)
-    inputs = batched = ("x",)
+    inputs: tuple[str, ...] = ("x",)
+    batched: tuple[str, ...] = inputs
     schema = (
         "str? backend, str reduce, Scalar pad_value, bool skip_nan, int[] taps, int rank, ScalarType dtype"
     )
@@ -70,4 +71,31 @@ class _Sources(_Reduction):
         return [None]
 
 
-REDUCE, SOURCES = _Reduce(), _Sources()
+class _SourceSums(_Reduction):
+    """For each element of x, the sum of y over the windows whose source it is. Only x's shape counts."""
+
+    name, saved = "window_source_sums", ("sources", "x")
+    inputs = batched = ("y", "sources", "x")
+
+    portable = staticmethod(portable.source_sums)
+    tangents = staticmethod(derivatives.source_sum_tangents)
+    gradients = staticmethod(derivatives.source_sum_gradients)
+
+    def check(self, options: ReduceOptions, inputs: Arrays, outs: Arrays) -> ReduceOptions:
+        (y, sources, x), options = inputs, check(options, inputs[2], None)
+        if not tuple(y.shape) == tuple(sources.shape) == (shape := tuple(options.result_shape(x.shape))):
+            raise GeometryError(f"y and sources have shapes {y.shape} and {sources.shape}, and need {shape}")
+        numbers = {dtypes.native(each.dtype).name for each in (y, outs[0]) if each is not None}
+        if numbers not in ({"float32"}, {"float64"}) or sources.dtype != np.int32:
+            raise DTypeError(f"{self.name} takes int32 sources, and y and out both in float32 or in float64")
+        return options
+
+    def result_types(self, options: ReduceOptions, inputs: Arrays) -> Sequence[ArrayType]:
+        return [ArrayType(inputs[2].shape, dtypes.native(inputs[0].dtype))]
+
+    def compile(self, options: ReduceOptions, backend: str, signatures: Arrays) -> Launch:
+        prepare = forking.load("patchfold.operators.reductions.gradient.compiling").prepare
+        return cast("Launch", prepare(options, backend, signatures))
+
+
+REDUCE, SOURCES, SOURCE_SUMS = _Reduce(), _Sources(), _SourceSums()

@@ -4,7 +4,6 @@ A selection moves its gradient to the element that it came from. With n taps pre
 changes with a tap x by 1, a mean by 1 / n, and a variance by 2·(x − m) / n.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,15 +11,13 @@ from patchfold.core.library import Library
 from patchfold.core.operator import Arrays
 from patchfold.operators.reductions.options import SELECTIONS, ReduceOptions
 from patchfold.operators.reductions.padded import Padded
+from patchfold.operators.reductions.portable import flat_indices
 
 
 def tangents(lib: Library, options: ReduceOptions, inputs: Arrays, tangents: Arrays) -> Arrays:
     def tangent(x: Any, change: Any) -> Any:
         if options.reduce in SELECTIONS:
-            sources = _sources(lib, options, x)
-            return lib.take(lib.append(change.reshape(-1), 0, 0), 0, sources.reshape(-1)).reshape(
-                sources.shape
-            )
+            return _taken(lib, options, change, _sources(lib, options, x))
         moments = _Moments(lib, options, x)
         cells = moments.masked(moments.cells(lib.cast(change, moments.number)))
         if options.reduce in ("sum", "mean"):
@@ -37,9 +34,9 @@ def gradients(
 ) -> Arrays:
     (x,), (gradient,) = inputs, gradients
     if options.reduce in SELECTIONS:
-        flat = lib.cast(gradient, Padded(lib, options, x).number).reshape(-1)
-        sums = lib.scatter(flat, 0, _sources(lib, options, x).reshape(-1), math.prod(x.shape), "sum")
-        return [lib.cast(sums.reshape(x.shape), lib.dtype(x))]
+        y = lib.cast(gradient, Padded(lib, options, x).number)
+        sums = lib.apply("window_source_sums", options, y, _sources(lib, options, x), lib.detached(x))
+        return [lib.cast(sums, lib.dtype(x))]
     moments = _Moments(lib, options, x)
     scaled = lib.cast(gradient, moments.number) * moments.slope()
     if options.reduce in ("sum", "mean"):
@@ -52,21 +49,26 @@ def gradients(
     return [lib.cast(moments.elements(moments.masked(cells)), lib.dtype(x))]
 
 
+def source_sum_tangents(lib: Library, options: ReduceOptions, inputs: Arrays, tangents: Arrays) -> Arrays:
+    return [
+        None if tangents[0] is None else lib.apply("window_source_sums", options, tangents[0], *inputs[1:])
+    ]
+
+
+def source_sum_gradients(
+    lib: Library, options: ReduceOptions, inputs: Arrays, needed: Sequence[bool], gradients: Arrays
+) -> Arrays:
+    return [_taken(lib, options, gradients[0], inputs[1]) if needed[0] else None, None, None]
+
+
 def _sources(lib: Library, options: ReduceOptions, x: Any) -> Any:
-    """Indices into the flattened image, or its size for padding."""
-    window, (batch, channels, spatial) = options.window, options.window.split(x.shape)
-    own, plane = lib.apply("window_sources", options, lib.detached(x)), math.prod(spatial)
-    planes = lib.arange(math.prod(batch) * channels, x).reshape(
-        window.join(batch, channels, [1] * window.rank)
-    )
-    firsts = (
-        planes // channels * (channels * plane) + planes % channels
-        if window.channels_last
-        else planes * plane
-    )
-    sources = firsts + (lib.cast(own, lib.dtype(planes)) * channels if window.channels_last else own)
-    may_lack = window.pad_mode in ("constant", "ignore") or options.skip_nan
-    return lib.xp.where(own < 0, math.prod(x.shape), sources) if may_lack else sources
+    return lib.apply("window_sources", options, lib.detached(x))
+
+
+def _taken(lib: Library, options: ReduceOptions, image: Any, sources: Any) -> Any:
+    """For each window, the element that is its source; or 0."""
+    indices = flat_indices(lib, options, image, sources)
+    return lib.take(lib.append(image.reshape(-1), 0, 0), 0, indices).reshape(sources.shape)
 
 
 class _Moments(Padded):

@@ -67,3 +67,23 @@ def sources(lib: Library, options: ReduceOptions, inputs: Arrays, outs: Arrays) 
     )
     from_one = stack.total(stack.stacked(stack.cells(numbers + 1)), stack.selected())
     return [lib.cast(from_one - 1, np.dtype(np.int32))]
+
+
+def source_sums(lib: Library, options: ReduceOptions, inputs: Arrays, outs: Arrays) -> Arrays:
+    y, sources, x = inputs
+    sums = lib.scatter(y.reshape(-1), 0, flat_indices(lib, options, x, sources), math.prod(x.shape), "sum")
+    return [sums.reshape(x.shape)]
+
+
+def flat_indices(lib: Library, options: ReduceOptions, x: Any, sources: Any) -> Any:
+    """Of the sources in the flattened image, or its size for padding."""
+    window, (batch, channels, spatial) = options.window, options.window.split(x.shape)
+    plane, shape = math.prod(spatial), window.join(batch, channels, [1] * window.rank)
+    planes = lib.arange(math.prod(batch) * channels, x).reshape(shape)
+    if window.channels_last:
+        firsts = planes // channels * (channels * plane) + planes % channels
+        indices = firsts + lib.cast(sources, lib.dtype(planes)) * channels
+    else:
+        indices = planes * plane + sources
+    may_lack = window.pad_mode in ("constant", "ignore") or options.skip_nan
+    return (lib.xp.where(sources < 0, math.prod(x.shape), indices) if may_lack else indices).reshape(-1)

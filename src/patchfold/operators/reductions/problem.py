@@ -73,6 +73,7 @@ class Reduction(NamedTuple):
     pad_bits: int
     skips_nan: bool
     locates: bool  # The result is where the selection came from.
+    tap_bits: int  # The source's, unless that holds sums of narrower taps from an earlier pass.
 
     @property
     def is_separable(self) -> bool:
@@ -163,6 +164,7 @@ def reduction(
         pad_bits=int(np.frombuffer(padding, f"u{len(padding)}")[0]),
         skips_nan=options.skip_nan,
         locates=locates,
+        tap_bits=8 * x.dtype.itemsize,
     )
 
 

@@ -17,12 +17,12 @@ from patchfold.operators.reductions.problem import Reduction
 
 State: TypeAlias = tuple[Value, ...]
 
-_INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
+INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF << 52}
 
 
 def kinds_of(reduction: Reduction, narrowest: int) -> tuple[Kind, ...]:
     """Of a state. A target has no numbers of fewer than ``narrowest`` bits."""
-    source, bits = reduction.source, 8 * reduction.source.itemsize
+    source, bits = reduction.source, reduction.tap_bits
     if reduction.name in SELECTIONS:
         first = Kind(
             "uint" if source.kind in "bu" else "int", max(bits, 32 if reduction.locates else narrowest)
@@ -80,7 +80,7 @@ class States:
         key = (key << unused) >> unused
         if not self.is_float:
             return key, False
-        return self._flipped(key), (key & self.highest) > _INFINITIES[self.reduction.source.name]
+        return self._flipped(key), (key & self.highest) > INFINITIES[self.reduction.source.name]
 
     def _flipped(self, signed: Value) -> Value:
         """Between a float's bits and its key, either way."""

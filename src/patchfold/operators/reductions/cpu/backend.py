@@ -13,13 +13,14 @@ from patchfold.operators.reductions.cpu import arranging, box_planning, tiled
 from patchfold.operators.reductions.cpu.boxes import Boxes
 from patchfold.operators.reductions.cpu.elementwise import Direct
 from patchfold.operators.reductions.options import ReduceOptions
+from patchfold.operators.reductions.problem import Reduction
 
 # The most scratch that a thread may take for a box. Only windows that span millions of elements need more.
 _MOST_SCRATCH = 2**27
 
 
 class Plan:
-    """Each of ``arrays`` is a position in the call, and an offset."""
+    """Each of ``arrays`` is a position in the call, and an offset. A pass may add up part of a ``whole``."""
 
     def __init__(
         self,
@@ -27,8 +28,12 @@ class Plan:
         locates: bool,
         signatures: Sequence[ArraySignature],
         arrays: Sequence[tuple[int, int]],
+        whole: Reduction | None,
     ) -> None:
         self.problem, self.arrays = arranging.lower(options, locates, *signatures), arrays
+        if whole:
+            reduction = self.problem.reduction._replace(tap_count=whole.tap_count, tap_bits=whole.tap_bits)
+            self.problem = self.problem._replace(reduction=reduction)
         self.box = box_planning.plan(self.problem) if self.problem.reduction.is_separable else None
 
     def is_wasteful(self) -> bool:

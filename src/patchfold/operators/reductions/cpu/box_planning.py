@@ -15,14 +15,16 @@ from patchfold.operators.reductions.states import kinds_of
 
 # Up to so many taps, reading them all costs no more than prefixes and suffixes do.
 _MOST_DIRECT_TAPS = 5
-# The half dozen rows that are in use together then stay in the L1 cache.
-_ROW_BYTES = 5 * 2**10
+# The half dozen rows that are in use together then stay in the L1 cache. That is worth so much halo.
+_ROW_BYTES, _ROW_HALO = 5 * 2**10, 0.125
 # A load that spans two recent stores waits for both. So short rows take each step in groups, of up to so many
 # rows and bytes.
 _GROUP_ROWS, _GROUP_BYTES = 8, 2**11
 # Bytes of scratch, and the share of halo worth paying to stay within them: in the L2 cache, and then in what
 # a thread keeps between calls.
-_BUDGETS = ((2**19, 0.125), (2**22, 0.5))
+_BUDGETS = ((2**19, 0.5), (2**22, 1))
+# Halo along a row goes through every step, and short rows are slow to read. So it counts so many times.
+_ROW_HALO_COST = 4
 # A tile along the first axis. Any more would leave threads idle, and any less is mostly starting up.
 _BAND_BYTES, _BAND_HALO = 2**17, 0.35
 
@@ -64,7 +66,7 @@ class BoxLayout(NamedTuple):
 def plan(problem: Problem) -> BoxLayout:
     """It does not depend on the number of threads, and so neither does the order of a sum."""
     inner, lengths = problem.inner, [each.windows for each in problem.inner]
-    lengths[-1] = _cut(inner[-1], _ROW_BYTES // _itemsize(problem) // inner[-1].stride, _BUDGETS[0][1])
+    lengths[-1] = _cut(inner[-1], _ROW_BYTES // _itemsize(problem) // inner[-1].stride, _ROW_HALO)
     for budget, halo in _BUDGETS:
         while _layout(problem, lengths).size(problem) > budget:
             if not (cuts := _halvings(problem, lengths, halo)):
@@ -100,13 +102,14 @@ def _cut(axis: Dimension, wanted: int, halo: float) -> int:
 
 
 def _halvings(problem: Problem, lengths: Sequence[int], halo: float) -> list[tuple[float, int, int]]:
-    """The halo, axis and length of each way to shrink the slabs. Rows keep a few lines."""
+    """The cost, axis and length of each way to shrink the slabs. Rows keep a few lines."""
     found = []
     for dim, axis in list(enumerate(problem.inner))[1:]:
         half = _evenly(axis, 2 * -(-axis.windows // lengths[dim]))
         least = 4 * LINE // _itemsize(problem) if dim == len(lengths) - 1 else 1
-        if least <= half < lengths[dim] and _halo(axis, half) <= halo:
-            found.append((_halo(axis, half), dim, half))
+        cost = _halo(axis, half) * (_ROW_HALO_COST if dim == len(lengths) - 1 else 1)
+        if least <= half < lengths[dim] and cost <= halo:
+            found.append((cost, dim, half))
     return found
 
 

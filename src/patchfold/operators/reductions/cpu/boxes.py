@@ -22,12 +22,13 @@ from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.values import BOOL, Condition, Index, Value, dot, product
 from patchfold.operators.reductions import tiles
 from patchfold.operators.reductions.cpu.box_planning import BoxLayout
-from patchfold.operators.reductions.cpu.elementwise import NARROWEST, pad_bits
+from patchfold.operators.reductions.cpu.box_states import box_states
+from patchfold.operators.reductions.cpu.elementwise import pad_bits
 from patchfold.operators.reductions.cpu.rows import Rows
 from patchfold.operators.reductions.cpu.slabs import Slabs
 from patchfold.operators.reductions.cpu.spans import span_of
 from patchfold.operators.reductions.problem import Problem
-from patchfold.operators.reductions.states import State, States
+from patchfold.operators.reductions.states import State
 
 # Stores the slab of the window that starts at a cell, at an address.
 _Window: TypeAlias = Callable[[Index, Index], None]
@@ -56,7 +57,7 @@ class _Tile:
     ) -> None:
         self.b, (self.problem, self.layout), self.scratch, self.image = b, schedule, scratch, image
         self.reduction, _, self.inner = self.problem
-        self.states = States(b, self.reduction, NARROWEST)
+        self.states = box_states(b, self.reduction)
         self.slabs = Slabs(b, self.states, self.layout.plane)
         self.spans = [
             span_of(b, axis, self.reduction.pad_mode, piece)
