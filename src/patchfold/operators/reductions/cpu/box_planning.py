@@ -7,6 +7,7 @@ from typing import NamedTuple
 from patchfold.codegen.cpu import target
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.codegen.values import floor_power_of_two
 from patchfold.operators.reductions.cpu import spans
 from patchfold.operators.reductions.cpu.elementwise import NARROWEST
 from patchfold.operators.reductions.cpu.levels import Level, levels_of, stored
@@ -17,6 +18,10 @@ from patchfold.operators.reductions.states import kinds_of
 _MOST_DIRECT_TAPS = 5
 # The half dozen rows that are in use together then stay in the L1 cache. That is worth so much halo.
 _ROW_BYTES, _ROW_HALO = 5 * 2**10, 0.125
+# If each element has a line to itself, the next rows use the rest of it. So many lines wait in the L1 cache.
+_SCATTERED_ROW = 256
+# Rows too short for a whole vector get narrower ones, down to so many lanes. Each width is another kernel.
+_FEWEST_LANES = 8
 # A load that spans two recent stores waits for both. So short rows take each step in groups, of up to so many
 # rows and bytes.
 _GROUP_ROWS, _GROUP_BYTES = 8, 2**11
@@ -53,6 +58,7 @@ class BoxLayout(NamedTuple):
     sweeps: tuple[Sweep, ...]
     levels: tuple[Level, ...]
     rows: RowGroup
+    lanes: int  # for reading, padding and writing a row
     plane: int  # Each part of a state has scratch of its own, of so many bytes.
 
     def tile_count(self, problem: Problem) -> int:
@@ -66,7 +72,8 @@ class BoxLayout(NamedTuple):
 def plan(problem: Problem) -> BoxLayout:
     """It does not depend on the number of threads, and so neither does the order of a sum."""
     inner, lengths = problem.inner, [each.windows for each in problem.inner]
-    lengths[-1] = _cut(inner[-1], _ROW_BYTES // _itemsize(problem) // inner[-1].stride, _ROW_HALO)
+    row = _SCATTERED_ROW if abs(inner[-1].source) >= LINE // 2 else _ROW_BYTES // _itemsize(problem)
+    lengths[-1] = _cut(inner[-1], row // inner[-1].stride, _ROW_HALO)
     for budget, halo in _BUDGETS:
         while _layout(problem, lengths).size(problem) > budget:
             if not (cuts := _halvings(problem, lengths, halo)):
@@ -146,7 +153,9 @@ def _layout(problem: Problem, lengths: Sequence[int]) -> BoxLayout:
     lanes = target.current().vector_bytes // itemsize
     levels = levels_of(last.kernel, last.step, lanes, problem.reduction.name in ("min", "max"))
     rows = _rows(scratch, last, lengths[-1], itemsize, len(stored(levels)))
-    return BoxLayout(tuple(map(RuntimeArg, lengths)), tuple(sweeps), levels, rows, RuntimeArg(scratch.size))
+    lanes = min(lanes, max(floor_power_of_two(min(last.size, last.windows)), _FEWEST_LANES))
+    own = tuple(map(RuntimeArg, lengths))
+    return BoxLayout(own, tuple(sweeps), levels, rows, lanes, RuntimeArg(scratch.size))
 
 
 def _rows(scratch: _Scratch, axis: Dimension, length: int, itemsize: int, levels: int) -> RowGroup:

@@ -34,6 +34,16 @@ from patchfold.operators.reductions.states import State
 _Window: TypeAlias = Callable[[Index, Index], None]
 
 
+class _Steps(NamedTuple):
+    """A cell or an address for each window of a phase."""
+
+    first: Index
+    step: Index
+
+    def at(self, window: Index) -> Index:
+        return self.first + window * self.step
+
+
 class Boxes(NamedTuple):
     problem: Problem
     layout: BoxLayout
@@ -86,18 +96,24 @@ class _Tile:
         for phase in b.loop(0, b.minimum(phases, span.windows) if phases > 1 else 1):
             first, count = span.first + phase * axis.stride, b.ceil_div(span.windows - phase, phases)
             read = self._by_blocks(dim, first) if sweep.by_blocks else functools.partial(self._directly, dim)
-            own, pitch = result + phase * axis.result, phases * axis.result
-            if dim < len(self.layout.sweeps) - 1:
-                for window in b.loop(0, count):
-                    read(first + window * (phases * axis.stride), self.scratch + sweep.result)
-                    self.reduce(dim + 1, own + window * pitch)
+            firsts = _Steps(first, phases * axis.stride)
+            results = _Steps(result + phase * axis.result, phases * axis.result)
+            if dim == len(self.layout.sweeps) - 1:
+                self._finish_rows(read, count, firsts, results)
                 continue
-            rows = Rows(self.slabs, self.inner[-1], self.spans[-1], self.layout, self.scratch)
-            for window in b.loop(0, count, self.layout.rows.height):
-                group = b.minimum(count - window, self.layout.rows.height)
-                for at in b.loop(0, group):
-                    read(first + (window + at) * (phases * axis.stride), rows.address(at))
-                rows.finish(group, self._padding(dim + 1), own + window * pitch, pitch)
+            for window in b.loop(0, count):
+                read(firsts.at(window), self.scratch + sweep.result)
+                self.reduce(dim + 1, results.at(window))
+
+    def _finish_rows(self, read: _Window, count: Index, firsts: _Steps, results: _Steps) -> None:
+        """The windows of the last sweep, whose slabs are single rows."""
+        b, height, padding = self.b, self.layout.rows.height, self._padding(len(self.inner) - 1)
+        rows = Rows(self.slabs, self.inner[-1], self.spans[-1], self.layout, self.scratch)
+        for window in b.loop(0, count, height):
+            group = b.minimum(count - window, height)
+            for at in b.loop(0, group):
+                read(firsts.at(window + at), rows.address(at))
+            rows.finish(group, padding, results.at(window), results.step)
 
     def _directly(self, dim: int, start: Index, target: Index) -> None:
         axis = self.inner[dim]
@@ -198,4 +214,4 @@ class _Tile:
             taps = (tap(row + (element + at) * step, inside, lanes) for row, inside in rows)
             slabs.store(target + at * slabs.itemsize, slabs.combined(taps))
 
-        memory.cover(b, count, b.lanes_of(slabs.itemsize), move)
+        memory.cover(b, count, self.layout.lanes, move)

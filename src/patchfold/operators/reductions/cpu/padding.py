@@ -12,10 +12,10 @@ from patchfold.operators.reductions.states import State
 class Padding:
     """What a span holds lies at ``address``, with room on either side. A vector has whole records."""
 
-    def __init__(self, slabs: Slabs, axis: Dimension, address: Index, constant: State) -> None:
+    def __init__(self, slabs: Slabs, axis: Dimension, address: Index, constant: State, lanes: int) -> None:
         self.slabs, self.b, self.reduction = slabs, slabs.b, slabs.states.reduction
         self.axis, self.address, self.constant = axis, address, constant
-        self.records = ceil_power_of_two(max(1, self.b.lanes_of(slabs.itemsize) // axis.record))
+        self.records = ceil_power_of_two(max(1, lanes // axis.record))
         self.lanes = self.records * axis.record
 
     def add(self, span: Span) -> None:

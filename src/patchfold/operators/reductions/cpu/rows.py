@@ -42,7 +42,7 @@ class Rows:
 
     def __init__(self, slabs: Slabs, axis: Dimension, span: Span, layout: BoxLayout, scratch: Value) -> None:
         self.slabs, self.b, self.axis, self.span = slabs, slabs.b, axis, span
-        self.levels, self.group, self.scratch = layout.levels, layout.rows, scratch
+        self.levels, self.group, self.lanes, self.scratch = layout.levels, layout.rows, layout.lanes, scratch
 
     def address(self, row: Index) -> Value:
         """Where the elements that the span holds belong."""
@@ -51,7 +51,7 @@ class Rows:
     def finish(self, count: Index, padding: State, result: Index, pitch: Index) -> None:
         b, levels = self.b, self.levels
         for row in b.loop(0, count):
-            Padding(self.slabs, self.axis, self.address(row), padding).add(self.span)
+            Padding(self.slabs, self.axis, self.address(row), padding, self.lanes).add(self.span)
         loaded = [number for number, level in enumerate(levels) if level.parts and not level.is_carried]
         for start, stop in itertools.pairwise(loaded):
             for row in b.loop(0, count):
@@ -98,4 +98,4 @@ class Rows:
             bits = slabs.states.finished(slabs.combined(load(each + at * step, lanes) for each in parts))
             memory.store(b, result + at * axis.result, slabs.states.reduction.result, bits, axis.result)
 
-        memory.cover(b, self.span.windows, b.lanes_of(slabs.itemsize), move)
+        memory.cover(b, self.span.windows, self.lanes, move)
