@@ -38,6 +38,8 @@ class MicroTile(NamedTuple):
     ) -> "MicroTile | None":
         """The largest within so many of each; None if that is no better than single elements."""
         lanes = floor_power_of_two(max(1, min(records, vector_bytes // itemsize)))
+        # Four fields that make a micro-tile of their own take fewer shuffles so.
+        packed = packed and not (fields == 4 <= lanes and fields * itemsize <= _SHUFFLED_BYTES)
         if packed and lanes > 1 and 1 < fields <= _MOST_PACKED and fields * itemsize <= _PACKED_BYTES:
             return MicroTile(lanes, fields, packed)
         records = min(lanes, _MOST_RECORDS)
@@ -154,8 +156,14 @@ def _merge(
     vectors += [b.value(0, vectors[0])] * (micro.fields - len(fields))
     if micro.packed:
         b.store(records.address, b.interleave(vectors))
-        return
-    group = _group(micro, dtype)
+    else:
+        store_transposed(b, vectors, records)
+
+
+def store_transposed(b: VectorBuilder, vectors: list[Value], records: Matrix) -> None:
+    """A vector of each field of a micro-tile, as its records."""
+    micro = MicroTile(vectors[0].lanes, len(vectors))
+    group = _group(micro, records.dtype)
     for vector, held in zip(_zipped(b, vectors, group, micro.fields), _places(micro, group), strict=True):
         for place, at in enumerate(held):
             record = b.shuffle([vector], range(place * micro.fields, (place + 1) * micro.fields))

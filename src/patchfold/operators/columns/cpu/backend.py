@@ -8,7 +8,7 @@ from patchfold.operators.columns.cpu.planning import choice
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
 from patchfold.operators.columns.problem import OPERANDS, Problem
 
-TUNING = Tuning()
+TUNING = Tuning.of(target.native().cpu)
 
 
 def prepare(problem: Problem, backend: str) -> Launch:

@@ -18,6 +18,7 @@ from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, points
 from patchfold.codegen.cpu.readahead import Prefetcher
 from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.cpu.transposing import Matrix, MicroTile, store_transposed
 from patchfold.codegen.cpu.writer import BUFFER_BYTES, BurstWriter
 from patchfold.codegen.values import Index, Kind, Value, Variable, dot, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
@@ -25,6 +26,8 @@ from patchfold.operators.columns.cpu.kernels.fold_taps import fill_masks, most_s
 from patchfold.operators.columns.folding import Folder, FoldTypes
 
 MASKS_OFFSET = BUFFER_BYTES
+# Up to this many phases are interleaved by shuffling whole vectors, and more by transposing.
+SHUFFLED_PHASES = 4
 
 
 class DirectAxis(NamedTuple):
@@ -103,20 +106,16 @@ class Summer:
                 row = plane + dot(at, [axis.image for axis in self.outer])
                 for x in b.loop(start, start + size, step, unroll=_rounds(self.row)):
                     count = b.minimum(step, start + size - x)
-                    results, place = (
-                        self._sums(self._tap_rows(cols, at, at_each_step), x, count),
-                        row + x * itemsize,
-                    )
+                    results = self._sums(self._tap_rows(cols, at, at_each_step), x, count)
+                    place = row + x * itemsize
                     burst = (
                         contextlib.nullcontext(place)
                         if at_once
                         else self.writer.burst(place, count * itemsize)
                     )
                     with burst as slot:
-                        for vector, bits in enumerate(results):
-                            memory.store(
-                                b, slot + vector * bits.lanes * itemsize, self.types.image, bits, itemsize
-                            )
+                        for vector, phases in enumerate(results):
+                            self._store(slot + vector * step // self.schedule.vectors * itemsize, phases)
 
     def _rows(self, box: Sequence[Piece], at: tuple[Index, ...] = ()) -> Iterator[tuple[Index, ...]]:
         if len(at) == len(box):
@@ -126,17 +125,27 @@ class Summer:
         for step in self.b.loop(0, size, unroll=_rounds(self.outer[len(at)])):
             yield from self._rows(box, (*at, start + step))
 
-    def _sums(self, tap_rows: Iterator[Index], x: Index, count: Index) -> list[Value]:
-        """The results of a group that starts at element ``x`` of a row, as vectors in the image's order."""
+    def _sums(self, tap_rows: Iterator[Index], x: Index, count: Index) -> list[list[Value]]:
+        """The results of a group that starts at element ``x`` of a row, by vector and phase."""
         b, shape, lanes, folder = self.b, self.row.shape, self.schedule.lanes, self.folder
         vectors = -(-count // (lanes * shape.stride)) if isinstance(count, int) else self.schedule.vectors
         zeros = b.constant(0, folder.kind, lanes)
         totals = [[b.variable(zeros) for _ in range(shape.stride)] for _ in range(vectors)]
         for taps in tap_rows:
             self._add_taps(totals, taps, x // shape.stride)
-        return [
-            self._interleaved([folder.finish(x.get(), None, None, None) for x in each]) for each in totals
-        ]
+        return [[folder.finish(total.get(), None, None, None) for total in phases] for phases in totals]
+
+    def _store(self, address: Index, phases: list[Value]) -> None:
+        b, dtype, count = self.b, self.types.image, len(phases)
+        micro = MicroTile.of(phases[0].lanes, count, dtype.itemsize, phases[0].lanes * dtype.itemsize)
+        if count <= SHUFFLED_PHASES or micro is None:
+            memory.store(b, address, dtype, self._interleaved(phases), dtype.itemsize)
+            return
+        bits = [memory.stored_bits(b, phase, dtype) for phase in phases]
+        for first in range(0, count, micro.fields):
+            first = min(first, count - micro.fields)  # The last overlaps its neighbour.
+            records = Matrix(address + first * dtype.itemsize, count * dtype.itemsize, dtype)
+            store_transposed(b, bits[first : first + micro.fields], records)
 
     def _interleaved(self, phases: list[Value]) -> Value:
         kind = memory.bits_kind(self.types.image)

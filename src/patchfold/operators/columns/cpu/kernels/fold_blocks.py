@@ -32,7 +32,7 @@ class FoldBlocks(NamedTuple):
     burst: int  # how many of the last dimensions are written at once
     streaming: bool
     long: bool  # a block is streamed in several bursts
-    read_ahead_from: "Index | None"  # the columns' lowest byte
+    read_ahead_from: "Index | None"  # where in the columns, for their first block
     # When accumulating: how far ahead of each vector to prefetch the image and the columns.
     prefetch: "tuple[Index, Index] | None" = None
 

@@ -17,41 +17,15 @@ from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, locate
 from patchfold.codegen.cpu.readahead import Prefetcher
-from patchfold.codegen.cpu.transposing import Matrix, MicroTile, transpose
+from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.cpu.transposing import Matrix, transpose
 from patchfold.codegen.cpu.writer import RunWriter
 from patchfold.codegen.values import U32, Index, Value, dot, total
 from patchfold.core import dtypes
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
-from patchfold.operators.columns.folding import Folder, FoldTypes
-from patchfold.operators.columns.problem import Plane
-
-
-class PhasedAxis(NamedTuple):
-    """The last one counts the channels of a channels-last image among its taps and elements."""
-
-    kernel: Index
-    size: Index
-    windows: Index
-    skipped: Index  # whole cells of padding before the image
-    skew: Index  # the phase of its first element
-    cells: Tiling  # only those of the first axis are cut
-    phases: Tiling
-    image: Index
-    tap: Index
-    window: Index
-    weight: Index
-    cell_pitch: Index  # in the totals
-    phase_pitch: Index
-
-
-class PhasedScratch(NamedTuple):
-    totals: Index
-    divisors: Index
-    tile_bytes: Index
-    whole: Index  # the transposed taps of a shift that has every phase
-    partial: Index  # those of the last shift, between which there are zeros
-    staged_bytes: Index
-    table: Index
+from patchfold.operators.columns.cpu.kernels.fold_frames import FrameAdder
+from patchfold.operators.columns.cpu.kernels.phases_schedule import PhasesSchedule
+from patchfold.operators.columns.folding import Folder
 
 
 class _Tile(NamedTuple):
@@ -69,15 +43,8 @@ class _Taps(NamedTuple):
     shifts: tuple[Index, ...]
 
 
-class FoldPhases(NamedTuple):
-    types: FoldTypes
-    planes: tuple[Plane, ...]
-    axes: tuple[PhasedAxis, ...]
-    channels: int  # in the last axis
-    micro: MicroTile
-    period: int  # of the table of weights, in elements: a few cells
-    streaming: bool
-    scratch: PhasedScratch
+class FoldPhases(PhasesSchedule):
+    __slots__ = ()
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
         folder = Folder(b, self.types)
@@ -125,10 +92,21 @@ class _Adder:
 
     def sum(self, tile: _Tile, totals: Index, for_divisor: bool) -> None:
         """Sum the entries that land on a tile; with ``for_divisor``, their shares of the divisors."""
-        b, schedule, row = self.b, self.schedule, self.row
-        memory.fill(b, totals, schedule.scratch.tile_bytes, b.constant(0, U32))
-        planes = zip(tile.planes, schedule.planes, strict=True)
+        planes = zip(tile.planes, self.schedule.planes, strict=True)
         cols = self.frame.cols + total(piece.start * plane.cols for piece, plane in planes)
+        if for_divisor or self.schedule.frames is None:
+            self._add_shifts(tile, cols, totals, for_divisor)
+            return
+        frames = FrameAdder(self.b, self.frame, self.schedule, self.folder)
+        with self.b.either(frames.is_safe(cols, tile.cells[0]), likely=True) as (inside, at_the_end):
+            with inside:
+                frames.sum(cols, tile.cells[0], tile.phases[0], totals, self.prefetcher)
+            with at_the_end:
+                self._add_shifts(tile, cols, totals, for_divisor)
+
+    def _add_shifts(self, tile: _Tile, cols: Index, totals: Index, for_divisor: bool) -> None:
+        b, row = self.b, self.row
+        memory.fill(b, totals, self.schedule.scratch.tile_bytes, b.constant(0, U32))
         first, fields = tile.phases[-1]
         whole = b.ceil_div(row.kernel - first - fields + 1, row.phases.size)
         left = row.kernel - first - whole * row.phases.size
@@ -197,7 +175,12 @@ class _Adder:
 
         def prefetch(record: Index, field: Index) -> None:
             along, width = record * self.entry_size, micro.records * self.entry_size
-            self.prefetcher.rows(source + field * pitch, micro.fields, pitch, along, width, length)
+            with b.either(b.value(length).equals(pitch)) as (adjacent, apart):
+                with adjacent:  # As far as if the same bytes had been read in order.
+                    for at in range(0, width * micro.fields, LINE):
+                        self.prefetcher.touch(source + along * fields + field * width + at)
+                with apart:
+                    self.prefetcher.rows(source + field * pitch, micro.fields, pitch, along, width, length)
 
         records = Matrix(staged, self.row.phases.most * self.entry_size, dtypes.native(dtype))
         counts = length // self.entry_size, fields

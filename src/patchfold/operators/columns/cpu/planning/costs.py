@@ -48,7 +48,7 @@ def cut(
     ``excess`` is its size over a budget, and ``cost`` its time over that of moving its bytes.
     """
     whole, fair = dict(tiles), _FAIR if tuning.is_large(problem) else _FAIR_IF_SMALL
-    in_l2 = _slowdown_in_l2(problem, nest)
+    in_l2 = _slowdown_in_l2(problem, nest, tuning)
     shrink_cheaply(
         tiles, functools.partial(excess, tuning.small_tile if in_l2 > 1 else tuning.tile), cost, fair
     )
@@ -61,7 +61,11 @@ def cut(
 
 
 def fit(
-    tiles: dict[Loop, int], budgets: Iterable[int], excess: Callable[[int], float], cost: Callable[[], float]
+    tiles: dict[Loop, int],
+    budgets: Iterable[int],
+    excess: Callable[[int], float],
+    cost: Callable[[], float],
+    good: float = _GOOD,
 ) -> float:
     """Cut the tile to the first budget that lets it be good, or else the last. Returns its cost, or inf."""
     whole, found = dict(tiles), math.inf
@@ -69,13 +73,13 @@ def fit(
         tiles.update(whole)
         shrink_cheaply(tiles, functools.partial(excess, budget), cost, _FAIR)
         found = cost() if excess(budget) <= 1 else math.inf
-        if found <= _GOOD:
+        if found <= good:
             break
     return found
 
 
-def _slowdown_in_l2(problem: Problem, nest: Nest) -> float:
+def _slowdown_in_l2(problem: Problem, nest: Nest, tuning: Tuning) -> float:
     if problem.cols_elements <= _OVERLAPPING * problem.image_elements:
         return 1.12  # The tile is filled and read back about once.
     # Each tap sweeps all of it; or the windows move on slowly, and keep what they need in L1 anyway.
-    return 1.2 if nest.major.role == "window" else 1
+    return tuning.sweeps_in_l2 if nest.major.role == "window" else 1

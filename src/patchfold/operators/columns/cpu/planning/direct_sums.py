@@ -7,10 +7,15 @@ from patchfold.codegen.cpu.target import LINE, Target
 from patchfold.codegen.cpu.writer import BURST_BYTES
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
-from patchfold.codegen.values import ceil_power_of_two
+from patchfold.codegen.values import ceil_power_of_two, floor_power_of_two
 from patchfold.core.geometry import Axis
 from patchfold.operators.columns import loops
-from patchfold.operators.columns.cpu.kernels.direct_sums import MASKS_OFFSET, DirectAxis, DirectSums
+from patchfold.operators.columns.cpu.kernels.direct_sums import (
+    MASKS_OFFSET,
+    SHUFFLED_PHASES,
+    DirectAxis,
+    DirectSums,
+)
 from patchfold.operators.columns.cpu.planning.tuning import (
     Baking,
     Tuning,
@@ -20,8 +25,8 @@ from patchfold.operators.columns.cpu.planning.tuning import (
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem
 
-# Each phase has its own totals, and more than these take too many shuffles to interleave.
-_MOST_PHASES = 4
+# Each phase has its own totals, and a vector of each has to fit one burst.
+_MOST_PHASES = 32
 # A longer burst of prefetches would leave the loads after it waiting.
 _PREFETCHED_AT_ONCE = 2048
 # Loops are written out while that takes no more loads than this.
@@ -30,6 +35,8 @@ _UNROLLED_LOADS = 160
 _VECTORS = 8
 # A short row takes a narrower vector, which some processors load and add in half the time.
 _LEAST_LANES = 8
+# Each lane of a transposed vector has a store of its own in the code.
+_MOST_LANES = 16
 # A shorter row of windows leaves most of any vector empty.
 _LEAST_WINDOWS = 4
 # The table of masks is as long as a window's extent, and stays in L1 beside the passing streams.
@@ -73,8 +80,11 @@ class SumsPlanner:
         self.baking, self.axes = Baking.of(problem, tuning), [span.axis for span in problem.spans]
         self.row, self.itemsize = self.axes[-1], self.types.arithmetic.accumulator.itemsize
         self.cells = -(-self.row.size // self.row.stride)
+        in_burst = floor_power_of_two(BURST_BYTES // (self.row.stride * self.types.image.itemsize))
         widest = min(
-            target.vector_bytes // self.itemsize, BURST_BYTES // (_MOST_PHASES * self.types.image.itemsize)
+            target.vector_bytes // self.itemsize,
+            in_burst,
+            _MOST_LANES if self.row.stride > SHUFFLED_PHASES else in_burst,
         )
         self.lanes = min(widest, max(_LEAST_LANES, ceil_power_of_two(self.cells)))
         self.vectors = self._vectors()
@@ -89,7 +99,7 @@ class SumsPlanner:
         """The widest group among those that waste least of a row. Less than a sixteenth does not count."""
         in_row, each = -(-self.cells // self.lanes), self.lanes * self.row.stride * self.types.image.itemsize
         most = min(_VECTORS // self.row.stride, _UNROLLED_LOADS // self.row.kernel, BURST_BYTES // each)
-        return min(range(1, most + 1), key=lambda count: (-in_row % count * 16 // in_row, -count))
+        return min(range(1, max(most, 1) + 1), key=lambda count: (-in_row % count * 16 // in_row, -count))
 
     @property
     def group(self) -> int:

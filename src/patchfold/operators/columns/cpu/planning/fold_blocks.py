@@ -68,18 +68,30 @@ def plan(problem: Problem, tuning: Tuning) -> CpuJob | None:
         dimensions[-1] = dimensions[-1]._replace(tiling=Tiling(block.size))
     prefetch = _prefetch(planes) if types.arithmetic.accumulate else None
     reads_ahead = large and (burst > 0 or streaming) and end - lowest == problem.cols_bytes and not prefetch
-    ahead_from, long = RuntimeArg(lowest) if reads_ahead else None, streaming and not burst
+    ahead_from, long = (
+        RuntimeArg(lowest + _lead(planes, blocks)) if reads_ahead else None,
+        streaming and not burst,
+    )
     schedule = FoldBlocks(types, tuple(dimensions), max(burst, 1), streaming, long, ahead_from, prefetch)
     return CpuJob(schedule, tile_count(counts, tiles), BUFFER_BYTES)
 
 
+def _reordered_span(planes: list[Block], cols_order: tuple[Block, ...]) -> int:
+    """The bytes of the columns within which the loops go in another order than theirs."""
+    moved = [plane for plane, own in zip(planes, cols_order, strict=True) if plane != own]
+    return max((plane.size * abs(plane.cols) for plane in moved), default=0)
+
+
+def _lead(planes: list[Block], cols_order: tuple[Block, ...]) -> int:
+    """The loops start on all of that span at once, so it has to be prefetched by then."""
+    return max(0, _reordered_span(planes, cols_order) - readahead.BLOCK_BYTES // 2)
+
+
 def _outruns_read_ahead(planes: list[Block], cols_order: tuple[Block, ...]) -> bool:
     """Whether short, ragged blocks of narrow elements are picked from more columns than were prefetched."""
-    moved = [plane for plane, own in zip(planes, cols_order, strict=True) if plane != own]
-    span = max((plane.size * abs(plane.cols) for plane in moved), default=0)
     block = planes[-1]
     ragged = block.cols < 4 and block.size.bit_count() > 1 and block.size * block.cols < 2 * LINE
-    return ragged and span > readahead.BLOCK_BYTES // 2
+    return ragged and _reordered_span(planes, cols_order) > readahead.BLOCK_BYTES // 2
 
 
 def _prefetch(planes: list[Block]) -> tuple[RuntimeArg, RuntimeArg] | None:

@@ -28,6 +28,8 @@ from patchfold.operators.columns.problem import Plane, Problem, Span
 _MOST_STREAMS, _MOST_NARROW_STREAMS = 16, 32
 # So far ahead in each stream, which covers the wait for memory.
 _PREFETCH_BYTES = 512
+# A plane is prefetched whole if it takes no more of the L2 cache than so many tiles.
+_PLANE_TILES = 2
 # Rows shorter than this that no tap slides along are joined, so that they fill whole vectors.
 _JOINED_ROW = 64
 # Longer runs of "rows" are added as they lie in less time than it takes to transpose them.
@@ -57,7 +59,7 @@ def _in_place(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None
     if not suits(problem, tuning):
         return None
     sums, itemsize = SumsPlanner(problem, target, tuning), problem.cols.dtype.itemsize
-    small, last = sums.plane_bytes <= tuning.tile, Loop("element", len(problem.spans) - 1)
+    small, last = sums.plane_bytes <= _PLANE_TILES * tuning.tile, Loop("element", len(problem.spans) - 1)
     cuts = [(x, sums.group if x == last else 1) for x in sums.tiles if x.role == "plane" or not small]
     elements = tuning.tile * problem.image_elements / problem.cols_bytes
     shrink(sums.tiles, cuts, lambda: math.prod(sums.tiles.values()) <= elements)
@@ -72,7 +74,9 @@ def _in_place(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None
     if ruled_out("FoldDirect", objections):
         return None
     _, end = byte_span(*problem.dimensions("cols"), itemsize)
-    made = sums.made(RuntimeArg(end - sums.overrun), None if reads_ahead else _PREFETCH_BYTES)
+    made = sums.made(
+        RuntimeArg(end - sums.overrun), None if reads_ahead else min(_PREFETCH_BYTES, tuning.stream_lead)
+    )
     ahead = PlaneAhead(*map(sums.baking.size, (sums.plane_bytes, sums.plane_bytes // sums.steps(made))))
     schedule = FoldDirect(made, _planes(sums, problem), ahead if reads_ahead else None)
     return CpuJob(schedule, tile_count(sums.counts, sums.tiles), sums.scratch_bytes)

@@ -8,8 +8,9 @@ from patchfold.codegen.cpu.transposing import SCALAR, MicroTile
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.tiles import tile_count
-from patchfold.core.view import contiguous_strides
-from patchfold.operators.columns.cpu.kernels.fold_phases import FoldPhases, PhasedAxis, PhasedScratch
+from patchfold.core.view import byte_span, contiguous_strides
+from patchfold.operators.columns.cpu.kernels.fold_phases import FoldPhases
+from patchfold.operators.columns.cpu.kernels.phases_schedule import Frames, PhasedAxis, PhasedScratch
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.flat_windows import FlatWindows
 from patchfold.operators.columns.cpu.planning.fold_strategy import MOST_FUSED_PHASES
@@ -27,6 +28,10 @@ from patchfold.operators.columns.problem import Plane, Problem
 _TABLE = 256
 # The columns of a tile and of the next, which is prefetched, share the L2 cache with the totals.
 _TRAFFIC_TILES = 2
+# Where frames are summed in registers, each shift has its own code.
+_MOST_SHIFTS = 8
+# A tile of this cost reads pieces of about 256 bytes. Longer ones gain less than a farther prefetch loses.
+_GOOD = 1.6
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
@@ -65,8 +70,8 @@ class _Planner:
 
     def cut(self) -> bool:
         """Whether there is a tile that fits, and is worth using."""
-        budgets = self.tuning.tile, 2 * self.tuning.tile
-        poor = costs.fit(self.sizes, budgets, self._excess, self._cost) > self.tuning.poor_tile
+        budgets = [self.tuning.tile * quarters // 4 for quarters in (1, 2, 4, 8)]
+        poor = costs.fit(self.sizes, budgets, self._excess, self._cost, _GOOD) > self.tuning.poor_tile
         return not ruled_out("FoldPhases", {"no tile that fits the cache moves long enough runs": poor})
 
     def _box(self) -> list[tuple[int, int]]:
@@ -116,6 +121,7 @@ class _Planner:
             period=period,
             streaming=self._streams(),
             scratch=scratch,
+            frames=self._frames(),
         )
         planes = math.prod(plane.size for plane in problem.planes)
         return CpuJob(schedule, planes * tile_count(self.counts, self.sizes), scratch_bytes)
@@ -145,6 +151,15 @@ class _Planner:
         records, uncut = self._staged_bytes() // (fields * itemsize), fields == self.axes[-1].stride
         return MicroTile.of(records, fields, itemsize, self.target.vector_bytes, packed=uncut) or SCALAR
 
+    def _frames(self) -> Frames | None:
+        (axis, *others), (cells, fields) = self.axes, self._box()[0]
+        micro = MicroTile.of(cells, fields, self.itemsize, self.target.vector_bytes)
+        upward = self.problem.spans[0].tap >= self.windows[0]
+        if others or self.channels > 1 or not (micro and upward) or axis.kernel > _MOST_SHIFTS * axis.stride:
+            return None
+        _, end = byte_span(*self.problem.dimensions("cols"), self.types.cols.itemsize)
+        return Frames(micro, RuntimeArg(end - micro.records * self.types.cols.itemsize))
+
     def _streams(self) -> bool:
         problem, itemsize, box = self.problem, self.types.image.itemsize, self._box()
         inward = []
@@ -159,7 +174,9 @@ class _Planner:
     def _scratch(self, period: int) -> tuple[PhasedScratch, int]:
         tile_bytes, staged_bytes = self._elements() * self.itemsize, self._staged_bytes()
         divisor_bytes, table_bytes = tile_bytes * self.types.needs_divisor, period * self.itemsize
-        parts = tile_bytes, divisor_bytes, staged_bytes, staged_bytes, table_bytes
+        # The last vector of cells may pass the tile's end.
+        spare = frames.micro.records * self._box()[0][1] * self.itemsize if (frames := self._frames()) else 0
+        parts = tile_bytes + spare, divisor_bytes, staged_bytes, staged_bytes, table_bytes
         totals, divisors, whole, partial, table, end = map(RuntimeArg, scratch_offsets(parts, self.itemsize))
         tile, staged = RuntimeArg(tile_bytes), RuntimeArg(staged_bytes)
         return PhasedScratch(totals, divisors, tile, whole, partial, staged, table), end

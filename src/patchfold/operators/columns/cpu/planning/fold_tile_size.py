@@ -165,7 +165,7 @@ class TilePlanner:
         """One plane's columns, if they are contiguous and each tap has too few for a stream, or 0."""
         problem, strategy = self.problem, self.strategy
         in_place = strategy.fused and not strategy.stages
-        if not (problem.planes and strategy.row.dim and in_place and self.tuning.is_large(problem)):
+        if not (problem.planes and in_place and self.tuning.is_large(problem)):
             return 0
         per_plane = problem.cols_bytes // math.prod(plane.size for plane in problem.planes)
         per_tap = per_plane // math.prod(span.axis.kernel for span in problem.spans)

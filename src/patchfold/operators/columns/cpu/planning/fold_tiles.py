@@ -25,12 +25,14 @@ from patchfold.operators.columns.cpu.planning.fold_tile_size import TilePlanner
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, contiguous_bytes
 from patchfold.operators.columns.problem import Problem
 
-# Several streams at once are prefetched this far ahead; short ones less, since it runs past their ends.
-_STREAM_PREFETCH_BYTES, _PREFETCH_BYTES = 2048, 512
+# Short streams are prefetched only this far ahead, since it runs past their ends.
+_PREFETCH_BYTES = 512
 # Short pieces are prefetched so many bytes of work ahead, which covers the wait for memory.
 _PREFETCHED_PIECES = 4096
 # The columns of a tile are prefetched whole if they take no more of the L2 cache than so many tiles.
 _PREFETCHED_TILES = 2
+# Pieces that lie apart have to be so many times as long for reading ahead to pay.
+_LONGER_PIECES = 8
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
@@ -89,10 +91,12 @@ def _prefetching(tiles: TilePlanner, order: tuple[Loop, ...]) -> Prefetching:
         return Prefetching(distance=_PREFETCH_BYTES, cached=True)
     if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
         return Prefetching(pace)
+    if 0 < tiles.short_plane_bytes <= _PREFETCHED_TILES * tuning.tile:  # The same place in the next plane.
+        return Prefetching(distance=RuntimeArg(tiles.short_plane_bytes))
     read = [(count, strategy.cols(loop)) for loop, count in entries.items()]
     piece, _ = cut_up(read, strategy.types.cols.itemsize, LINE - 1)
     if piece >= tuning.stream:
-        return Prefetching(distance=_STREAM_PREFETCH_BYTES)
+        return Prefetching(distance=tuning.stream_lead)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
         return Prefetching(next_tile=True)
     if strategy.stages:  # Some windows on.
@@ -124,7 +128,9 @@ def _pace_in_order(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
         x: strategy.count(x) for x in cols_order if x.role == "tap" and 2 * rounds[x] > strategy.count(x)
     }
     inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in cols_order[::-1]]
-    if max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0) < tiles.tuning.read_ahead:
+    piece = max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0)
+    several = tiles.traffic >= 2 * piece  # Reading ahead then runs past each into what is not needed yet.
+    if piece < tiles.tuning.read_ahead * (_LONGER_PIECES if several else 1):
         return None
 
     if strategy.stages:
@@ -143,7 +149,10 @@ def _pace_in_order(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
 def _pace_by_planes(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
     """If each tap of a plane is too short a stream, the next plane is read ahead as this one's rows go by."""
     first, per_plane = Loop("window", 0), tiles.short_plane_bytes
-    if not per_plane or next(loop for loop in order if loop.role != "plane") != first:
+    if (
+        not (per_plane and tiles.strategy.row.dim)
+        or next(loop for loop in order if loop.role != "plane") != first
+    ):
         return None
     return Pace(first, RuntimeArg(per_plane // tiles.strategy.count(first)), RuntimeArg(per_plane))
 
@@ -181,7 +190,9 @@ def _next_row(tiles: TilePlanner) -> RuntimeArg | None:
 def _plane(tiles: TilePlanner, loop: Loop, pitch: int) -> TiledPlane:
     plane, baking = tiles.problem.planes[loop.dim], tiles.strategy.baking
     is_depth = loop == tiles.strategy.depth
-    tiling = baking.tiling(loop, plane.size, tiles.sizes[loop], is_depth or loop == tiles.order[-1])
+    tiling = baking.tiling(
+        loop, plane.size, tiles.sizes[loop], is_depth or loop in (tiles.order[-1], *tiles.strategy.patch)
+    )
     image, cols, bias = map(baking.step, plane[1:])
     return TiledPlane(tiling, image, cols, bias, pitch if is_depth else RuntimeArg(pitch))
 

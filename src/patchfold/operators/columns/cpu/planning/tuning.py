@@ -37,6 +37,10 @@ class Tuning(NamedTuple):
     fresh_span: int = 8 * 2**20
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
+    # Longer ones are prefetched this far ahead, several at once.
+    stream_lead: int = 2048
+    # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
+    sweeps_in_l2: float = 1.2
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.
     read_ahead: int = 32 * 2**10
     # Up to so many entries on mirrored elements, for each element of the image, those cost less one by one
@@ -56,6 +60,11 @@ class Tuning(NamedTuple):
     poor_tile: float = 2.5
     # Whether to use the general schedules for everything.
     elementwise: bool = False
+
+    @staticmethod
+    def of(cpu: str) -> "Tuning":
+        """Zen reads short pieces slowly, even prefetched, and far prefetches crowd out its loads."""
+        return Tuning(stream_lead=256, sweeps_in_l2=1) if cpu.startswith("znver") else Tuning()
 
     @property
     def stage(self) -> int:

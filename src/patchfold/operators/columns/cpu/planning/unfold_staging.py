@@ -15,6 +15,9 @@ from patchfold.operators.columns.cpu.pad_value import PadValue
 from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, padded_pitch
 from patchfold.operators.columns.problem import Problem
 
+# Two phases are picked out of whole vectors one after the other. More are split faster all at once.
+_PICKED_PHASES = 2
+
 
 class PhaseSplit(NamedTuple):
     """How an axis is staged: contiguous along its ``major`` loop, in phases along the ``other``."""
@@ -165,7 +168,7 @@ class ImageStagePlanner:
         dense = [loop for loop, stride in strides.items() if stride == self.itemsize and self.tiles[loop] > 1]
         if depth is not None:
             across, fields, step = depth, self.tiles[depth], int(cell == self.itemsize and depth not in dense)
-        elif abs(cell) <= SHUFFLED_STEPS * self.itemsize and not dense:
+        elif abs(cell) <= SHUFFLED_STEPS * self.itemsize and row.phases <= _PICKED_PHASES and not dense:
             return None
         elif dense:
             across, fields, step = dense[0], self.tiles[dense[0]], 1

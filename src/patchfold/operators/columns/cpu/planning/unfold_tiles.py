@@ -135,8 +135,8 @@ class _Planner:
         )
 
     def _excess(self, direct: bool, budget: int) -> float:
-        """Read in place, a tile is only how far to prefetch."""
-        return self.staging.size() / (self.tuning.tile if direct else budget)
+        """Read in place, a tile is only how far to prefetch, and a part of L2 is far enough."""
+        return self.staging.size() / (self.tuning.tile // 4 if direct else budget)
 
     def _cost(self) -> float:
         """The time that the present tiles take, over that of moving both arrays once."""
