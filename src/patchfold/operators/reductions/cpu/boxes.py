@@ -204,13 +204,17 @@ class _Tile:
     def _read_run(
         self, rows: Sequence[tuple[Index, Condition]], element: Index, count: Index, target: Index
     ) -> None:
-        b, slabs, step = self.b, self.slabs, self.inner[-1].source
+        """It prefetches what the next window adds, since the hardware loses track between rows."""
+        b, slabs, first, step = self.b, self.slabs, self.inner[0], self.inner[-1].source
+        fresh = rows[-first.stride :] if memory.is_dense(step, self.reduction.source.itemsize) else ()
 
         def tap(address: Index, inside: Condition, lanes: int) -> State:
             bits = memory.load(b, address, self.reduction.source, lanes, step)
             return self.states.of_tap(b.select(inside, bits, pad_bits(b, self.problem)), inside)
 
         def move(at: Index, lanes: int, _: None) -> None:
+            for row, _inside in fresh:
+                b.prefetch(row + (element + at) * step + first.stride * first.source)
             taps = (tap(row + (element + at) * step, inside, lanes) for row, inside in rows)
             slabs.store(target + at * slabs.itemsize, slabs.combined(taps))
 

@@ -57,7 +57,9 @@ class Rows:
             for row in b.loop(0, count):
                 self._pass(range(start, stop), self._places(row))
         for row in b.loop(0, count):
-            self._write(self._parts(levels[-1], self._places(row)), result + row * pitch)
+            self._write(
+                self._parts(levels[-1], self._places(row)), result + row * pitch, self.group.height * pitch
+            )
 
     def _places(self, row: Index) -> dict[int, Index]:
         """The address of each level that is stored."""
@@ -84,7 +86,8 @@ class Rows:
         """The addresses of what its first window combines."""
         return [places[each.level] + each.tap * self.axis.step * self.slabs.itemsize for each in level.parts]
 
-    def _write(self, parts: Sequence[Index], result: Index) -> None:
+    def _write(self, parts: Sequence[Index], result: Index, lead: Index) -> None:
+        """It prefetches the results that lie ``lead`` bytes on, so that their stores will not wait."""
         b, slabs, axis = self.b, self.slabs, self.axis
         unsigned, step = np.dtype(f"u{slabs.itemsize}"), axis.stride * slabs.itemsize
 
@@ -96,6 +99,8 @@ class Rows:
 
         def move(at: Index, lanes: int, _: None) -> None:
             bits = slabs.states.finished(slabs.combined(load(each + at * step, lanes) for each in parts))
+            if memory.is_dense(axis.result, slabs.states.reduction.result.itemsize):
+                b.prefetch(result + at * axis.result + lead)
             memory.store(b, result + at * axis.result, slabs.states.reduction.result, bits, axis.result)
 
         memory.cover(b, self.span.windows, self.lanes, move)
