@@ -16,15 +16,17 @@ TIMED = "{setup}\nimport time; start = time.perf_counter()\n{work}\nprint(time.p
 IMAGES = """
 import random, torch, torch.nn.functional as F
 random.seed(0)
-images = [torch.randn(1, 3, 64 + i, random.randint(64, 300), device="{device}") for i in range(200)]
+window = dict(stride=2, padding=2)
+sizes = [({least} + i, {least} + random.randint(0, 236)) for i in range(200)]
+images = [torch.randn(1, 3, *size, device="{device}") for size in sizes]
 """
 OURS = """
 import patchfold as pf
-for x in images: last = pf.col2im(pf.im2col(x, 3, padding=1), x.shape, 3, padding=1)
+for x in images: last = pf.col2im(pf.im2col(x, 5, **window), x.shape, 5, **window)
 last.cpu()
 """
 EAGER = """
-for x in images: last = F.fold(F.unfold(x, 3, padding=1), x.shape[2:], 3, padding=1)
+for x in images: last = F.fold(F.unfold(x, 5, **window), x.shape[2:], 5, **window)
 last.cpu()
 """
 
@@ -48,15 +50,18 @@ def main() -> None:
     call = f"patchfold.im2col(numpy.ones((1, 3, 64, 64), 'f'), 3, backend='{flags.device}')"
     tensor = f"import torch, patchfold; x = torch.ones(1, 3, 64, 64, device='{flags.device}')"
     on_tensor = "patchfold.im2col(x, 3).cpu()"
-    images = IMAGES.format(device=flags.device)
+    small, large = (IMAGES.format(device=flags.device, least=least) for least in (64, 256))
     for name, *case in [
         ("import, after NumPy's", "import numpy", "import patchfold", False),
         ("first call, cold cache", "import numpy, patchfold", call, True),
         ("first call, warm cache", "import numpy, patchfold", call, False),
         ("first call on a tensor, cold", tensor, on_tensor, True),
         ("first call on a tensor, warm", tensor, on_tensor, False),
-        ("200 sizes, cold, with the import", images, OURS, True),
-        ("200 sizes, PyTorch eager", images, EAGER, False),
+        ("200 sizes from 64, cold", small, OURS, True),
+        ("the same, warm", small, OURS, False),
+        ("the same in PyTorch eager", small, EAGER, False),
+        ("200 sizes from 256, cold", large, OURS, True),
+        ("the same in PyTorch eager", large, EAGER, False),
     ]:
         print(f"{name:<34}{1e3 * seconds(*case, flags.rounds):>7.0f} ms", flush=True)
 

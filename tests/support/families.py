@@ -14,8 +14,8 @@ from support.placement import Placement, random_placement
 _LEAST_LATE_SIZE = 17
 _LONGEST = 200
 _MOST_TAPS = 100
-# "blocks" tile the image exactly, "planes" are many and small, and "tiny" keeps one small size throughout.
-_STYLES = ["any"] * 14 + ["blocks"] * 2 + ["planes"] + ["tiny"] * 5
+# "blocks" tile the image exactly, "sums" are plain and contiguous, and "tiny" keeps one small size.
+_STYLES = ["any"] * 14 + ["blocks"] * 2 + ["sums"] * 2 + ["tiny"] * 5
 
 
 class Family(NamedTuple):
@@ -51,12 +51,12 @@ def family(name, backend, arrays=("numpy",)):
     rng = random.Random(name)
     style, arrays = rng.choice(_STYLES), rng.choice(arrays)
     base = _base(rng, style)
-    function = "col2im" if style == "planes" or rng.random() < 0.6 else "im2col"
+    function = "col2im" if style == "sums" or rng.random() < 0.6 else "im2col"
     types = _types(rng, function, backend, kinds.KINDS[arrays])
     source_type, result_type, options = (
         _unfolding(rng, types) if function == "im2col" else _folding(rng, style, base, types, backend)
     )
-    rank, batch_axes = len(base.kernel), 1 if style == "planes" else rng.choice([0, 1, 1, 1, 2])
+    rank, batch_axes = len(base.kernel), 1 if style == "sums" else rng.choice([0, 1, 1, 1, 2])
     source, out = _placements(rng, style, function, base, batch_axes, aligned=arrays != "numpy")
     has_out = options.get("accumulate") or rng.random() < 0.8
     is_refused = backend == "gles" and function == "col2im" and source_type not in cases.NARROW
@@ -73,7 +73,7 @@ def family(name, backend, arrays=("numpy",)):
         else rng.choice(["valid", "same", "cover", *["pairs"] * 3, "wide"]),
         long_axis=rng.choice([rank - 1, rank - 1, rng.randrange(rank)]),
         batch_axes=batch_axes,
-        most_entries=150_000 if style == "planes" else rng.choice([10_000, 30_000, 30_000, 150_000]),
+        most_entries=150_000 if style == "sums" else rng.choice([10_000, 30_000, 30_000, 150_000]),
         source_type=source_type,
         result_type=result_type,
         options=options,
@@ -83,28 +83,26 @@ def family(name, backend, arrays=("numpy",)):
         out=out if has_out else None,
         level=rng.choice(["native", "native", "avx2", "sse2"]),
         thresholds=tuning.random_thresholds(rng)
-        | ({"streaming": 0, "stream": 8192} if style == "planes" else {}),
+        | ({"streaming": 0, "direct_taps": 32, "poor_tile": 10**4} if style == "sums" else {}),
         planner=planner,
     )
 
 
 def _base(rng, style):
-    rank = 2 if style == "planes" else rng.choice([1] * 5 + [2] * 12 + [3] * 3 + [rng.randint(4, 6)])
+    rank = rng.choice([1, 2, 2, 2, 3]) if style == "sums" else rng.choice([1] * 5 + [2] * 12 + [3] * 3 + [rng.randint(4, 6)])
     kernel = _kernel(rng, rank, style)
     stride = tuple(rng.choice([1, 1, 1, 1, 2, 2, 3, 4, taps, rng.randint(1, 17)]) for taps in kernel)
     dilation = tuple(rng.choice([1] * 6 + [2, 2, 3, 6]) for _ in kernel)
     options = {"stride": stride, "dilation": dilation, **cases.layout_options(rng)}
     if style == "blocks":
         options |= {"stride": kernel, "dilation": (1,) * rank}
-    if style == "planes":
-        options |= {
-            "stride": (rng.randint(1, 3), rng.randint(1, 2)),
-            "layout": "columns",
-            "pad_mode": "constant",
-        }
+    if style == "sums":
+        options |= {"layout": rng.choice(["columns", "columns", "rows"]), "pad_mode": "constant"}
+        if options["layout"] == "rows":  # Patches that overlap little, which are transposed.
+            options["stride"] = tuple(max(1, taps - rng.randint(-1, 1)) for taps in kernel)
         options |= {"channels_last": False, "flip": False, "append_ones": False}
     channels = rng.choice([1, 2, 3, 3, 4, 8, 16, rng.randint(1, 70), rng.randint(1, 70)])
-    if not options["channels"] or style == "planes":
+    if not options["channels"]:
         channels = 1
     spatial = tuple(rng.randint(1, _LEAST_LATE_SIZE - 1 if rank < 3 else 4) for _ in kernel)
     return Case(spatial, kernel, options, channels, rng.randrange(2**32))
@@ -113,7 +111,7 @@ def _base(rng, style):
 def _kernel(rng, rank, style):
     while True:
         kernel = [rng.choice([1, 2, 2, 3, 3, 3, 4, 5, 7][: 9 if rank < 3 else 4]) for _ in range(rank)]
-        if rng.random() < {"planes": 0, "blocks": 0.7}.get(style, 0.25):
+        if rng.random() < {"blocks": 0.7}.get(style, 0.25):
             kernel[rng.choice([-1, rng.randrange(rank)])] = rng.choice([8, 16, *[rng.randint(6, 20)] * 2])
         if math.prod(kernel) <= _MOST_TAPS:
             return tuple(kernel)
@@ -137,8 +135,8 @@ def _unfolding(rng, types):
 
 def _folding(rng, style, base, types, backend):
     cols, result, options = cases.fold_options(rng, base, types)
-    if style == "planes" or rng.random() < 0.15:
-        plain = style != "planes" and base.options["pad_mode"] == "constant"
+    if style == "sums" or rng.random() < 0.15:
+        plain = style != "sums" and base.options["pad_mode"] == "constant"
         classic = ["gather", "gcd"] + ["scatter"] * (backend == "cpu")
         options = {"algorithm": rng.choice(["auto"] * 3 + classic * plain)}
     if backend == "gles" and options.get("reduce") in ("mean", "wola") and cols in cases.NARROW:
@@ -149,7 +147,7 @@ def _folding(rng, style, base, types, backend):
 
 
 def _placements(rng, style, function, base, batch_axes, aligned):
-    if style == "planes":
+    if style == "sums":
         return Placement(), Placement()
     rank, options = len(base.kernel), base.options
     image = batch_axes + options["channels"] + rank
@@ -192,9 +190,7 @@ def _case(rng, family):
 
 
 def _batch(rng, family, scale):
-    if family.style == "planes":
-        return (rng.randint(256, 300),)
-    most = max(2, round((40 if family.style == "tiny" else 5) * scale))
+    most = max(2, round((40 if family.style in ("tiny", "sums") else 5) * scale))
     batch = [rng.randint(2, most) if rng.random() < 0.9 else 1 for _ in range(family.batch_axes)]
     return [0, *batch[1:]] if batch and rng.random() < 0.005 else batch
 

@@ -18,7 +18,7 @@ from support.caching import uncached
 def random_thresholds(rng):
     """Fields of `Tuning`, mostly so small that a few kilobytes are tiled, streamed and read ahead."""
     if rng.random() < 0.15:
-        return {"elementwise": rng.random() < 0.3}
+        return {"elementwise": rng.random() < 0.3, "fixed_row": 0}
     return {
         "small_tile": rng.choice([64, 600, 2048, 2048, 8192]),
         "tile": rng.choice([600, 3000, 12288, 12288, 40000]),

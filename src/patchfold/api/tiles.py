@@ -66,8 +66,7 @@ def map_patches(
         weights: "hann", "gaussian", an array of the kernel's shape, or None for equal weights.
         fill: The value of elements that no tile reaches, which are otherwise an error.
         where: A boolean array of the image's spatial shape; a tile whose core has nothing true is neither
-        read
-            nor run. Or a function from a stack of tiles to one bool for each. It needs ``fill``.
+            read nor run. Or a function from a stack of tiles to one bool for each. It needs ``fill``.
         coords: Call ``fn(tiles, starts)``. Each row of ``starts`` holds a tile's batch index and its first
             element, halo included.
         finish: A function of each finished piece of the result, such as an argmax over the channels. A piece
@@ -77,8 +76,7 @@ def map_patches(
         device: Hand ``fn`` PyTorch tensors on this device. The image and the result stay where they are, and
             another thread reads and blends while ``fn`` runs.
         meta: An example of what ``fn`` returns, for any number of tiles, so that it is not called on a tile
-        of
-            ones to find out. That happens for a Dask array, and if no tile is to run.
+            of ones to find out. That happens for a Dask array, and if no tile is to run.
         batch_size: The most tiles in one call of ``fn``; by default a few megabytes' worth.
         out: Write here instead of to a new array. It may be a Zarr, HDF5 or netCDF array. If the call is
             interrupted, the finished rows are in it. The exception then has a note with the ``region`` that

@@ -39,7 +39,7 @@ def shrink_cheaply(
     dimension that adds least to the cost for what it takes from the size.
     """
     counts = dict(tiles)
-    _shrink_in_turn(tiles, excess)
+    shrink_in_turn(tiles, list(tiles), excess)
     if tiles == counts or cost() <= fair:
         return
     plain, plain_cost = dict(tiles), cost()
@@ -61,10 +61,11 @@ def shrink_cheaply(
         pass
 
 
-def _shrink_in_turn(tiles: dict[Key, int], excess: Callable[[], float]) -> None:
+def shrink_in_turn(tiles: dict[Key, int], keys: Iterable[Key], excess: Callable[[], float]) -> None:
     """As `shrink` does. A tile's size is nearly in proportion to each count, so a guess mostly does."""
     over = excess()
-    for key, count in tiles.items():
+    for key in keys:
+        count = tiles[key]
         for _ in range(_GUESSES):
             if over > 1 and tiles[key] > 1:
                 tiles[key] = -(-count // -(-count // max(1, int(tiles[key] / over))))

@@ -65,7 +65,7 @@ def forced(tuning):
         return guarded, guarded.ctypes.data
 
     def recorded(part, *arrays):
-        schedules.append(part.job.schedule)
+        schedules.append(part.schedule)
         run(part, *arrays)
 
     with (
@@ -159,6 +159,14 @@ SCHEDULES = {
     "copy-each": ("im2col", GENERAL, named("UnfoldElementwise"), 2, 3, {"padding": 1}),
     "taps": ("col2im", SMALL, named("FoldTiles", fused=True, streaming=True), 2, 3, {"padding": 1}),
     "registers": ("col2im", DIRECT, named("FoldDirect"), 2, (3, 5), {"padding": 2, "stride": (1, 2)}),
+    "short-rows": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", bursts=True),
+        3,
+        4,
+        {"padding": 2, "stride": 3, **ROWS},
+    ),
     "many-taps": ("col2im", CACHED, named("FoldTiles", fused=True), 1, (2, 19), {"padding": 9}),
     "strided-taps": ("col2im", SMALL, named("FoldTiles", fused=True), 2, 4, {"padding": 3, "stride": 2}),
     "runs": (
@@ -345,6 +353,9 @@ def test_schedule_with_the_whole_epilogue(name):
         ((9, 9), (1, 4), 1, 4),
         ((2, 3, 3), (1, 2, 1), 1, 1),
         ((31,), 1, 1, 15),
+        ((10,), 5, 1, 0),
+        ((2, 5), 3, 1, (1, (28, 39))),
+        ((3, 24), (2, 16), 1, (1, 13)),
     ],
     ids=str,
 )
@@ -353,11 +364,65 @@ def test_sums_in_registers_around_a_group_of_vectors(level, dtype, kernel, strid
     """Bytes are summed into 64 bits, of which a group would fill the writer's buffer twice."""
     with forced(DIRECT._replace(tile=2**16)) as schedules:
         for sizes in [(3, 7, 7), (2, 4, 16), (2, 3, 17), (2, 4, 64), (2, 3, 65), (2, 5, 256), (2, 3, 4099)]:
-            shape = (2, 3, *sizes[-len(kernel) :])
+            shape = (2, 3, *sizes[-len(kernel) : -1], max(sizes[-1], kernel[-1]))
             plan = pf.plan(shape, kernel, stride=stride, dilation=dilation, padding=padding)
             image = random_values(shape, "uint64" if dtype == "uint8" else dtype)
             check(plan.col2im, random_values(plan.cols_shape, dtype), image)
-    assert sum(map(named("FoldDirect"), schedules)) >= 4
+    assert sum(map(named("FoldDirect"), schedules)) >= 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16, "uint8"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"),
+    [((3, 3), 2, 1), ((1, 2, 2), (1, 2, 2), 0), ((2, 3), (3, 2), ((4, 1), (5, 9))), ((3,), 2, 1)],
+    ids=str,
+)
+@pytest.mark.sampled
+def test_small_patches_of_rows_are_transposed_for_sums_in_registers(level, dtype, kernel, stride, padding):
+    """The tiles cut the channels, the first axis, both or neither."""
+    with forced(DIRECT._replace(poor_tile=10**4)) as schedules:
+        for channels, *sizes in [
+            (1, 2, 8, 10),
+            (3, 3, 61, 24),
+            (37, 2, 14, 14),
+            (7, 2, 41, 35),
+            (3, 1, 4, 301),
+        ]:
+            plan = pf.plan(
+                (2, channels, *sizes[-len(kernel) :]), kernel, stride=stride, padding=padding, **ROWS
+            )
+            check(plan.col2im, random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype))
+    assert any(map(named("FoldDirect", stage=True), schedules))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fold"),
+    [
+        ("float32", {}),
+        ("uint8", {"reduce": "mean"}),
+        ("float16", {"reduce": "wola", "weights": "hann"}),
+        ("float64", {"flip": True}),
+    ],
+)
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(100, 40, 50), (128, 32, 0), (35, 37, 80)])
+@pytest.mark.sampled
+def test_frames_are_summed_before_they_are_transposed(level, dtype, fold, kernel, stride, padding):
+    """The second size of tile cuts the phases too. Flipped taps descend, and are transposed first."""
+    fold = dict(fold)
+    plan = pf.plan((2, 1, 4001), (kernel,), stride=stride, padding=padding, flip=fold.pop("flip", False))
+    cols, old = random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype)
+    for tile in (2**15, 1200):
+        with forced(FLAT._replace(tile=tile)) as schedules:
+            check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
+        assert named("FoldPhases", frames=dtype != "float64")(schedules[-1])
+
+
+@pytest.mark.parametrize(("width", "staged"), [(64, True), (66, False)])
+def test_channels_that_share_cache_sets_are_staged(width, staged):
+    plan = pf.plan((1, 24, 32, width), 2, stride=2, **ROWS)
+    with forced(SMALL) as schedules:
+        check(plan.im2col, random_values(plan.shape, "float16"), random_values(plan.cols_shape, "float16"))
+    assert named("UnfoldTiles", stage=staged)(schedules[-1])
 
 
 @pytest.mark.parametrize("tuning", [SMALL, DIRECT], ids=["tiles", "direct"])
@@ -374,7 +439,7 @@ def test_the_first_sizes_with_short_rows_are_compiled_in_for_any_batch(tuning):
             check(plan.col2im, cols, image)
     for sizes in (
         [each.stage.axes[-1].size for each in schedules[::4]],
-        [each.axes[-1].shape.size for each in schedules[2::4]],
+        [getattr(each, "sums", each).axes[-1].shape.size for each in schedules[2::4]],
     ):
         assert [not isinstance(size, runtime_args.RuntimeArg) for size in sizes] == [1, 1, 0, 0, 1]
     assert runtime_args.split(schedules[-1])[0] == runtime_args.split(schedules[2])[0]
@@ -633,7 +698,7 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
         (Tuning(), {}, {}, "not UnfoldFlat: the image and the columns total less than 16 MiB"),
         (FLAT, {"stride": 2}, {}, "not UnfoldFlat: the stride along a row is less than 3"),
         (SMALL, {}, {}, "not FoldBlocks: the windows do not tile the image exactly"),
-        (DIRECT, {"stride": (1, 5)}, {"fill": 0}, "not FoldDirect: the stride along a row is more than 4"),
+        (DIRECT, {}, {"reduce": "mean"}, "not FoldDirect: it does only plain sums"),
         (FLAT, {"stride": (1, 3)}, {"reduce": "max"}, "not FoldPhases: it does not support max"),
         (Tuning(thin_border=99), {"padding": 1, "pad_mode": "wrap"}, {}, "not FoldMirrors: the border is"),
         (SMALL, {}, {"algorithm": "gcd"}, 'not FoldTiles: algorithm="gcd" asks for a classic kernel'),
@@ -687,9 +752,10 @@ def test_conversions_on_every_level(level, dtype):
     "other",
     [
         target.Target("aarch64-unknown-linux-gnu", "generic", "", 16, True),
+        target.Target("aarch64-unknown-linux-gnu", "generic", "", 16, True, quick=True),
         pytest.param(target.x86("avx512"), marks=pytest.mark.slow),
     ],
-    ids=lambda other: other.cpu,
+    ids=lambda other: other.cpu + "-quick" * other.quick,
 )
 def test_every_schedule_compiles_for_other_processors(other, monkeypatch):
     calls = ("\tbl\t", "\tcall")
@@ -702,11 +768,11 @@ def test_every_schedule_compiles_for_other_processors(other, monkeypatch):
                 "plan",
                 lambda problem, _, tuning, planner=planner: planner(problem, other, tuning),
             )
-            patch.setattr(cpu, "_kernel", lambda *_: mock.Mock())
+            patch.setattr(cpu, "_kernel", lambda template, *_: (mock.Mock(), template))
             patch.setattr(
                 cpu.CpuLaunch,
                 "__call__",
-                lambda part, *_, schedules=schedules: schedules.append(part.job.schedule),
+                lambda part, *_, schedules=schedules: schedules.append(part.schedule),
             )
             (plan.im2col if direction == "im2col" else fold_of(name, plan))(
                 np.ones(plan.shape if direction == "im2col" else plan.cols_shape, np.float16)

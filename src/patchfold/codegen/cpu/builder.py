@@ -214,11 +214,15 @@ class VectorBuilder(Builder):
         self.code.position_at_end(body)
         counter = self.code.phi(start.handle.type)
         counter.add_incoming(start.handle, before)
-        yield Value(self, counter, start.kind)
+        yield Value(self, self._opaque(counter) if self.target.quick else counter, start.kind)
         following = self.code.add(counter, step.handle, flags=["nsw"])
         counter.add_incoming(following, self.code.block)
         self.code.cbranch(self.code.icmp_signed("<", following, stop.handle), body, end)
         self.code.position_at_end(end)
+
+    def _opaque(self, counter: Any) -> Any:
+        """The same number, hidden from loop strength reduction, which takes most of LLVM's time otherwise."""
+        return self.code.asm(ir.FunctionType(counter.type, [counter.type]), "", "=r,0", [counter], False)
 
     def spread(self, value: Value, lanes: int) -> Value:
         return value if value.lanes == lanes else self.shuffle([value], [0] * lanes)

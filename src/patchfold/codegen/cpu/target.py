@@ -21,6 +21,8 @@ class Target(NamedTuple):
     features: str
     vector_bytes: int
     converts_halves: bool
+    # Compile in under half the time, at the price of some slower short loops.
+    quick: bool = False
 
     @property
     def is_x86(self) -> bool:

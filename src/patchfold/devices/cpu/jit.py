@@ -84,19 +84,22 @@ def _optimised(source: str, target: Target) -> Iterator[Any]:
     context = llvm.create_context()
     _contexts.append(context)
     module = llvm.parse_assembly(source, context)
-    _optimise(module, _machine(target))
+    _optimise(module, _machine(target), target.quick)
     yield module
     module.close()
     _contexts.remove(context)
 
 
-def _optimise(module: Any, machine: Any) -> None:
+def _optimise(module: Any, machine: Any, quick: bool) -> None:
     module.data_layout = str(machine.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=_SPEED_LEVEL)
     for name, value in _TUNING.items():
         setattr(tuning, name, value)
     passes = llvm.create_pass_builder(machine, tuning)
-    manager = passes.getModulePassManager()
+    manager = llvm.create_new_module_pass_manager() if quick else passes.getModulePassManager()
+    if quick:  # Generated code needs little more than its variables kept in registers.
+        manager.add_sroa_pass()
+        manager.add_simplify_cfg_pass()
     manager.run(module, passes)
     _free(manager)
 

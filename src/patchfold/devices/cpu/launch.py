@@ -56,8 +56,11 @@ def generate(template: Any, chosen: Target, frame_type: type[Frame], arrays: int
 
 
 @functools.lru_cache(_KERNELS_KEPT)
-def _kernel(template: Any, chosen: Target, frame_type: Any, arrays: int) -> jit.Function:
-    return jit.Function(generate(template, chosen, frame_type, arrays), chosen, arrays + Frame.FIXED)
+def _kernel(template: Any, chosen: Target, frame_type: Any, arrays: int) -> tuple[jit.Function, Any]:
+    """With the template, so that launches can share one copy of it."""
+    return jit.Function(
+        generate(template, chosen, frame_type, arrays), chosen, arrays + Frame.FIXED
+    ), template
 
 
 def _scratch(size: int) -> tuple[Array, int]:
@@ -83,9 +86,14 @@ class CpuLaunch(Launch):
         frame_type: Any = Frame,
     ) -> None:
         template, numbers = runtime_args.split(job.schedule)
-        self.job, self.traffic, self.arrays = job, traffic, arrays
-        self.kernel = _kernel(template, chosen, frame_type, len(arrays))
+        self.kernel, template = _kernel(template, chosen, frame_type, len(arrays))
+        # Keeping each size's own schedule, of some fifty objects, would set off full garbage collections.
+        self.job, self.traffic, self.arrays = job._replace(schedule=template), traffic, arrays
         self._numbers = (ctypes.c_int64 * len(numbers))(*numbers)
+
+    @property
+    def schedule(self) -> Any:
+        return runtime_args.bind(self.job.schedule, lambda at, _: runtime_args.RuntimeArg(self._numbers[at]))
 
     def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
         pointers = [addresses[position] + offset for position, offset in self.arrays]
@@ -133,4 +141,4 @@ class CpuLaunch(Launch):
         return (chunk, 1) if chunk > least else (least, max(1, min(most, left) // least))
 
     def explain(self) -> str:
-        return f"{runtime_args.describe(self.job.schedule)}\n\n{self.kernel.source}"
+        return f"{runtime_args.describe(self.schedule)}\n\n{self.kernel.source}"

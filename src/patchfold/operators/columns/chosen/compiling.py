@@ -157,7 +157,7 @@ def _magnitudes(weights: Array, least: float) -> Array:
 
 def _described(elements: Array) -> str:
     first = tuple(map(int, np.unravel_index(elements.argmax(), elements.shape)))
-    return f"{np.count_nonzero(elements)} elements, such as {first},"
+    return f"{np.count_nonzero(elements)} element(s), such as {first},"
 
 
 def check_reached(

@@ -12,7 +12,7 @@ TUNING = Tuning.of(target.native().cpu)
 
 
 def prepare(problem: Problem, backend: str) -> Launch:
-    chosen = target.current()
+    chosen = target.current()._replace(quick=not TUNING.is_large(problem))
     if not problem.folds:  # Copies are unaligned, and then every access of 64 bytes spans two lines.
         chosen = chosen._replace(vector_bytes=min(chosen.vector_bytes, target.LINE // 2))
     jobs = choice.plan(problem, chosen, TUNING)

@@ -8,8 +8,8 @@ The masks are those of `fold_taps`. A load may pass the end of its row of window
 would leave the array go one element at a time.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, cast
 
 from patchfold.codegen.axes import Window
@@ -67,20 +67,29 @@ class Summer:
         first, windows = self.first_window - most_shift(shape), shape.windows - schedule.skipped_masks
         fill_masks(b, frame.scratch + MASKS_OFFSET, self.folder.kind, first, cells, windows)
 
-    def fold(self, cols: Index, image: Index, box: Sequence[Piece], at_each_step: Callable[[], None]) -> None:
+    def fold(self, cols: Index, image: Index, box: Sequence[Piece], on_step: Callable[[], None]) -> None:
         """A box of one plane. A step is a round of the innermost loop that is not written out."""
-        b, looped = self.b, 0 if self.schedule.at_once else len(self.outer)
+        b, last_safe, looped = (
+            self.b,
+            self.schedule.last_safe,
+            0 if self.schedule.at_once else len(self.outer),
+        )
         for at in points(b, box[:looped]):
             part = [*(Piece(index, 1) for index in at), *box[looped:]]
-            if self.schedule.last_safe is None:
-                self._fold_vectors(cols, image, part, at_each_step)
+            if last_safe is None:
+                self._fold_vectors(cols, image, part, on_step)
                 continue
-            with b.either(self._farthest(cols, part) <= self.schedule.last_safe, likely=True) as (
-                inside,
-                at_the_end,
-            ):
+            excess = self._farthest(cols, part) - last_safe
+            if not (self.outer or self.schedule.at_once or self.row.unrolls_elements):
+                # A lone row may be very long, so only its end goes singly.
+                (start, size), stride = part[0], self.row.shape.stride
+                safe = b.maximum(size - b.ceil_div(excess, self.row.window) * stride, 0)
+                self._fold_vectors(cols, image, [Piece(start, safe)], on_step)
+                self._fold_singly(cols, image, [Piece(start + safe, size - safe)])
+                continue
+            with b.either(excess <= 0, likely=True) as (inside, at_the_end):
                 with inside:
-                    self._fold_vectors(cols, image, part, at_each_step)
+                    self._fold_vectors(cols, image, part, on_step)
                 with at_the_end:
                     self._fold_singly(cols, image, part)
 
@@ -94,28 +103,24 @@ class Summer:
         return b.value(cols - self.frame.cols + total(offsets))
 
     def _fold_vectors(
-        self, cols: Index, image: Index, box: Sequence[Piece], at_each_step: Callable[[], None]
+        self, cols: Index, image: Index, box: Sequence[Piece], on_step: Callable[[], None]
     ) -> None:
         b, at_once, itemsize = self.b, self.schedule.at_once, self.types.image.itemsize
-        (start, size), step = box[-1], self.group * self.row.shape.stride
-        whole = self.schedule.axes[0].shape.size * self.schedule.axes[0].image
+        first, (start, size), step = self.schedule.axes[0], box[-1], self.group * self.row.shape.stride
         if at_once:
-            at_each_step()
-        with self.writer.burst(image, whole) if at_once else contextlib.nullcontext(image) as plane:
+            on_step()
+        with self._burst(image, first.shape.size * first.image, at_once) as plane:
             for at in self._rows(box[:-1]):
                 row = plane + dot(at, [axis.image for axis in self.outer])
                 for x in b.loop(start, start + size, step, unroll=_rounds(self.row)):
                     count = b.minimum(step, start + size - x)
-                    results = self._sums(self._tap_rows(cols, at, at_each_step), x, count)
-                    place = row + x * itemsize
-                    burst = (
-                        contextlib.nullcontext(place)
-                        if at_once
-                        else self.writer.burst(place, count * itemsize)
-                    )
-                    with burst as slot:
+                    results = self._sums(self._tap_rows(cols, at, on_step), x, count)
+                    with self._burst(row + x * itemsize, count * itemsize, not at_once) as slot:
                         for vector, phases in enumerate(results):
                             self._store(slot + vector * step // self.schedule.vectors * itemsize, phases)
+
+    def _burst(self, address: Index, size: Index, begins: bool) -> AbstractContextManager[Index]:
+        return self.writer.burst(address, size) if begins else nullcontext(address)
 
     def _rows(self, box: Sequence[Piece], at: tuple[Index, ...] = ()) -> Iterator[tuple[Index, ...]]:
         if len(at) == len(box):
@@ -149,23 +154,21 @@ class Summer:
 
     def _interleaved(self, phases: list[Value]) -> Value:
         kind = memory.bits_kind(self.types.image)
-        if (
-            len(phases) % 2 == 0
-            and phases[0].kind.bits == 2 * kind.bits
-            and self.types.image.name != "float16"
-        ):
+        # The instruction that makes float16 packs its results already.
+        half_empty = phases[0].kind.bits == 2 * kind.bits and self.types.image.name != "float16"
+        if half_empty and len(phases) % 2 == 0:
             # Two narrow results fit the lane that each was computed in, with no shuffle.
             pairs = [low | high << kind.bits for low, high in zip(phases[::2], phases[1::2], strict=True)]
             return self.b.interleave(pairs).bits_as(kind)
         return self.b.interleave([phase.to(kind) for phase in phases])
 
     def _tap_rows(
-        self, cols: Index, at: Sequence[Index], at_each_step: Callable[[], None], dim: int = 0
+        self, cols: Index, at: Sequence[Index], on_step: Callable[[], None], dim: int = 0
     ) -> Iterator[Index]:
         """Loop over the rows of taps that reach a row of the image: where their first window lies."""
         b, looped = self.b, sum(not axis.unrolls_taps for axis in self.outer)
         if dim == looped and not self.schedule.at_once:
-            at_each_step()
+            on_step()
         if dim == len(self.outer):
             yield cols
             return
@@ -174,11 +177,10 @@ class Summer:
         for each in walk(b, at[dim] + axis.shape.before):
             tap, window = each.tap + each.more_taps, each.window + each.more_windows
             with b.when(each.valid, likely=True):
-                yield from self._tap_rows(
-                    cols + tap * axis.tap + window * axis.window, at, at_each_step, dim + 1
-                )
+                inside = cols + tap * axis.tap + window * axis.window
+                yield from self._tap_rows(inside, at, on_step, dim + 1)
 
-    def _add_taps(self, totals: list[list[Variable]], taps: Index, cell: Index) -> None:
+    def _add_taps(self, totals: Sequence[Sequence[Variable]], taps: Index, cell: Index) -> None:
         b, shape, lanes, itemsize = self.b, self.row.shape, self.schedule.lanes, self.types.cols.itemsize
         for tap in reversed(range(shape.kernel)):
             shift, phase = divmod(tap * shape.dilation - self.skew, shape.stride)
@@ -187,9 +189,8 @@ class Summer:
                 source = taps + tap * self.row.tap + (cell + (self.first_window + offset)) * itemsize
                 if vector * lanes * itemsize % LINE == 0:
                     self.prefetcher.touch(source)
-                entries = self.folder.contribution(
-                    memory.load(b, source, self.types.cols, lanes, itemsize), None
-                )
+                bits = memory.load(b, source, self.types.cols, lanes, itemsize)
+                entries = self.folder.contribution(bits, None)
                 phases[phase].set(phases[phase].get() + self._masked(entries, cell, offset))
 
     def _masked(self, entries: Value, cell: Index, offset: int) -> Value:
@@ -210,9 +211,8 @@ class Summer:
             running = b.variable(b.constant(0, folder.kind))
             for entry in self._entries(cols, at):
                 running.set(running.get() + folder.contribution(memory.load(b, entry, self.types.cols), None))
-            with self.writer.burst(
-                image + dot(at, [x.image for x in axes]), self.types.image.itemsize
-            ) as slot:
+            place = image + dot(at, [axis.image for axis in axes])
+            with self.writer.burst(place, self.types.image.itemsize) as slot:
                 memory.store(b, slot, self.types.image, folder.finish(running.get(), None, None, None))
 
     def _entries(self, cols: Index, at: Sequence[Index], dim: int = 0) -> Iterator[Index]:

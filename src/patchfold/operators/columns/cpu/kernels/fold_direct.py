@@ -1,4 +1,4 @@
-"""col2im with a small stride and no tile of totals: `direct_sums` makes each sum in registers.
+"""col2im with no tile of totals: `direct_sums` makes each sum in registers.
 
 It reads "columns" in place. Small patches of "rows" are first transposed into "columns", for a few channels
 and as many rows of windows as fit the L2 cache.
@@ -59,7 +59,7 @@ class FoldDirect(NamedTuple):
 
     def _tile(self, b: VectorBuilder, item: Index) -> tuple[list[Piece], list[Piece]]:
         """Its planes and its box."""
-        pieces = locate(b, item, [each.tiling for each in (*self.planes, *self.sums.axes)])
+        pieces = locate(b, item, [x.tiling for x in self.planes] + [x.tiling for x in self.sums.axes])
         return pieces[: len(self.planes)], pieces[len(self.planes) :]
 
     def _fold_in_place(self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.loops import Loop
-from patchfold.core.tiles import cut_up, shrink_cheaply
+from patchfold.core.tiles import cut_up, shrink_cheaply, shrink_in_turn
 from patchfold.operators.columns.cpu.nest import Nest
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
 from patchfold.operators.columns.problem import Problem
@@ -26,6 +26,8 @@ _FAIR, _FAIR_IF_SMALL = 1.15, 2.5
 _GOOD = 1.25
 # Beyond so many entries for each element, the time goes to the columns.
 _OVERLAPPING = 3
+# A tile of fewer rows is mostly halo.
+_LEAST_ROWS = 8
 
 
 def access(dimensions: Iterable[tuple[float, int]], itemsize: int, each_piece: int) -> float:
@@ -47,6 +49,10 @@ def cut(
 
     ``excess`` is its size over a budget, and ``cost`` its time over that of moving its bytes.
     """
+    if not tuning.is_large(problem) and _cut_plainly(
+        tiles, functools.partial(excess, 2 * tuning.small_tile), nest
+    ):
+        return
     whole, fair = dict(tiles), _FAIR if tuning.is_large(problem) else _FAIR_IF_SMALL
     in_l2 = _slowdown_in_l2(problem, nest, tuning)
     shrink_cheaply(
@@ -58,6 +64,18 @@ def cut(
         shrink_cheaply(tiles, functools.partial(excess, tuning.tile), cost, fair)
         if cost() * in_l2 > small_cost:
             tiles.update(small)
+
+
+def _cut_plainly(tiles: dict[Loop, int], excess: Callable[[], float], nest: Nest) -> bool:
+    """Whether it is enough to cut the outer planes and axes. That needs no costs, and no new kernel."""
+    whole, inward = dict(tiles), list(tiles)
+    rows = [loop for loop in inward if loop.role not in ("plane", "tap")]
+    outer = inward[: inward.index(rows[-1])] if rows else []
+    shrink_in_turn(tiles, [loop for loop in outer if loop.role != "tap"], excess)
+    if excess() <= 1 and (len(rows) < 2 or tiles[rows[-2]] >= min(whole[rows[-2]], _LEAST_ROWS)):
+        return True
+    tiles.update(whole)
+    return False
 
 
 def fit(

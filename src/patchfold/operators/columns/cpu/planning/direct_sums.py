@@ -16,12 +16,8 @@ from patchfold.operators.columns.cpu.kernels.direct_sums import (
     DirectAxis,
     DirectSums,
 )
-from patchfold.operators.columns.cpu.planning.tuning import (
-    Baking,
-    Tuning,
-    contiguous_bytes,
-    ruled_out,
-)
+from patchfold.operators.columns.cpu.kernels.fold_direct import DirectPlane
+from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes, ruled_out
 from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.problem import Problem
 
@@ -33,6 +29,10 @@ _PREFETCHED_AT_ONCE = 2048
 _UNROLLED_LOADS = 160
 # Totals that stay in registers: half of those that AVX2 has.
 _VECTORS = 8
+# A row of more cells than this is summed so many vectors at a time, which hides the latency of their adds.
+_LONG_ROW, _LONG_ROW_VECTORS = 64, 2
+# Or twice as many, if a vector has so few taps that starting a group would show.
+_FEW_TAPS = 5
 # A short row takes a narrower vector, which some processors load and add in half the time.
 _LEAST_LANES = 8
 # Each lane of a transposed vector has a store of its own in the code.
@@ -54,20 +54,20 @@ def suits(problem: Problem, tuning: Tuning) -> bool:
         return False
     row, axis = problem.spans[-1], problem.spans[-1].axis
     roles = [x.role for x in loops.column_order(problem) if loops.count_of(problem, x) > 1]
+    ordered = roles == sorted(roles) and min(problem.dimensions("cols")[1]) >= 0  # Planes, taps, windows.
+    dense = (row.image, row.window) == (types.image.itemsize, types.cols.itemsize)
+    masked = max(axis.extent, axis.before, -axis.overhang)
+    starts_early = axis.kernel > 1 and axis.dilation * row.window > row.tap
     objections = {
-        'the columns are not in the order of "columns"': roles != sorted(roles)
-        or min(problem.dimensions("cols")[1]) < 0,
-        "the rows of the image or of the windows are not contiguous": (row.image, row.window)
-        != (types.image.itemsize, types.cols.itemsize),
+        'the columns are not in the order of "columns"': not ordered,
+        "the rows of the image or of the windows are not contiguous": not dense,
         "the image is not aligned": problem.alignment("image") < types.image.itemsize,
         f"a row has fewer than {_LEAST_WINDOWS} windows": axis.windows < _LEAST_WINDOWS,
         f"a row has more than {tuning.direct_taps} taps": axis.kernel > tuning.direct_taps,
         f"the stride along a row is more than {_MOST_PHASES}": axis.stride > _MOST_PHASES,
         "the padding is negative": any(span.axis.before < 0 for span in problem.spans),
-        "a window or the padding is too wide for the masks": max(axis.extent, axis.before, -axis.overhang)
-        > _MOST_EXTENT,
-        "the dilation would start a load before its plane": axis.kernel > 1
-        and axis.dilation * row.window > row.tap,
+        "a window or the padding is too wide for the masks": masked > _MOST_EXTENT,
+        "the dilation would start a load before its plane": starts_early,
     }
     return not ruled_out("FoldDirect", objections)
 
@@ -80,26 +80,29 @@ class SumsPlanner:
         self.baking, self.axes = Baking.of(problem, tuning), [span.axis for span in problem.spans]
         self.row, self.itemsize = self.axes[-1], self.types.arithmetic.accumulator.itemsize
         self.cells = -(-self.row.size // self.row.stride)
-        in_burst = floor_power_of_two(BURST_BYTES // (self.row.stride * self.types.image.itemsize))
-        widest = min(
-            target.vector_bytes // self.itemsize,
-            in_burst,
-            _MOST_LANES if self.row.stride > SHUFFLED_PHASES else in_burst,
-        )
-        self.lanes = min(widest, max(_LEAST_LANES, ceil_power_of_two(self.cells)))
+        self.lanes = self._lanes(target)
         self.vectors = self._vectors()
         self.plane_bytes = math.prod(x.kernel * x.windows for x in self.axes) * self.types.cols.itemsize
         self.counts = {x: loops.count_of(problem, x) for x in loops.loops_of(problem, "plane", "element")}
         self.tiles = dict(self.counts)
         self.shift = (self.row.extent - 1) // self.row.stride
         unmasked = self.row.before // self.row.stride + self.shift + self.lanes * self.vectors + 1
-        self.skipped_masks = max(0, self.row.windows - unmasked)
+        self.skipped_masks = max(0, min(self.row.windows - unmasked, self.cells - self.shift - 1))
+
+    def _lanes(self, target: Target) -> int:
+        in_burst = floor_power_of_two(BURST_BYTES // (self.row.stride * self.types.image.itemsize))
+        lanes = min(target.vector_bytes // self.itemsize, in_burst)
+        lanes = min(lanes, _MOST_LANES) if self.row.stride > SHUFFLED_PHASES else lanes
+        return min(lanes, max(_LEAST_LANES, ceil_power_of_two(self.cells)))
 
     def _vectors(self) -> int:
-        """The widest group among those that waste least of a row. Less than a sixteenth does not count."""
+        """The widest group among those that waste least of a row."""
         in_row, each = -(-self.cells // self.lanes), self.lanes * self.row.stride * self.types.image.itemsize
         most = min(_VECTORS // self.row.stride, _UNROLLED_LOADS // self.row.kernel, BURST_BYTES // each)
-        return min(range(1, max(most, 1) + 1), key=lambda count: (-in_row % count * 16 // in_row, -count))
+        if in_row * self.lanes > _LONG_ROW:  # Little is wasted, so all such sizes share a kernel.
+            few = math.prod(axis.most_taps for axis in self.axes) <= _FEW_TAPS
+            return max(1, min(most, _LONG_ROW_VECTORS * (2 if few else 1)))
+        return min(range(1, max(most, 1) + 1), key=lambda count: (-in_row % count, -count))
 
     @property
     def group(self) -> int:
@@ -122,14 +125,25 @@ class SumsPlanner:
         inward = [(self.counts[x], self.tiles[x], loops.image_stride(self.problem, x)) for x in self.tiles]
         return contiguous_bytes(inward[::-1], self.types.image.itemsize)[-1]
 
+    def planes(self, problem: Problem) -> tuple[DirectPlane, ...]:
+        """With the strides that they have in ``problem``."""
+        return tuple(
+            DirectPlane(Tiling(RuntimeArg(size), RuntimeArg(tile)), RuntimeArg(image), RuntimeArg(cols))
+            for (size, image, cols, _), tile in zip(problem.planes, self.tiles.values(), strict=False)
+        )
+
     def made(self, last_safe: int | None, distance: int | None) -> DirectSums:
         axes, at_once = self._unrolled()
-        skipped, streaming = (
-            self.baking.size(self.skipped_masks),
-            self.tuning.streams(self.problem, self.piece),
-        )
         return DirectSums(
-            self.types, axes, self.lanes, self.vectors, at_once, skipped, last_safe, streaming, distance
+            types=self.types,
+            axes=axes,
+            lanes=self.lanes,
+            vectors=self.vectors,
+            at_once=at_once,
+            skipped_masks=self.baking.size(self.skipped_masks),
+            last_safe=last_safe,
+            streaming=self.tuning.streams(self.problem, self.piece),
+            distance=distance,
         )
 
     def _unrolled(self) -> tuple[tuple[DirectAxis, ...], bool]:
@@ -141,14 +155,9 @@ class SumsPlanner:
             loads *= 1 if looped else self.axes[dim].most_taps
             axes[dim] = axes[dim]._replace(unrolls_taps=not looped)
         image_bytes = math.prod(axis.size for axis in self.axes) * self.types.image.itemsize
-        fits = (
-            image_bytes + self.group * self.types.image.itemsize <= BURST_BYTES and image_bytes <= self.piece
-        )
-        at_once = (
-            fits
-            and all(axis.tiling.tile is None for axis in axes)
-            and self.plane_bytes <= _PREFETCHED_AT_ONCE
-        )
+        fits = image_bytes <= min(self.piece, BURST_BYTES - self.group * self.types.image.itemsize)
+        uncut = all(axis.tiling.tile is None for axis in axes)
+        at_once = fits and uncut and self.plane_bytes <= _PREFETCHED_AT_ONCE
         for dim in reversed(range(len(axes))):
             loads *= -(-self.row.size // self.group) if dim == len(axes) - 1 else self.axes[dim].size
             known = self.baking.tiny and axes[dim].tiling.tile is None and loads <= _UNROLLED_LOADS
