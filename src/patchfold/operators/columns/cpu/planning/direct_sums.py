@@ -27,6 +27,8 @@ _MOST_PHASES = 32
 _PREFETCHED_AT_ONCE = 2048
 # Loops are written out while that takes no more loads than this.
 _UNROLLED_LOADS = 160
+# Fewer go between two calls to read ahead, whose prefetches would otherwise come in long bursts.
+_PACED_LOADS = 64
 # Totals that stay in registers: half of those that AVX2 has.
 _VECTORS = 8
 # A row of more cells than this is summed so many vectors at a time, which hides the latency of their adds.
@@ -133,7 +135,7 @@ class SumsPlanner:
         )
 
     def made(self, last_safe: int | None, distance: int | None) -> DirectSums:
-        axes, at_once = self._unrolled()
+        axes, at_once = self._unrolled(_PACED_LOADS if distance is None else _UNROLLED_LOADS)
         return DirectSums(
             types=self.types,
             axes=axes,
@@ -146,12 +148,12 @@ class SumsPlanner:
             distance=distance,
         )
 
-    def _unrolled(self) -> tuple[tuple[DirectAxis, ...], bool]:
+    def _unrolled(self, most_in_a_step: int) -> tuple[tuple[DirectAxis, ...], bool]:
         """The axes, and whether a plane is one burst. Taps are written out first, from the innermost."""
         axes, loads = [self._axis(dim) for dim in range(len(self.axes))], self.row.kernel * self.vectors
         looped = False
         for dim in reversed(range(len(axes) - 1)):
-            looped |= loads * self.axes[dim].most_taps > _UNROLLED_LOADS
+            looped |= loads * self.axes[dim].most_taps > most_in_a_step
             loads *= 1 if looped else self.axes[dim].most_taps
             axes[dim] = axes[dim]._replace(unrolls_taps=not looped)
         image_bytes = math.prod(axis.size for axis in self.axes) * self.types.image.itemsize

@@ -21,8 +21,8 @@ from patchfold.operators.columns.problem import Problem, Span
 _MOST_STREAMS, _MOST_NARROW_STREAMS = 16, 32
 # So far ahead in each stream, which covers the wait for memory.
 _PREFETCH_BYTES = 512
-# A plane is prefetched whole if it takes no more of the L2 cache than so many tiles.
-_PLANE_TILES = 2
+# A plane is prefetched whole if it is no larger than so many tiles: two, and the read-ahead, then fit L2.
+_PLANE_TILES = 1.3
 # Rows shorter than this that no tap slides along are joined, so that they fill whole vectors.
 _JOINED_ROW = 64
 

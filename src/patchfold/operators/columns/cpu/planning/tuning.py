@@ -41,6 +41,8 @@ class Tuning(NamedTuple):
     stream_lead: int = 2048
     # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
     sweeps_in_l2: float = 1.2
+    # Transposed columns should stay in L1, where only a row of totals is in use beside them. In small tiles:
+    stage_tiles: float = 1.5
     # Reading ahead pays from this length of contiguous piece; it runs past the end of each.
     read_ahead: int = 32 * 2**10
     # Up to so many entries on mirrored elements, for each element of the image, those cost less one by one
@@ -63,13 +65,15 @@ class Tuning(NamedTuple):
 
     @staticmethod
     def of(cpu: str) -> "Tuning":
-        """Zen reads short pieces slowly, even prefetched, and far prefetches crowd out its loads."""
-        return Tuning(stream_lead=256, sweeps_in_l2=1) if cpu.startswith("znver") else Tuning()
+        """Zen reads short pieces slowly even if they are prefetched, so larger tiles in L2 are the faster.
+
+        Far prefetches crowd out its loads. The defaults were measured on Intel's servers, and these on Zen 3.
+        """
+        return Tuning(stream_lead=256, sweeps_in_l2=1, stage_tiles=6) if cpu.startswith("znver") else Tuning()
 
     @property
     def stage(self) -> int:
-        """Transposed columns should stay in L1, where only a row of totals is in use beside them."""
-        return self.small_tile * 3 // 2
+        return int(self.small_tile * self.stage_tiles)
 
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
