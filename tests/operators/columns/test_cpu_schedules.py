@@ -395,6 +395,29 @@ def test_small_patches_of_rows_are_transposed_for_sums_in_registers(level, dtype
     assert any(map(named("FoldDirect", stage=True), schedules))
 
 
+@pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16, "int16"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "options"),
+    [
+        ((12, 12), 8, 2, ROWS),
+        ((3, 14), (3, 14), 0, ROWS),
+        ((2, 2, 9), (2, 1, 12), (0, 1, (15, 30)), ROWS),
+        ((3, 7), (2, 10), ((6, 1), (0, 16)), ROWS),
+        ((5, 5), 4, 2, LAST),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled
+def test_longer_runs_of_rows_are_summed_where_they_lie(level, dtype, kernel, stride, padding, options):
+    with forced(DIRECT._replace(poor_tile=10**4)) as schedules:
+        for channels, *sizes in [(1, 2, 16, 17), (2, 3, 61, 45), (29, 2, 17, 16), (2, 2, 13, 131)]:
+            sizes = sizes[-len(kernel) :]
+            shape = (2, *sizes, channels) if options is LAST else (2, channels, *sizes)
+            plan = pf.plan(shape, kernel, stride=stride, padding=padding, **options)
+            check(plan.col2im, random_values(plan.cols_shape, dtype), random_values(shape, dtype))
+    assert any(map(named("FoldDirect", patches=True, stage=False), schedules))
+
+
 @pytest.mark.parametrize(
     ("dtype", "fold"),
     [

@@ -1,11 +1,12 @@
-"""The inner loops of `FoldDirect`: each sum of "columns" is made in registers, and streamed to the result.
+"""The inner loops of `FoldDirect`: each sum is made in registers, and streamed to the result.
 
     for each row of the image, and each group of vectors along it:
         for each row of taps that reaches it, and each of its taps:   totals[phase] += masked load
         finish, interleave the phases, and stream
 
-The masks are those of `fold_taps`. A load may pass the end of its row of windows, so the few rows whose loads
-would leave the array go one element at a time.
+For "columns", a load is a vector of one tap's windows, and its mask is that of `fold_taps`. For "rows", it is
+part of one window's run of taps. Either may take in its neighbours, so the few rows whose loads would leave
+the array go one element at a time.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from patchfold.codegen.cpu.readahead import Prefetcher
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.cpu.transposing import Matrix, MicroTile, store_transposed
 from patchfold.codegen.cpu.writer import BUFFER_BYTES, BurstWriter
-from patchfold.codegen.values import Index, Kind, Value, Variable, dot, total
+from patchfold.codegen.values import Condition, Index, Kind, Value, Variable, dot, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.kernels.fold_taps import fill_masks, most_shift
 from patchfold.operators.columns.folding import Folder, FoldTypes
@@ -41,12 +42,13 @@ class DirectAxis(NamedTuple):
 
 
 class DirectSums(NamedTuple):
-    """The arithmetic is that of a plain sum, and both arrays are dense along the last axis."""
+    """The arithmetic is that of a plain sum, and the image is dense along the last axis."""
 
     types: FoldTypes
     axes: tuple[DirectAxis, ...]
     lanes: int
     vectors: int  # of each phase, that are summed at once
+    runs: bool  # a row's taps are contiguous, as in "rows", and not its windows; there is then one phase
     at_once: bool  # a plane is one burst
     skipped_masks: Index  # the middle of a long row needs no masks of its own
     last_safe: "Index | None"  # loads that start beyond this offset may leave the columns
@@ -62,10 +64,12 @@ class Summer:
         self.prefetcher = Prefetcher(b, schedule.distance)
         shape = self.row.shape
         self.first_window, self.skew = divmod(cast("int", shape.before), shape.stride)
+        self.phases = 1 if schedule.runs else shape.stride
         self.group = schedule.lanes * schedule.vectors  # in cells
-        cells = shape.size // shape.stride - schedule.skipped_masks + self.group + most_shift(shape) + 1
-        first, windows = self.first_window - most_shift(shape), shape.windows - schedule.skipped_masks
-        fill_masks(b, frame.scratch + MASKS_OFFSET, self.folder.kind, first, cells, windows)
+        if not schedule.runs:
+            cells = shape.size // shape.stride - schedule.skipped_masks + self.group + most_shift(shape) + 1
+            first, windows = self.first_window - most_shift(shape), shape.windows - schedule.skipped_masks
+            fill_masks(b, frame.scratch + MASKS_OFFSET, self.folder.kind, first, cells, windows)
 
     def fold(self, cols: Index, image: Index, box: Sequence[Piece], on_step: Callable[[], None]) -> None:
         """A box of one plane. A step is a round of the innermost loop that is not written out."""
@@ -87,7 +91,10 @@ class Summer:
                 self._fold_vectors(cols, image, [Piece(start, safe)], on_step)
                 self._fold_singly(cols, image, [Piece(start + safe, size - safe)])
                 continue
-            with b.either(excess <= 0, likely=True) as (inside, at_the_end):
+            with b.either((excess <= 0) & self._clears_start(cols, part), likely=True) as (
+                inside,
+                at_the_end,
+            ):
                 with inside:
                     self._fold_vectors(cols, image, part, on_step)
                 with at_the_end:
@@ -98,15 +105,28 @@ class Summer:
         b, offsets = self.b, []
         for axis, (start, size) in zip(self.schedule.axes, box, strict=True):
             window = (start + size - 1 + axis.shape.before) // axis.shape.stride
-            window = window if axis is self.row else b.minimum(window, axis.shape.windows - 1)
+            if axis is not self.row:
+                window = b.minimum(window, axis.shape.windows - 1)
+            elif self.schedule.runs:  # The last group takes in windows past the row's end.
+                window = axis.shape.windows - 1
             offsets.append(window * axis.window + (axis.shape.kernel - 1) * axis.tap)
         return b.value(cols - self.frame.cols + total(offsets))
+
+    def _clears_start(self, cols: Index, box: Sequence[Piece]) -> Condition:
+        """The vector of a run may start before it, which those of the very first patch must not."""
+        if not self.schedule.runs:
+            return True
+        nearest = cols - self.frame.cols
+        for axis, (start, _) in zip(self.schedule.axes, box, strict=True):
+            window = self.b.ceil_div(start + axis.shape.before - axis.shape.extent + 1, axis.shape.stride)
+            nearest = nearest + window * axis.window
+        return nearest >= self.schedule.lanes * self.types.cols.itemsize
 
     def _fold_vectors(
         self, cols: Index, image: Index, box: Sequence[Piece], on_step: Callable[[], None]
     ) -> None:
         b, at_once, itemsize = self.b, self.schedule.at_once, self.types.image.itemsize
-        first, (start, size), step = self.schedule.axes[0], box[-1], self.group * self.row.shape.stride
+        first, (start, size), step = self.schedule.axes[0], box[-1], self.group * self.phases
         if at_once:
             on_step()
         with self._burst(image, first.shape.size * first.image, at_once) as plane:
@@ -133,11 +153,11 @@ class Summer:
     def _sums(self, tap_rows: Iterator[Index], x: Index, count: Index) -> list[list[Value]]:
         """The results of a group that starts at element ``x`` of a row, by vector and phase."""
         b, shape, lanes, folder = self.b, self.row.shape, self.schedule.lanes, self.folder
-        vectors = -(-count // (lanes * shape.stride)) if isinstance(count, int) else self.schedule.vectors
+        vectors = -(-count // (lanes * self.phases)) if isinstance(count, int) else self.schedule.vectors
         zeros = b.constant(0, folder.kind, lanes)
-        totals = [[b.variable(zeros) for _ in range(shape.stride)] for _ in range(vectors)]
+        totals = [[b.variable(zeros) for _ in range(self.phases)] for _ in range(vectors)]
         for taps in tap_rows:
-            self._add_taps(totals, taps, x // shape.stride)
+            (self._add_runs if self.schedule.runs else self._add_taps)(totals, taps, x // shape.stride)
         return [[folder.finish(total.get(), None, None, None) for total in phases] for phases in totals]
 
     def _store(self, address: Index, phases: list[Value]) -> None:
@@ -192,6 +212,25 @@ class Summer:
                 bits = memory.load(b, source, self.types.cols, lanes, itemsize)
                 entries = self.folder.contribution(bits, None)
                 phases[phase].set(phases[phase].get() + self._masked(entries, cell, offset))
+
+    def _add_runs(self, totals: Sequence[Sequence[Variable]], taps: Index, cell: Index) -> None:
+        """Each window's run is loaded where it lies on a vector. The lanes beside it are known in advance."""
+        b, shape, lanes, itemsize = self.b, self.row.shape, self.schedule.lanes, self.types.cols.itemsize
+        last = (self.skew + len(totals) * lanes - 1) // shape.stride
+        for step in range(-((shape.kernel - 1 - self.skew) // shape.stride), last + 1):
+            window = cell + (self.first_window + step)
+            with b.when(b.within(window, shape.windows), likely=True):
+                for vector, (running,) in enumerate(totals):
+                    first = vector * lanes + self.skew - step * shape.stride  # The tap in its first lane.
+                    if not -lanes < first < shape.kernel:
+                        continue
+                    source = taps + window * self.row.window + first * itemsize
+                    bits = memory.load(b, source, self.types.cols, lanes, itemsize)
+                    entries = self.folder.contribution(bits, None)
+                    picks = [
+                        lane if 0 <= first + lane < shape.kernel else lanes + lane for lane in range(lanes)
+                    ]
+                    running.set(running.get() + b.shuffle([entries, b.value(0, entries)], picks))
 
     def _masked(self, entries: Value, cell: Index, offset: int) -> Value:
         """Without the lanes whose windows do not exist."""

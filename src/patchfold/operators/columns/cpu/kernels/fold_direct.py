@@ -1,7 +1,7 @@
 """col2im with no tile of totals: `direct_sums` makes each sum in registers.
 
-It reads "columns" in place. Small patches of "rows" are first transposed into "columns", for a few channels
-and as many rows of windows as fit the L2 cache.
+It reads "columns" in place, and the longer runs of "rows". The shortest runs are first transposed into
+"columns", for a few channels and as many rows of windows as fit the L2 cache.
 
     columns   | a0 a1 a2 .. | b0 b1 b2 .. | c0 c1 c2 .. |      transpose      entry 0   a0 b0 c0 ..
                                                                -------->      entry 1   a1 b1 c1 ..
@@ -14,7 +14,7 @@ from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, Tiling, locate, points
 from patchfold.codegen.cpu.readahead import PiecesAhead, ReadAhead
 from patchfold.codegen.cpu.transposing import Matrix, MicroTile, transpose
-from patchfold.codegen.values import Index, dot
+from patchfold.codegen.values import Index, dot, product
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.kernels.direct_sums import DirectSums, Summer
 
@@ -32,29 +32,36 @@ class PlaneAhead(NamedTuple):
     step: Index
 
 
-class PatchStage(NamedTuple):
-    """The last plane is the channels. Only they and the first axis are cut."""
+class PatchesAhead(NamedTuple):
+    """For "rows", whose last plane is the channels. Only they and the first axis are cut into tiles."""
 
+    patch_bytes: Index
+    piece_bytes: Index  # the next tile is prefetched in such pieces
+    piece_pitch: Index
+    lines: Index  # so many at each step of the sums
+
+
+class PatchStage(NamedTuple):
     offset: Index  # in scratch
     pitch: Index  # there, between two entries of a patch
     taps: int
-    patch_bytes: Index
     micro: MicroTile
-    piece_bytes: Index  # the next tile is prefetched in such pieces
-    piece_pitch: Index
-    lines_transposing: Index  # so many lines at each step
-    lines_summing: Index
+    lines: Index  # of the next tile, that are prefetched for each micro-tile
 
 
 class FoldDirect(NamedTuple):
     sums: DirectSums
     planes: tuple[DirectPlane, ...]
     ahead: PlaneAhead | None = None
+    patches: PatchesAhead | None = None
     stage: PatchStage | None = None
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
         summer = Summer(b, frame, self.sums)
-        (self._fold_in_place if self.stage is None else self._fold_staged)(b, frame, summer)
+        if self.patches is None:
+            self._fold_planes(b, frame, summer)
+        else:
+            self._fold_patches(b, frame, summer, self.patches)
         summer.writer.close()
 
     def _tile(self, b: VectorBuilder, item: Index) -> tuple[list[Piece], list[Piece]]:
@@ -62,7 +69,7 @@ class FoldDirect(NamedTuple):
         pieces = locate(b, item, [x.tiling for x in self.planes] + [x.tiling for x in self.sums.axes])
         return pieces[: len(self.planes)], pieces[len(self.planes) :]
 
-    def _fold_in_place(self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer) -> None:
+    def _fold_planes(self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer) -> None:
         reader, progress = ReadAhead(b), b.variable(b.value(0))
 
         def read_ahead() -> None:
@@ -77,41 +84,38 @@ class FoldDirect(NamedTuple):
                 progress.set(cols + (0 if self.ahead is None else self.ahead.plane_bytes))
                 summer.fold(cols, frame.image + dot(at, [x.image for x in self.planes]), box, read_ahead)
 
-    def _fold_staged(self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer) -> None:
-        stage, first, dtype = self.stage, self.sums.axes[0], self.sums.types.cols
-        assert stage is not None
-        ahead, staged = PiecesAhead(b, stage.piece_bytes, stage.piece_pitch), frame.scratch + stage.offset
+    def _fold_patches(
+        self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer, spec: PatchesAhead
+    ) -> None:
+        ahead, stage = PiecesAhead(b, spec.piece_bytes, spec.piece_pitch), self.stage
+        row_bytes = product(axis.shape.windows for axis in self.sums.axes[1:]) * spec.patch_bytes
         for item in frame.claimed(b):
-            following, _, count = self._patches(b, frame, *self._tile(b, item + 1))
-            ahead.start(following, b.ceil_div(count * stage.patch_bytes, stage.piece_pitch))
+            planes, box = self._tile(b, item + 1)
+            first, count = self._windows(b, box[0])
+            following = frame.cols + self._offset(planes, "cols") + first * row_bytes
+            ahead.start(following, b.ceil_div(count * row_bytes, spec.piece_pitch))
             planes, box = self._tile(b, item)
-            patches, window, count = self._patches(b, frame, planes, box)
-            counts = count, planes[-1].size * stage.taps
-            records, fields = Matrix(patches, stage.patch_bytes, dtype), Matrix(staged, stage.pitch, dtype)
-            transpose(
-                b,
-                stage.micro,
-                counts,
-                records,
-                fields,
-                True,
-                1,
-                lambda *_: ahead.advance(stage.lines_transposing),
-            )
-            image = frame.image + dot([piece.start for piece in planes], [x.image for x in self.planes])
+            cols: Index = frame.cols + self._offset(planes, "cols")
+            each = self.planes[-1].cols
+            if stage is not None:
+                first, count = self._windows(b, box[0])
+                patches = Matrix(cols + first * row_bytes, spec.patch_bytes, self.sums.types.cols)
+                staged = patches._replace(address=frame.scratch + stage.offset, pitch=stage.pitch)
+                counts = count * row_bytes // spec.patch_bytes, planes[-1].size * stage.taps
+                transpose(
+                    b, stage.micro, counts, patches, staged, True, 1, lambda *_: ahead.advance(stage.lines)
+                )
+                cols, each = staged.address - first * self.sums.axes[0].window, stage.taps * stage.pitch
             for channel in b.loop(0, planes[-1].size):
-                cols = staged + channel * stage.taps * stage.pitch - window * first.window
-                target = image + channel * self.planes[-1].image
-                summer.fold(cols, target, box, lambda: ahead.advance(stage.lines_summing))
+                image = frame.image + self._offset(planes, "image") + channel * self.planes[-1].image
+                summer.fold(cols + channel * each, image, box, lambda: ahead.advance(spec.lines))
 
-    def _patches(
-        self, b: VectorBuilder, frame: ColumnsFrame, planes: Sequence[Piece], box: Sequence[Piece]
-    ) -> tuple[Index, Index, Index]:
-        """Those that reach a tile: their address, the first one's window on the first axis, and how many."""
-        assert self.stage is not None
-        axis, (start, size) = self.sums.axes[0], box[0]
-        shape, each = axis.shape, axis.window // self.sums.types.cols.itemsize
+    def _offset(self, planes: Sequence[Piece], side: str) -> Index:
+        return dot([piece.start for piece in planes], [getattr(plane, side) for plane in self.planes])
+
+    def _windows(self, b: VectorBuilder, elements: Piece) -> Piece:
+        """Those of the first axis that reach a tile."""
+        shape, (start, size) = self.sums.axes[0].shape, elements
         first = b.ceil_div(start + shape.before - shape.extent + 1, shape.stride)
         stop = b.minimum((start + size - 1 + shape.before) // shape.stride + 1, shape.windows)
-        address = frame.cols + dot([piece.start for piece in planes], [plane.cols for plane in self.planes])
-        return address + first * each * self.stage.patch_bytes, first, (stop - first) * each
+        return Piece(first, b.maximum(stop - first, 0))

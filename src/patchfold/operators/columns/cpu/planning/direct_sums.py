@@ -30,7 +30,7 @@ _UNROLLED_LOADS = 160
 # Fewer go between two calls to read ahead, whose prefetches would otherwise come in long bursts.
 _PACED_LOADS = 64
 # Totals that stay in registers: half of those that AVX2 has.
-_VECTORS = 8
+VECTORS = 8
 # A row of more cells than this is summed so many vectors at a time, which hides the latency of their adds.
 _LONG_ROW, _LONG_ROW_VECTORS = 64, 2
 # Or twice as many, if a vector has so few taps that starting a group would show.
@@ -45,7 +45,8 @@ _LEAST_WINDOWS = 4
 _MOST_EXTENT = 1024
 
 
-def suits(problem: Problem, tuning: Tuning) -> bool:
+def suits(problem: Problem, tuning: Tuning, runs: bool = False) -> bool:
+    """Of "columns". With ``runs``, the loads will be those of "rows", which need no row of windows."""
     types = FoldTypes.of(problem)
     extras = types.needs_divisor or types.arithmetic.accumulate or problem.weights or problem.bias
     first = {
@@ -64,7 +65,7 @@ def suits(problem: Problem, tuning: Tuning) -> bool:
         'the columns are not in the order of "columns"': not ordered,
         "the rows of the image or of the windows are not contiguous": not dense,
         "the image is not aligned": problem.alignment("image") < types.image.itemsize,
-        f"a row has fewer than {_LEAST_WINDOWS} windows": axis.windows < _LEAST_WINDOWS,
+        f"a row has fewer than {_LEAST_WINDOWS} windows": axis.windows < _LEAST_WINDOWS and not runs,
         f"a row has more than {tuning.direct_taps} taps": axis.kernel > tuning.direct_taps,
         f"the stride along a row is more than {_MOST_PHASES}": axis.stride > _MOST_PHASES,
         "the padding is negative": any(span.axis.before < 0 for span in problem.spans),
@@ -77,11 +78,12 @@ def suits(problem: Problem, tuning: Tuning) -> bool:
 class SumsPlanner:
     """It follows ``tiles`` as they are cut."""
 
-    def __init__(self, problem: Problem, target: Target, tuning: Tuning) -> None:
+    def __init__(self, problem: Problem, target: Target, tuning: Tuning, runs: bool = False) -> None:
         self.problem, self.tuning, self.types = problem, tuning, FoldTypes.of(problem)
         self.baking, self.axes = Baking.of(problem, tuning), [span.axis for span in problem.spans]
         self.row, self.itemsize = self.axes[-1], self.types.arithmetic.accumulator.itemsize
-        self.cells = -(-self.row.size // self.row.stride)
+        self.runs, self.phases = runs, 1 if runs else self.row.stride
+        self.cells = -(-self.row.size // self.phases)
         self.lanes = self._lanes(target)
         self.vectors = self._vectors()
         self.plane_bytes = math.prod(x.kernel * x.windows for x in self.axes) * self.types.cols.itemsize
@@ -92,15 +94,18 @@ class SumsPlanner:
         self.skipped_masks = max(0, min(self.row.windows - unmasked, self.cells - self.shift - 1))
 
     def _lanes(self, target: Target) -> int:
-        in_burst = floor_power_of_two(BURST_BYTES // (self.row.stride * self.types.image.itemsize))
+        in_burst = floor_power_of_two(BURST_BYTES // (self.phases * self.types.image.itemsize))
         lanes = min(target.vector_bytes // self.itemsize, in_burst)
-        lanes = min(lanes, _MOST_LANES) if self.row.stride > SHUFFLED_PHASES else lanes
-        return min(lanes, max(_LEAST_LANES, ceil_power_of_two(self.cells)))
+        lanes = min(lanes, _MOST_LANES) if self.phases > SHUFFLED_PHASES else lanes
+        return min(lanes, max(_LEAST_LANES, ceil_power_of_two(self.row.kernel if self.runs else self.cells)))
 
     def _vectors(self) -> int:
         """The widest group among those that waste least of a row."""
+        if self.runs:  # All groups lie alike among the windows.
+            least = math.lcm(self.lanes, self.row.stride) // self.lanes
+            return least * max(1, min(VECTORS // 2, -(-self.cells // self.lanes)) // least)
         in_row, each = -(-self.cells // self.lanes), self.lanes * self.row.stride * self.types.image.itemsize
-        most = min(_VECTORS // self.row.stride, _UNROLLED_LOADS // self.row.kernel, BURST_BYTES // each)
+        most = min(VECTORS // self.row.stride, _UNROLLED_LOADS // self.row.kernel, BURST_BYTES // each)
         if in_row * self.lanes > _LONG_ROW:  # Little is wasted, so all such sizes share a kernel.
             few = math.prod(axis.most_taps for axis in self.axes) <= _FEW_TAPS
             return max(1, min(most, _LONG_ROW_VECTORS * (2 if few else 1)))
@@ -109,7 +114,14 @@ class SumsPlanner:
     @property
     def group(self) -> int:
         """The elements that are summed at once."""
-        return self.lanes * self.vectors * self.row.stride
+        return self.lanes * self.vectors * self.phases
+
+    @property
+    def row_loads(self) -> int:
+        """That a group makes of one row of taps."""
+        return self.vectors * (
+            -(-(self.lanes + self.row.kernel - 1) // self.row.stride) if self.runs else self.row.kernel
+        )
 
     @property
     def overrun(self) -> int:
@@ -141,6 +153,7 @@ class SumsPlanner:
             axes=axes,
             lanes=self.lanes,
             vectors=self.vectors,
+            runs=self.runs,
             at_once=at_once,
             skipped_masks=self.baking.size(self.skipped_masks),
             last_safe=last_safe,
@@ -150,7 +163,7 @@ class SumsPlanner:
 
     def _unrolled(self, most_in_a_step: int) -> tuple[tuple[DirectAxis, ...], bool]:
         """The axes, and whether a plane is one burst. Taps are written out first, from the innermost."""
-        axes, loads = [self._axis(dim) for dim in range(len(self.axes))], self.row.kernel * self.vectors
+        axes, loads = [self._axis(dim) for dim in range(len(self.axes))], self.row_loads
         looped = False
         for dim in reversed(range(len(axes) - 1)):
             looped |= loads * self.axes[dim].most_taps > most_in_a_step
@@ -172,7 +185,12 @@ class SumsPlanner:
         tiling = Tiling(baking.size(span.axis.size), None if whole else RuntimeArg(self.tiles[loop]))
         shape, image, tap, window = baking.window(span), *map(baking.size, span[1:4])
         if dim == len(self.axes) - 1:
-            return DirectAxis(shape._replace(before=span.axis.before), tiling, span.image, tap, span.window)
+            return DirectAxis(
+                shape._replace(before=span.axis.before),
+                tiling,
+                span.image,
+                *((span.tap, span.window) if self.runs else (tap, span.window)),
+            )
         return DirectAxis(shape, tiling, image, tap, window)
 
     def steps(self, sums: DirectSums) -> int:

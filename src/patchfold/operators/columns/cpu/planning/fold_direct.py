@@ -11,10 +11,11 @@ from patchfold.core.tiles import shrink, tile_count
 from patchfold.core.view import byte_span
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_direct import FoldDirect, PlaneAhead
-from patchfold.operators.columns.cpu.planning import direct_staging
+from patchfold.operators.columns.cpu.planning import direct_patches
 from patchfold.operators.columns.cpu.planning.direct_sums import SumsPlanner, suits
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, round_up, ruled_out
 from patchfold.operators.columns.problem import Problem, Span
+from patchfold.operators.columns.simplify import interleaved
 
 # Where a plane is too large to prefetch whole, each tap is a stream of its own. With more than these,
 # FoldTiles is the faster, since it reads a few at a time; later for narrow elements, which cost it more work.
@@ -29,9 +30,10 @@ _JOINED_ROW = 64
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     """A job, if the problem suits."""
-    busy = [loop for loop in loops.column_order(problem) if loops.count_of(problem, loop) > 1]
+    pixels = interleaved(problem)  # The channels of a pixel lengthen its run.
+    busy = [loop for loop in loops.column_order(pixels) if loops.count_of(pixels, loop) > 1]
     if busy and busy[-1].role == "tap":
-        return direct_staging.plan(problem, target, tuning)
+        return direct_patches.plan(pixels, target, tuning)
     return _in_place(_with_joined_rows(_with_inner_axes(problem)), target, tuning)
 
 
