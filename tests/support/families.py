@@ -97,10 +97,11 @@ def _base(rng, style):
     if style == "blocks":
         options |= {"stride": kernel, "dilation": (1,) * rank}
     if style == "sums":
-        options |= {"layout": rng.choice(["columns", "columns", "rows"]), "pad_mode": "constant"}
+        options |= {"layout": rng.choice(["columns", "rows"]), "pad_mode": "constant"}
         if options["layout"] == "rows":  # Patches that overlap little, which are transposed.
             options["stride"] = tuple(max(1, taps - rng.randint(-1, 1)) for taps in kernel)
-        options |= {"channels_last": False, "flip": False, "append_ones": False}
+        options |= {"channels_last": options["channels_last"] and options["layout"] == "rows"}
+        options |= {"flip": False, "append_ones": False}
     channels = rng.choice([1, 2, 3, 3, 4, 8, 16, rng.randint(1, 70), rng.randint(1, 70)])
     if not options["channels"]:
         channels = 1
@@ -111,7 +112,7 @@ def _base(rng, style):
 def _kernel(rng, rank, style):
     while True:
         kernel = [rng.choice([1, 2, 2, 3, 3, 3, 4, 5, 7][: 9 if rank < 3 else 4]) for _ in range(rank)]
-        if rng.random() < {"blocks": 0.7}.get(style, 0.25):
+        if rng.random() < {"blocks": 0.7, "sums": 0.4}.get(style, 0.25):
             kernel[rng.choice([-1, rng.randrange(rank)])] = rng.choice([8, 16, *[rng.randint(6, 20)] * 2])
         if math.prod(kernel) <= _MOST_TAPS:
             return tuple(kernel)
