@@ -89,7 +89,11 @@ def family(name, backend, arrays=("numpy",)):
 
 
 def _base(rng, style):
-    rank = rng.choice([1, 2, 2, 2, 3]) if style == "sums" else rng.choice([1] * 5 + [2] * 12 + [3] * 3 + [rng.randint(4, 6)])
+    rank = (
+        rng.choice([1, 2, 2, 2, 3])
+        if style == "sums"
+        else rng.choice([1] * 5 + [2] * 12 + [3] * 3 + [rng.randint(4, 6)])
+    )
     kernel = _kernel(rng, rank, style)
     stride = tuple(rng.choice([1, 1, 1, 1, 2, 2, 3, 4, taps, rng.randint(1, 17)]) for taps in kernel)
     dilation = tuple(rng.choice([1] * 6 + [2, 2, 3, 6]) for _ in kernel)

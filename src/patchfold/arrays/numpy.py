@@ -58,7 +58,8 @@ def _address(array: Array) -> int:
 
 
 def _not_writable(out: Any) -> DTypeError:
-    if not (hasattr(out, "shape") and hasattr(out, "__setitem__")):
+    is_lazy = hasattr(out, "__dask_graph__")  # Assigning to it would store nothing.
+    if is_lazy or not (hasattr(out, "shape") and hasattr(out, "__setitem__")):
         return DTypeError(
             f"out is a {type(out).__name__}, whose memory cannot be written in place; pass an array"
         )
