@@ -2,8 +2,8 @@
 
     python benchmarks/reductions.py [--device cuda] [--only GROUP ...] [--rounds N]
 
-The CPU's groups are scipy, opencv, boxes, gradient and first-call. CUDA's are cupy, limit, boxes and
-gradient. A group whose peer is not installed is skipped.
+The CPU's groups are scipy, opencv, boxes, gradient, per-tap and first-call. CUDA's are cupy, limit, boxes
+and gradient. A group whose peer is not installed is skipped.
 
 Times are by the clock, launches and the result's allocation included. Each peer's result is first checked
 against patchfold's. A peer that takes over half a second on the CPU is timed by that one call.
@@ -166,6 +166,28 @@ def gradient(device: str, rounds: int) -> Iterator[str]:
     yield f"median 5×5 of float32 {spelled(shape)}: {line}; peak of {own:.1f} images against {other:.1f}"
 
 
+def per_tap(device: str, rounds: int) -> Iterator[str]:
+    """Long windows, where a peer updates one window to get the next and patchfold visits every tap."""
+    import cv2
+    import pandas
+    from scipy import ndimage
+
+    signal, grey = noise((200_000,), "float64"), noise((427, 640), "uint8")
+    ours = functools.partial(pf.reduce_windows, signal, 1001, "median")
+    line = race(ours, lambda: ndimage.median_filter(signal, 1001), "SciPy", device, rounds)
+    yield f"median 1001 of float64 {signal.size}: {line}"
+    ours = functools.partial(pf.reduce_windows, signal, 1001, "var", padding="valid")
+    rolling, close = pandas.Series(signal).rolling(1001), np.testing.assert_allclose
+    line = race(ours, lambda: rolling.var(ddof=0).to_numpy()[1000:], "pandas", device, rounds, close)
+    yield f"var 1001 of float64 {signal.size}: {line}"
+    ours = functools.partial(pf.reduce_windows, grey, (31, 31), "median", pad_mode="edge")
+    line = race(ours, lambda: cv2.medianBlur(grey, 31), "OpenCV", device, rounds)
+    yield f"median 31×31 of uint8 {spelled(grey.shape)}: {line}"
+    for x in (grey, grey.astype("float32")):
+        (own,) = interleaved([timer(functools.partial(pf.reduce_windows, x, 51, "std"), device)], rounds, 1)
+        yield f"std 51×51 of {x.dtype} {spelled(x.shape)}: {1e3 * own:.3f} ms"
+
+
 def first_call(device: str, rounds: int) -> Iterator[str]:
     """Each in new processes, with an empty kernel cache."""
     for kernel, shape in FIRST_CALLS:
@@ -177,7 +199,13 @@ def first_call(device: str, rounds: int) -> Iterator[str]:
 
 SHARED = {"boxes": boxes, "gradient": gradient}
 GROUPS = {
-    "cpu": {"scipy": against_scipy, "opencv": against_opencv, **SHARED, "first-call": first_call},
+    "cpu": {
+        "scipy": against_scipy,
+        "opencv": against_opencv,
+        **SHARED,
+        "per-tap": per_tap,
+        "first-call": first_call,
+    },
     "cuda": {"cupy": against_cupy, "limit": against_the_limit, **SHARED},
 }
 

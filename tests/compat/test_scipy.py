@@ -225,6 +225,15 @@ def test_an_argument_that_is_overridden_warns(uncompiled):
         assert compat.uniform_filter(IMAGE + 1j, output=np.float32).dtype == np.complex64
 
 
+def test_a_mean_of_the_lowest_float_is_finite():
+    x = np.full(4, np.finfo("f4").min)
+    np.testing.assert_allclose(compat.uniform_filter(x, 3), x, 1e-6)
+
+
+def test_a_box_with_more_taps_than_one_call_takes(uncompiled):
+    compare("maximum_filter", IMAGE.reshape(6, 3, 3), size=301, mode="nearest", origin=-150)
+
+
 def test_a_result_is_never_the_input():
     assert not np.shares_memory(compat.uniform_filter(IMAGE, 1), IMAGE)
 
@@ -236,6 +245,11 @@ def test_a_result_is_never_the_input():
 def test_a_cval_that_would_wrap_raises(cval):
     with pytest.raises(pf.DTypeError, match="cval"):
         compat.median_filter(IMAGE, 3, mode="constant", cval=cval)
+
+
+def test_too_many_axes_are_named():
+    with pytest.raises(pf.GeometryError, match="input has 8 axes, and only those from 2 on"):
+        compat.median_filter(np.ones((2,) * 8), 2)
 
 
 def test_a_signals_footprint_keeps_its_holes(uncompiled):
@@ -287,3 +301,28 @@ def test_a_tensor_takes_gradients_and_output():
     output = torch.empty(4, dtype=torch.int32)
     assert compat.maximum_filter(x.detach(), 3, output=output) is output
     assert output.tolist() == [5, 5, 5, 2]
+
+
+def test_the_filters_compile_to_one_graph():
+    torch = pytest.importorskip("torch")
+
+    def filtered(x):
+        results = [getattr(compat, name)(x, size=(4, 3), **options) for name, options in FILTERS.items()]
+        holed = compat.median_filter(x, footprint=[[1, 0, 1]], output=np.float64, mode="constant", cval=0.5)
+        return *results, holed
+
+    x = torch.tensor(IMAGE, dtype=torch.float32)
+    compiled = torch.compile(filtered, backend="aot_eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(x), filtered(x))
+
+
+def test_an_array_as_a_footprint_ends_a_graph():
+    torch = pytest.importorskip("torch")
+
+    def filtered(x):
+        return compat.median_filter(x, footprint=HOLED)
+
+    x = torch.tensor(IMAGE)
+    with pytest.raises(Exception, match="footprint is an array"):
+        torch.compile(filtered, backend="eager", fullgraph=True)(x)
+    assert torch.equal(torch.compile(filtered, backend="eager")(x), filtered(x))

@@ -64,7 +64,7 @@ def test_any_chunking_of_any_call(pad_mode):
         rng = random.Random(f"{pad_mode} {seed}")
         (x, kernel), options = random_call(rng)
         x[random_values(x.shape, "uint8", seed) < 8] = np.nan
-        options |= {"pad_mode": pad_mode, "pad_value": 1.5, "backend": "reference"}
+        options |= {"pad_mode": pad_mode, "pad_value": 1.5 * (pad_mode == "constant"), "backend": "reference"}
         reduce = rng.choice([*SELECTIONS, "sum", "mean", "var", "std"])
         result = computed(pf.reduce_windows(chunked(rng, x), kernel, reduce, **options))
         expected = pf.reduce_windows(x, kernel, reduce, **options)
@@ -104,7 +104,12 @@ def test_empty_arrays(pad_mode):
 def test_blocks_that_see_only_padding(stride, padding, pad_mode):
     x, options = (
         np.arange(3.0),
-        {"stride": stride, "padding": [padding], "pad_mode": pad_mode, "pad_value": -1},
+        {
+            "stride": stride,
+            "padding": [padding],
+            "pad_mode": pad_mode,
+            "pad_value": -(pad_mode == "constant"),
+        },
     )
     lazy = pf.reduce_windows(da.from_array(x, ((0, 1, 2, 0),)), 2, "max", **options, backend="reference")
     expected = pf.reduce_windows(x, 2, "max", **options, backend="reference")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import reductions
 
 import patchfold as pf
 
@@ -39,6 +40,24 @@ def test_results_of_integers_are_as_wide_as_jax_is_set_to():
         )
 
 
+def test_a_traced_footprint_is_named():
+    with pytest.raises(pf.DTypeError, match="footprint is being traced"):
+        jax.jit(lambda x, taps: pf.reduce_windows(x, 2, "max", footprint=taps))(X, np.eye(2, dtype=bool))
+
+
 def test_export_uses_plain_jax():
     exported = jax.export.export(jax.jit(lambda x: pf.reduce_windows(x, 3, "median")))(X)
     np.testing.assert_array_equal(exported.call(X), pf.reduce_windows(X, 3, "median"))
+
+
+@pytest.mark.parametrize("reduce", ["mean", "var", "std"])
+def test_an_export_keeps_the_ends_of_a_float_s_range(reduce):
+    x, expected = reductions.extremes(reduce, "f4")
+    exported = jax.export.export(jax.jit(lambda x: pf.reduce_windows(x, (6,), reduce, padding=0)))(x)
+    np.testing.assert_allclose(exported.call(x), expected, 1e-6)
+
+
+def test_an_exported_mean_of_the_lowest_float_is_finite():
+    x = np.full(7, np.finfo("f4").min)
+    exported = jax.export.export(jax.jit(lambda x: pf.reduce_windows(x, 7, "mean")))(x)
+    np.testing.assert_allclose(exported.call(x), x, 1e-6)

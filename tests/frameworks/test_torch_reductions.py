@@ -4,6 +4,7 @@ import functools
 import io
 
 import pytest
+from support import reductions
 
 import patchfold as pf
 from patchfold import devices
@@ -68,6 +69,30 @@ def test_the_gradient_of_a_variance_far_from_zero(device):
     x = (normal(9, 11, device=device) + 1e6).float()
     narrow, wide = (with_gradient(lambda x: pf.reduce_windows(x, 3, "var"), each) for each in (x, x.double()))
     assert_close(narrow, wide, atol=1e-4, rtol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_long_window_far_from_zero(portable, monkeypatch, replan):
+    def std(x):
+        return pf.reduce_windows(x, (1001,), "std", padding=0)
+
+    x = torch.stack([normal(1001) + 1e6, torch.full((1001,), 1000000.3)]).float()
+    expected = with_gradient(lambda x: x.double().std(1, correction=0, keepdim=True).float(), x)
+    monkeypatch.setattr(devices, "reaches", lambda device: not portable)
+    assert_close(with_gradient(std, x), expected, atol=1e-8, rtol=1e-5)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("reduce", ["mean", "var", "std"])
+def test_the_ends_of_a_float_s_range(reduce, portable, monkeypatch, replan):
+    x, expected = map(torch.tensor, reductions.extremes(reduce, "f4"))
+    monkeypatch.setattr(devices, "reaches", lambda device: not portable)
+    got = pf.reduce_windows(x.requires_grad_(), (6,), reduce, padding=0)
+    assert_close(got, expected, atol=0, rtol=1e-6)
+    wide = getattr(x.double(), reduce)(1, **{} if reduce == "mean" else {"correction": 0})
+    kept = got.isfinite()[:, 0] | (not portable)
+    gradients = (torch.autograd.grad(each[kept].sum(), x) for each in (got, wide))
+    assert_close(*gradients, atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize("reduce", ["max", "mean"])

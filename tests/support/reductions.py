@@ -56,6 +56,8 @@ def family(name, backend, arrays):
         "skip_nan": draw.random() < 0.3,
         "channels_last": draw.random() < 0.4,
     }
+    if options["pad_mode"] != "constant":
+        del options["pad_value"]
     mask = np.ones(kernel, bool)
     if draw.random() < 0.3:
         mask.flat = [draw.random() < 0.6 for _ in mask.flat]
@@ -114,6 +116,23 @@ def values(shape, dtype, exact):
     for share, value in odd + [(0.05, dtypes.float_limits(dtype).smallest_subnormal)] * exact:
         x[generator.random(shape) < share] = value
     return x
+
+
+def extremes(reduce, dtype):
+    """Rows of six whose sums or squares leave the type's range, and the column of their right results."""
+    limits, signs = np.finfo(dtype), np.array([1, -1] * 3)
+    top, root, tiny = float(limits.max), float(limits.max) ** 0.5 * 0.9, float(limits.tiny) ** 0.75
+    rows = [
+        ([-top] * 6, -top, 0),
+        ([top / 3] * 6, top / 3, 0),
+        (signs * top, 0, top),
+        ([-top] * 3 + [1] * 3, -top / 2, top / 2),
+        (signs * root, 0, root),
+        ((2 + signs) * tiny, 2 * tiny, tiny),
+    ]
+    x, means, deviations = (np.array(each, dtype) for each in zip(*rows, strict=True))
+    with np.errstate(all="ignore"):
+        return x, {"mean": means, "std": deviations, "var": deviations**2}[reduce][:, None]
 
 
 def _as_sources(operator, *rest):

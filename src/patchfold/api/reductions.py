@@ -1,8 +1,10 @@
 """`reduce_windows`."""
 
+import sys
 from typing import Any
 
 from patchfold.api import routing
+from patchfold.core.errors import DTypeError
 from patchfold.core.parsing import Ints, Padding
 from patchfold.core.window import WindowOptions
 from patchfold.operators.reductions.definition import REDUCE
@@ -41,12 +43,12 @@ def reduce_windows(
         padding: As in `im2col`.
         dilation: The step between taps; an int, or one per axis.
         pad_mode: As in `im2col`; or "ignore", which leaves out the taps beyond the image.
-        pad_value: What "constant" pads with.
+        pad_value: What "constant" pads with. With any other mode it must be 0.
         footprint: Bools of the kernel's shape. Only the true taps take part.
         skip_nan: Leave NaN out. Otherwise it spreads to the windows that hold it.
         channels_last: The image is ``(*batch, *spatial, C)``.
         channels: False if there is no channel axis, so that every leading axis is batch.
-        out: Write here instead of to a new array.
+        out: Write here instead of to a new array. It must have exactly the result's type.
         backend: A name from `backend_status`. By default, where ``x`` lives.
 
     Returns:
@@ -58,5 +60,24 @@ def reduce_windows(
     window = _window(
         kernel, stride, padding, dilation, "columns", channels_last, channels, pad_mode, False, False
     )
-    footprint = footprint.tolist() if hasattr(footprint, "tolist") else footprint
-    return framework.call(REDUCE, _options(window, backend, reduce, pad_value, skip_nan, footprint), (x, out))
+    options = _options(window, backend, reduce, pad_value, skip_nan, listed(footprint))
+    return framework.call(REDUCE, options, (x, out))
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is reading the caller."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def listed(footprint: Any) -> Any:
+    """As nested lists, which is how every library hands over an array that may be on a device."""
+    if footprint is None or isinstance(footprint, list | tuple):
+        return footprint
+    if is_compiling():  # Without `fullgraph`, this ends the graph, and the call then runs as usual.
+        raise DTypeError(
+            "footprint is an array, whose values torch.compile does not know; pass nested lists, from a "
+            "footprint.tolist() outside the compiled function"
+        )
+    if isinstance(footprint, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise DTypeError("footprint is being traced, and must be a constant; pass a NumPy array or lists")
+    return footprint.tolist() if hasattr(footprint, "tolist") else footprint

@@ -2,19 +2,21 @@
 
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from patchfold.api.reductions import reduce_windows
+from patchfold.api.reductions import is_compiling, listed, reduce_windows
 from patchfold.arrays import adapter_for
 from patchfold.compat.common import ParameterError, as_array, copy_of
 from patchfold.core import dtypes, forking
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError, GeometryError, one_of
-from patchfold.core.parsing import Ints
+from patchfold.core.parsing import MAX_RANK, Ints
+from patchfold.operators.reductions.options import MOST_TAPS
 
 Modes: TypeAlias = str | Sequence[str]
 
@@ -70,6 +72,8 @@ def minimum_filter(
     Returns:
         An array of the shape of ``input``, and by default of its type.
     """
+    if _is_compiled(input):
+        return _in_graph("minimum_filter", input, output, size, mode, cval, origin, axes, footprint)
     return _extreme_filter("min", input, size, footprint, output, mode, cval, origin, axes)
 
 
@@ -85,6 +89,8 @@ def maximum_filter(
     axes: Ints | None = None,
 ) -> Any:
     """The greatest element of each window, as SciPy gives. See `minimum_filter` for the arguments."""
+    if _is_compiled(input):
+        return _in_graph("maximum_filter", input, output, size, mode, cval, origin, axes, footprint)
     return _extreme_filter("max", input, size, footprint, output, mode, cval, origin, axes)
 
 
@@ -100,6 +106,8 @@ def median_filter(
     axes: Ints | None = None,
 ) -> Any:
     """The middle element of each window, or the upper of two, as SciPy gives. See `rank_filter`."""
+    if _is_compiled(input):
+        return _in_graph("median_filter", input, output, size, mode, cval, origin, axes, footprint)
     return _rank_filter(lambda taps: taps // 2, input, size, footprint, output, mode, cval, origin, axes)
 
 
@@ -119,6 +127,8 @@ def rank_filter(
 
     The other arguments are those of `minimum_filter`. Only the two extreme ranks take a mode for each axis.
     """
+    if _is_compiled(input):
+        return _in_graph("rank_filter", input, output, size, mode, cval, origin, axes, footprint, rank)
     index = _int(rank, "rank")
     return _rank_filter(lambda _: index, input, size, footprint, output, mode, cval, origin, axes)
 
@@ -139,6 +149,10 @@ def percentile_filter(
 
     A negative percentile counts down from 100. Nothing is interpolated. See `rank_filter`.
     """
+    if _is_compiled(input):
+        return _in_graph(
+            "percentile_filter", input, output, size, mode, cval, origin, axes, footprint, percentile
+        )
     given = _real(percentile, "percentile")
     if not -100 <= given <= 100:
         raise FilterError(f"percentile={percentile!r} must be from -100 to 100")
@@ -164,6 +178,8 @@ def uniform_filter(
 
     The arguments are those of `minimum_filter`, but ``input`` may be complex.
     """
+    if _is_compiled(input):
+        return _in_graph("uniform_filter", input, output, size, mode, cval, origin, axes)
     x = as_array(input, "input")
     dtype = _result_type(x, output)
     spans = _box(_axes(axes, x.ndim), size, origin, mode)
@@ -173,6 +189,50 @@ def uniform_filter(
     real = _reduce_box(x.real, "mean", spans, fill.real, part)
     imaginary = _reduce_box(x.imag, "mean", spans, fill.imag, part)
     return _deliver(real + 1j * imaginary, dtype, output)
+
+
+def _is_compiled(input: Any) -> bool:
+    return is_compiling() and isinstance(input, sys.modules["torch"].Tensor)
+
+
+def _in_graph(
+    name: str,
+    input: Any,
+    output: Any,
+    size: Any,
+    mode: Any,
+    cval: Any,
+    origin: Any,
+    axes: Any,
+    footprint: Any = None,
+    *rank: Any,
+) -> Any:
+    """The filter as one node, since TorchDynamo cannot follow the checks. A node holds no NumPy type."""
+    from patchfold.frameworks.torch.dispatch import in_graph
+
+    if isinstance(output, type | np.dtype):
+        output = np.dtype(output).name
+    window = (size,) if footprint is None else (size, listed(footprint))
+    return in_graph(
+        __name__, "_from_graph", name, input, output, (*rank, *window), (mode, cval, origin, axes)
+    )
+
+
+def _from_graph(name: str, input: Any, output: Any, leading: Sequence[Any], others: Sequence[Any]) -> Any:
+    mode, cval, origin, axes = _fixed(others)
+    return globals()[name](
+        input, *_fixed(leading), output=output, mode=mode, cval=cval, origin=origin, axes=axes
+    )
+
+
+def _fixed(value: Any) -> Any:
+    """With each of the compiler's symbols at its present value."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_fixed, value))
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    return int(value) if isinstance(value, torch.SymInt) else value
 
 
 def _extreme_filter(
@@ -239,7 +299,8 @@ def _reduce_box(x: Any, reduce: str, spans: list[_Span], cval: float, dtype: DTy
     modes = {_pad_mode(span.mode) for span in spans}
     fill = cval if "constant" in modes else 0
     truncates = reduce == "mean" and dtypes.is_integer(dtype)
-    if len(modes) == 1 and _type_of(x) == dtype and _holds(dtype, fill) and not truncates:
+    fits = math.prod(span.size for span in spans) <= MOST_TAPS
+    if len(modes) == 1 and _type_of(x) == dtype and _holds(dtype, fill) and fits and not truncates:
         return _reduce(x, reduce, spans, fill)
     for span in spans:
         exact = _holds(_type_of(x), fill) and (dtypes.is_integer(_type_of(x)) or _type_of(x) == dtype)
@@ -252,6 +313,11 @@ def _reduce(x: Any, reduce: Any, spans: list[_Span], cval: float, taps: Array | 
     by_axis, mode = {span.axis: span for span in spans if span.size > 1}, _pad_mode(spans[0].mode)
     channels_last = x.ndim - 1 not in by_axis  # Much faster than a window of one tap along a short last axis.
     spatial = range(min(by_axis), x.ndim - channels_last)
+    if len(spatial) > MAX_RANK:
+        raise GeometryError(
+            f"input has {x.ndim} axes, and only those from {spatial[-MAX_RANK]} on can be filtered, not axis "
+            f"{spatial[0]}; choose the filtered ones with axes or size, and move them to the end"
+        )
     window = [by_axis.get(axis, _Span(axis, 1, 0, mode)) for axis in spatial]
     kernel, padding = tuple(span.size for span in window), [_padding(span) for span in window]
     if 0 in x.shape:
@@ -327,8 +393,7 @@ def _footprint(size: Any, footprint: Any) -> Array | None:
         return None
     if size is not None:
         warnings.warn("size has no effect beside a footprint; pass only one", UserWarning, stacklevel=4)
-    # A list is how every library hands over an array that may be on a device.
-    taps = np.asarray(footprint.tolist() if hasattr(footprint, "tolist") else footprint, bool)
+    taps = np.asarray(listed(footprint), bool)
     if not taps.any():
         raise FilterError("footprint has no true element, so every window would be empty")
     return taps

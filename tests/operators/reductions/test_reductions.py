@@ -51,7 +51,8 @@ def test_the_reference_reduces_the_windows_of_im2col(mode, channels_last):
         name: getattr(np, "nan" + name)(taps, -1) for name in ("min", "max", "sum", "mean", "var", "std")
     }
     expected |= {name: np.take_along_axis(ordered, rank, -1)[..., 0] for name, rank in ranks.items()}
-    order, options = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3), window | padding | {"pad_mode": mode}
+    order, options = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3), window | {"pad_mode": mode}
+    options |= padding if mode == "constant" else {}
     for reduce, values in expected.items():
         got = pf.reduce_windows(
             x.transpose(order), (2, 3), reduce, footprint=FOOTPRINT, channels_last=channels_last, **options
@@ -84,6 +85,64 @@ def test_far_from_zero(backend):
     for reduce, tolerance in (("var", 1e-4), ("mean", 1e-6)):
         got = pf.reduce_windows(x, 11, reduce, padding=0, backend=kinds.require(backend))
         np.testing.assert_allclose(got[1:], getattr(windows, reduce)(-1), tolerance)
+
+
+def whole_window(x, reduce, backend, **options):
+    return pf.reduce_windows(
+        x, x.shape, reduce, padding=0, channels=False, backend=kinds.require(backend), **options
+    ).item()
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "opencl"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((50001,), {}),
+        ((255, 255), {"skip_nan": True}),
+        ((1500, 30), {"footprint": np.arange(30) >= np.arange(1500)[:, None] % 3}),
+    ],
+    ids=["long", "gaps", "runs"],
+)
+def test_a_large_window_far_from_zero(shape, options, backend):
+    x, flat = (1e6 + normal(*shape)).astype("f4"), np.full(shape, 1000000.3, "f4")
+    if options.get("skip_nan"):
+        x[0] = flat[0] = NAN
+    taps = x[options.get("footprint", x == x)].astype("f8")
+    assert whole_window(x, "std", backend, **options) == pytest.approx(taps.std(), 1e-5)
+    assert whole_window(flat, "std", backend, **options) == 0
+    assert whole_window(flat, "mean", backend, **options) == pytest.approx(1000000.3, 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "opencl"])
+@pytest.mark.parametrize("taps", [4001, 50001])
+def test_a_long_sum_down_the_columns_does_not_drift(taps, backend):
+    x = np.full((taps, 16), 0.1, "f4")
+    got = pf.reduce_windows(x, (taps,), "sum", padding=0, channels_last=True, backend=kinds.require(backend))
+    np.testing.assert_allclose(got, 0.1 * taps, 1e-5)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "opencl"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("reduce", ["mean", "var", "std"])
+def test_the_ends_of_a_float_s_range(reduce, dtype, backend):
+    x, expected = reductions.extremes(reduce, dtype)
+    got = pf.reduce_windows(x, (6,), reduce, padding=0, backend=kinds.require(backend))
+    np.testing.assert_allclose(got, expected, 8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_integers_beyond_a_double_s_precision_are_rounded_as_in_numpy(backend):
+    for reduce, values in (("var", 2**63 - np.arange(1, 6, 2, "u8")), ("mean", [2**53 + 1, -(2**53), 0])):
+        x = np.array(values, "i8")
+        assert whole_window(x, reduce, backend) == getattr(x, reduce)()
+
+
+@pytest.mark.parametrize(("dtype", "side"), [("u1", 181), ("u2", 256), ("i2", 256)])
+def test_the_sums_of_squares_of_the_largest_boxes_are_exact(dtype, side):
+    limits = np.iinfo(dtype)
+    for lows in (0, 1, side * side // 2):
+        x = np.where(np.arange(side * side) < lows, limits.min, limits.max).astype(dtype).reshape(side, side)
+        assert whole_window(x, "var", "cpu") == pytest.approx(x.var(), 1e-14)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -225,6 +284,8 @@ def test_swapped_bytes_and_an_empty_batch():
         ((257, "median"), {}, "takes at most 65536"),
         ((5000, "max"), {}, "takes at most 16777216"),
         ((3, "max"), {"pad_mode": "constant", "pad_value": -1}, "pad_value"),
+        ((3, "max"), {"pad_value": 99}, "no effect with pad_mode='symmetric'; pass pad_mode='constant'"),
+        ((3, "max"), {"pad_mode": "nearest"}, "here it is 'edge'"),
         ((3, "sum"), {}, "the result has type uint64"),
         ((1, "max"), {"pad_mode": "ignore", "padding": 1}, "no tap on the image"),
         (
@@ -239,6 +300,11 @@ def test_bad_arguments(arguments, options, message):
     with pytest.raises(pf.PatchfoldError, match=message):
         pf.reduce_windows(np.ones((4, 5), "u1"), *arguments, **options, out=out)
     assert (out == 7).all()
+
+
+def test_the_limit_on_taps_names_skip_nan():
+    with pytest.raises(pf.GeometryError, match="with skip_nan=True takes at most 65536"):
+        pf.reduce_windows(np.ones((4, 5)), 257, "mean", skip_nan=True)
 
 
 def test_complex_numbers_are_refused():

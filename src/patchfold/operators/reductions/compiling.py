@@ -74,9 +74,10 @@ def _plan(
 
 
 def _is_better_by_axis(plan: _Plan) -> bool:
-    """A later pass could not tell how many NaN an earlier sum has skipped, or that it has made one."""
+    """A pass hands on one number: no sum of squares, and no count of the NaN that a sum has skipped."""
     reduction, _, inner = plan.problem
-    if not reduction.is_separable or (reduction.name in ("sum", "mean") and reduction.skips_nan):
+    skips_in_sums = reduction.name in ("sum", "mean") and reduction.skips_nan
+    if not reduction.is_separable or reduction.sums_squares or skips_in_sums:
         return False
     return plan.is_wasteful() and sum(each.kernel > 1 for each in inner) > 1
 

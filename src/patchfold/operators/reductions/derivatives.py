@@ -4,7 +4,7 @@ A selection moves its gradient to the element that it came from. With n taps pre
 changes with a tap x by 1, a mean by 1 / n, and a variance by 2·(x − m) / n.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from patchfold.core.library import Library
@@ -21,9 +21,10 @@ def tangents(lib: Library, options: ReduceOptions, inputs: Arrays, tangents: Arr
         moments = _Moments(lib, options, x)
         cells = moments.masked(moments.cells(lib.cast(change, moments.number)))
         if options.reduce in ("sum", "mean"):
-            return lib.cast(moments.summed(cells) * moments.slope(), options.dtype)
-        pairs = zip(moments.deviations(), moments.taps(cells), strict=True)
-        total = sum((deviation - moments.residue) * each for deviation, each in pairs)
+            total = moments.summed(cells * moments.scale)
+            return lib.cast(total * (moments.slope() / moments.scale), options.dtype)
+        pairs = zip(moments.deviations(moments.mean), moments.taps(cells), strict=True)
+        total = _pairwise((deviation - moments.residue) * each for deviation, each in pairs)
         return lib.cast(total * moments.slope(), options.dtype)
 
     return [lib.step(tangent, inputs[0], tangents[0])]
@@ -44,7 +45,8 @@ def gradients(
     else:
         # Tap by tap: as two sums over windows, the difference would cancel far from 0.
         factors, means = (moments.covering(moments.stuffed(each)) for each in (scaled, moments.mean))
-        cells = sum(factor * (moments.values - mean) for factor, mean in zip(factors, means, strict=True))
+        pairs = zip(factors, means, strict=True)
+        cells = _pairwise(factor * (moments.values - mean) for factor, mean in pairs)
         cells = cells - moments.spread(scaled * moments.residue)
     return [lib.cast(moments.elements(moments.masked(cells)), lib.dtype(x))]
 
@@ -71,31 +73,51 @@ def _taken(lib: Library, options: ReduceOptions, image: Any, sources: Any) -> An
     return lib.take(lib.append(image.reshape(-1), 0, 0), 0, indices).reshape(sources.shape)
 
 
+def _pairwise(terms: Iterable[Any]) -> Any:
+    """Their sum, without the drift of a running one. It holds a partial sum for each bit of their number."""
+    partial: list[Any] = []
+    for number, term in enumerate(terms, 1):
+        partial.append(term)
+        for _ in range((number & -number).bit_length() - 1):
+            partial.append(partial.pop() + partial.pop())
+    return sum(partial[1:], partial[0])
+
+
 class _Moments(Padded):
+    """For a variance, the values, their mean and their deviations are all multiplied by ``scale``."""
+
     def __init__(self, lib: Library, options: ReduceOptions, x: Any) -> None:
         super().__init__(lib, options, x)
-        self.mask, self.count = self.present(), options.tap_count
+        self.mask, self.count, self.is_empty = self.present(), options.tap_count, False
         if self.mask is not None and options.reduce != "sum":
             counts = self.summed(lib.cast(self.mask, self.number))
-            self.count = lib.xp.where(counts > 0, counts, 1)
+            self.count, self.is_empty = lib.xp.where(counts > 0, counts, 1), counts == 0
         if options.reduce in ("var", "std"):
-            self.values = self.masked(self.cells(lib.cast(x, self.number), options.pad_value))
-            self.mean = self.summed(self.values) / self.count
-            self.residue = sum(self.deviations()) / self.count  # what rounding the mean has lost
+            self.values = self.masked(self.cells(lib.cast(x, self.number), options.pad_value)) * self.scale
+            rough = self.summed(lib.detached(self.values)) / self.count
+            self.mean = lib.detached(rough + self._offset(rough))
+            self.residue = self._offset(self.mean)  # what rounding the mean has lost, and its derivative
 
     def masked(self, cells: Any) -> Any:
         return cells if self.mask is None else self.lib.xp.where(self.mask, cells, 0)
 
-    def deviations(self) -> Iterator[Any]:
+    def deviations(self, centre: Any) -> Iterator[Any]:
         if self.mask is None:
-            return (each - self.mean for each in self.taps(self.values))
+            return (each - centre for each in self.taps(self.values))
         pairs = zip(self.taps(self.mask), self.taps(self.values), strict=True)
-        return (self.lib.xp.where(present, each - self.mean, 0) for present, each in pairs)
+        return (self.lib.xp.where(present, each - centre, 0) for present, each in pairs)
+
+    def _offset(self, centre: Any) -> Any:
+        return _pairwise(self.deviations(centre)) / self.count
 
     def slope(self) -> Any:
         """The factor that all taps of a window share. A flat window's "std" has a slope of 0."""
-        reduce, xp = self.options.reduce, self.lib.xp
-        if reduce != "std":
-            return 1 if reduce == "sum" else (1 if reduce == "mean" else 2) / self.count
-        variance = sum(each * each for each in self.deviations()) / self.count - self.residue**2
-        return xp.where(variance <= 0, 0, xp.where(variance <= 0, 1, variance) ** -0.5) / self.count
+        lib, reduce = self.lib, self.options.reduce
+        if reduce in ("sum", "mean"):
+            return 1 if reduce == "sum" else 1 / self.count
+        if reduce == "var":
+            return 2 / (self.count * self.scale)
+        wide = lib.cast(self.x, self.number)
+        std = lib.apply("reduce_windows", self.options._replace(dtype=lib.dtype(wide)), wide)
+        is_flat = (std == 0) | self.is_empty
+        return lib.xp.where(is_flat, 0, 1 / (lib.xp.where(is_flat, 1, std) * (self.count * self.scale)))

@@ -22,9 +22,10 @@ SEPARABLE = ("min", "max", "sum", "mean")
 
 _NAMES = ("min", "max", "median", "sum", "mean", "var", "std")
 # A float32 counts exactly up to the first. At the second, a megapixel's medians take a minute.
-_MOST_TAPS, _MOST_VISITED_TAPS = 2**24, 2**16
+MOST_TAPS, _MOST_VISITED_TAPS = 2**24, 2**16
 # Their table must fit the 64 kB that OpenCL promises for constants, in six dimensions too.
 _MOST_RUNS = 2048
+_SCIPY_MODES = {"nearest": "edge", "mirror": "reflect"}
 
 
 class ReduceOptions(NamedTuple):
@@ -68,13 +69,21 @@ class ReduceOptions(NamedTuple):
         return self.window.join(batch, channels, symbolic.window_counts(self.plain_window, tuple(image)))
 
 
+def tap_scale(reduce: str, taps: int, dtype: DType) -> float:
+    """The power of two that taps are multiplied by, so that a sum of them or their differences is finite."""
+    if reduce not in ("mean", "var", "std") or dtypes.is_integer(dtype) or dtype.name == "float16":
+        return 1.0
+    # A difference can be twice the largest float, and the reciprocal of a sum of them must not be subnormal.
+    return 0.5 ** ((taps - 1).bit_length() + 2 * (reduce != "mean"))
+
+
 def check(given: ReduceOptions, x: ArrayType, out: ArrayType | None) -> ReduceOptions:
-    pad_mode: Any = parsing.parse_pad_mode(given.window.pad_mode, "ignore")
+    pad_mode: Any = _pad_mode(given.window.pad_mode)
     window = parse(tuple(x.shape), *given.window._replace(pad_mode="constant"))._replace(pad_mode=pad_mode)
     options = given._replace(
         window=window,
         backend=devices.parse(given.backend),
-        pad_value=_pad_value(given.pad_value, x.dtype) if pad_mode == "constant" else 0,
+        pad_value=_pad_value(given.pad_value, pad_mode, x.dtype),
         skip_nan=parsing.parse_flag(given.skip_nan, "skip_nan") and not dtypes.is_integer(x.dtype),
         footprint=None,
         taps=given.taps if given.footprint is None else _taps(given.footprint, window.kernel),
@@ -90,10 +99,22 @@ def check(given: ReduceOptions, x: ArrayType, out: ArrayType | None) -> ReduceOp
     return options
 
 
-def _pad_value(value: Any, dtype: DType) -> Any:
+def _pad_mode(mode: Any) -> str:
+    if isinstance(mode, str) and mode in _SCIPY_MODES:
+        raise GeometryError(f"pad_mode={mode!r} is SciPy's name; here it is {_SCIPY_MODES[mode]!r}")
+    return parsing.parse_pad_mode(mode, "ignore")
+
+
+def _pad_value(value: Any, pad_mode: str, dtype: DType) -> Any:
     number = dtypes.parse_number(value, "pad_value")
-    dtypes.encode_element(number, dtype, "pad_value")  # which checks that it fits
-    return number
+    if pad_mode == "constant":
+        dtypes.encode_element(number, dtype, "pad_value")  # which checks that it fits
+        return number
+    if number != 0:
+        raise GeometryError(
+            f"pad_value={number!r} has no effect with pad_mode={pad_mode!r}; pass pad_mode='constant' too"
+        )
+    return 0
 
 
 def _taps(footprint: Any, kernel: Shape) -> tuple[int, ...]:
@@ -139,15 +160,23 @@ def _result_type(reduce: str, dtype: DType) -> DType:
     return np.dtype(np.float64 if reduce != "sum" else np.uint64 if dtype.kind == "u" else np.int64)
 
 
-def _check_sizes(options: ReduceOptions, x: ArrayType) -> None:
+def _check_taps(options: ReduceOptions) -> None:
+    kernel, separable = options.window.kernel, options.reduce in SEPARABLE and not options.taps
     skips_in_sums = options.skip_nan and options.reduce not in SELECTIONS
-    separable = options.reduce in SEPARABLE and not options.taps and not skips_in_sums
-    taps, most = math.prod(options.window.kernel), _MOST_TAPS if separable else _MOST_VISITED_TAPS
-    if taps > most:
-        raise GeometryError(
-            f"kernel={options.window.kernel} has {taps} taps, and this reduction takes at most {most}; use a "
-            "smaller window, or shrink the image first"
-        )
+    taps, most = math.prod(kernel), MOST_TAPS if separable and not skips_in_sums else _MOST_VISITED_TAPS
+    if taps <= most:
+        return
+    cause = "this reduction"
+    if options.reduce in SEPARABLE and taps <= MOST_TAPS:
+        cause += " with skip_nan=True" if separable else " with a footprint"
+    raise GeometryError(
+        f"a window of shape {kernel} has {taps} taps, and {cause} takes at most {most}; use a smaller "
+        "window, or shrink the image first"
+    )
+
+
+def _check_sizes(options: ReduceOptions, x: ArrayType) -> None:
+    _check_taps(options)
     if 0 in options.window.split(x.shape)[2]:
         raise GeometryError(f"a spatial axis of shape {x.shape} is empty, so no window has an element")
     options.result_shape(x.shape)

@@ -10,7 +10,7 @@ from patchfold.core import dtypes
 from patchfold.core.geometry import place
 from patchfold.core.library import Library
 from patchfold.core.padding import source_of
-from patchfold.operators.reductions.options import ReduceOptions
+from patchfold.operators.reductions.options import ReduceOptions, tap_scale
 
 
 class Padded:
@@ -21,6 +21,7 @@ class Padded:
         self.axes = list(zip(self.window.spatial_axes(x.ndim), place(self.window, x.shape), strict=True))
         wide = options.dtype if options.dtype.itemsize >= 4 else np.dtype(np.float32)
         self.number = lib.computable(wide, x)  # of sums
+        self.scale = tap_scale(options.reduce, options.tap_count, lib.dtype(x))
 
     def _sources(self, axis: Any) -> Any:
         positions = self.lib.arange(axis.reach, self.x) - axis.before
@@ -44,7 +45,7 @@ class Padded:
         if not (options.skip_nan or options.ignores):
             return None
         padding = not options.ignores and not (options.skip_nan and math.isnan(options.pad_value))
-        return self.cells(x == x if options.skip_nan else self.lib.xp.ones_like(x) > 0, padding)
+        return self.cells(x == x if options.skip_nan else self.lib.xp.ones_like(x) > 0, int(padding))
 
     def taps(self, cells: Any) -> Iterator[Any]:
         """For each tap, its cell in every window."""

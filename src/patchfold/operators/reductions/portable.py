@@ -14,6 +14,10 @@ from patchfold.core.operator import Arrays
 from patchfold.operators.reductions.options import SELECTIONS, ReduceOptions
 from patchfold.operators.reductions.padded import Padded
 
+# In a window's range. Even one outlier among 2**16 taps then gives a variance above 1, so the framework's own
+# derivative, which multiplies by the unit, overflows only where the result does.
+_UNITS = 2**9
+
 
 class _Stack(Padded):
     def __init__(self, lib: Library, options: ReduceOptions, x: Any) -> None:
@@ -43,19 +47,45 @@ class _Stack(Padded):
         return holds & (xp.cumsum(holds, 0) == 1)
 
 
+def _spread(stack: _Stack, values: Any, count: Any) -> Any:
+    """The variance or its root, from offsets to the greatest tap, in a unit that keeps squares finite."""
+    xp, fixed, is_root = stack.lib.xp, stack.lib.detached, stack.options.reduce == "std"
+    halves = values / 2  # Their differences cannot overflow.
+    offsets = xp.where(stack.mask, halves - xp.amax(xp.where(stack.mask, fixed(halves), -math.inf), 0), 0)
+    unit = xp.amax(-fixed(offsets), 0) / _UNITS
+    # The square of a small unit would underflow in a variance's gradient.
+    unit = xp.where(unit > (0 if is_root else 1), unit, 1)
+    offsets = offsets / unit
+    variance = stack.total((offsets - offsets.sum(0) / count) ** 2, stack.mask) / count
+    if not is_root:
+        return 4 * variance * unit * unit
+    # A flat window's gradient is 0.
+    root = xp.where(variance == 0, 0, xp.where(variance == 0, 1, variance) ** 0.5)
+    return _unscaled(stack.lib, root * unit, 0.5)
+
+
+def _unscaled(lib: Library, scaled: Any, scale: float) -> Any:
+    """XLA divides by way of a reciprocal, whose rounding could take the largest float to infinity."""
+    fixed, limit = lib.detached(scaled), dtypes.largest_float(lib.dtype(scaled)) * scale
+    excess = lib.xp.where(abs(fixed) < math.inf, fixed - lib.xp.clip(fixed, -limit, limit), 0)
+    return (scaled - excess) / scale
+
+
+def _statistic(stack: _Stack) -> Any:
+    values, name = stack.lib.cast(stack.values, stack.number), stack.options.reduce
+    if name == "sum":
+        return stack.total(values, stack.mask)
+    count = stack.lib.cast(stack.lib.xp.where(stack.count > 0, stack.count, 1), stack.number)
+    if name == "mean":
+        mean = stack.total(values * stack.scale, stack.mask) / count
+        return mean if stack.scale == 1 else _unscaled(stack.lib, mean, stack.scale)
+    return _spread(stack, values, count)
+
+
 def reduce(lib: Library, options: ReduceOptions, inputs: Arrays, outs: Arrays) -> Arrays:
-    stack, name = _Stack(lib, options, inputs[0]), options.reduce
-    if name in SELECTIONS:
-        result = stack.total(stack.values, stack.selected())
-    else:
-        values, count = lib.cast(stack.values, stack.number), lib.xp.where(stack.count > 0, stack.count, 1)
-        result = stack.total(values, stack.mask)
-        result = result if name == "sum" else result / count
-    if name in ("var", "std"):
-        deviations = lib.xp.where(stack.mask, values - result, 0)
-        result = ((deviations - deviations.sum(0) / count) ** 2 * stack.mask).sum(0) / count
-    if name == "std":  # so that a flat window's gradient is 0
-        result = lib.xp.where(result == 0, 0, lib.xp.where(result == 0, 1, result) ** 0.5)
+    stack = _Stack(lib, options, inputs[0])
+    selects = options.reduce in SELECTIONS
+    result = stack.total(stack.values, stack.selected()) if selects else _statistic(stack)
     result = lib.cast(result, options.dtype)
     return [result if dtypes.is_integer(options.dtype) else lib.xp.where(stack.count > 0, result, math.nan)]
 

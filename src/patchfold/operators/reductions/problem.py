@@ -74,10 +74,12 @@ class Reduction(NamedTuple):
     skips_nan: bool
     locates: bool  # The result is where the selection came from.
     tap_bits: int  # The source's, unless that holds sums of narrower taps from an earlier pass.
+    in_doubles: bool = False  # Narrower floats are added as float64.
+    sums_squares: bool = False  # A variance comes from exact sums of the taps and of their squares.
 
     @property
     def is_separable(self) -> bool:
-        return self.name in SEPARABLE and not self.runs and not self.locates
+        return (self.name in SEPARABLE or self.sums_squares) and not self.runs and not self.locates
 
     @property
     def has_gaps(self) -> bool:

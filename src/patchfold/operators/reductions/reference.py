@@ -75,7 +75,15 @@ def _statistic(options: ReduceOptions, values: Array, absent: Array) -> Any:
     if dtypes.is_integer(options.dtype):
         return np.where(absent, 0, values.astype(options.dtype)).sum(-1, options.dtype)
     wide, count = np.where(absent, 0, values.astype(np.float64)), (~absent).sum(-1)
-    result = np.where(count, wide.sum(-1), math.nan) / (1 if options.reduce == "sum" else count)
-    if options.reduce in ("var", "std"):
-        result = np.where(absent, 0, (wide - result[..., None]) ** 2).sum(-1) / count
-    return dtypes.round_once(np.sqrt(result) if options.reduce == "std" else result, options.dtype)
+    if options.reduce == "sum":
+        return dtypes.round_once(np.where(count, wide.sum(-1), math.nan), options.dtype)
+    # Doubles have no wider type, so each window is scaled by a power of two that brings its taps below 1.
+    _, exponent = np.frexp(np.where(np.isfinite(wide), abs(wide), 0).max(-1))
+    wide = np.ldexp(wide, -exponent[..., None])
+    if options.reduce == "mean":
+        return dtypes.round_once(np.ldexp(wide.sum(-1) / count, exponent), options.dtype)
+    offsets = np.where(absent, 0, wide - np.where(absent, -math.inf, wide).max(-1, keepdims=True))
+    variance = np.where(absent, 0, (offsets - (offsets.sum(-1) / count)[..., None]) ** 2).sum(-1) / count
+    is_root = options.reduce == "std"
+    result = np.ldexp(np.sqrt(variance), exponent) if is_root else np.ldexp(variance, 2 * exponent)
+    return dtypes.round_once(result, options.dtype)

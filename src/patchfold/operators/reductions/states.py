@@ -3,7 +3,7 @@
 A selection works on *keys*: integers in the order of the elements. So 16-bit floats need no conversion, and
 -0 sorts below +0 on every backend. NaN gets the key that wins, and an absent tap the one that loses; both
 decode as NaN. A *state* is a key or a number, then a count of present taps if some may be absent, then an
-index if the kernel locates.
+index if the kernel locates, or a square if it sums those.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import TypeAlias
 from patchfold.codegen import formats
 from patchfold.codegen.values import F32, F64, I32, I64, Builder, Condition, Index, Kind, Value
 from patchfold.core import dtypes
-from patchfold.operators.reductions.options import SELECTIONS
+from patchfold.operators.reductions.options import SELECTIONS, tap_scale
 from patchfold.operators.reductions.problem import Reduction
 
 State: TypeAlias = tuple[Value, ...]
@@ -28,7 +28,9 @@ def kinds_of(reduction: Reduction, narrowest: int) -> tuple[Kind, ...]:
             "uint" if source.kind in "bu" else "int", max(bits, 32 if reduction.locates else narrowest)
         )
     elif not dtypes.is_integer(source):
-        first = F64 if bits == 64 else F32
+        first = F64 if bits == 64 or reduction.in_doubles else F32
+    elif reduction.sums_squares:
+        first = I32 if 4**bits * reduction.tap_count < 2**31 else I64
     elif reduction.name in ("var", "std") or (
         reduction.name == "mean" and 2**bits * reduction.tap_count > 2**62
     ):
@@ -36,7 +38,11 @@ def kinds_of(reduction: Reduction, narrowest: int) -> tuple[Kind, ...]:
     else:
         first = I32 if 2**bits * reduction.tap_count < 2**31 else I64
     counts = reduction.has_gaps and (reduction.name not in ("min", "max") or reduction.locates)
-    return (first, *[first] * counts, *[Kind("int", first.bits)] * reduction.locates)
+    return (
+        first,
+        *[first] * (counts + reduction.sums_squares),
+        *[Kind("int", first.bits)] * reduction.locates,
+    )
 
 
 class States:
@@ -44,7 +50,8 @@ class States:
         self.b, self.reduction, self.kinds = b, reduction, kinds_of(reduction, narrowest)
         self.kind, self.bits = self.kinds[0], 8 * reduction.source.itemsize
         self.is_float = not dtypes.is_integer(reduction.source)
-        self.counts = len(self.kinds) - reduction.locates > 1
+        self.counts = len(self.kinds) - reduction.locates - reduction.sums_squares > 1
+        self.scale = tap_scale(reduction.name, reduction.tap_count, reduction.source)
         self.lowest = -1 << (self.bits - 1) if self.kind.family == "int" else 0
         self.highest = self.lowest + (1 << self.bits) - 1
         self.nan = self.lowest if reduction.name == "min" else self.highest
@@ -65,6 +72,8 @@ class States:
         if reduction.locates:
             own = b.spread(b.value(index).to(self.kinds[-1]), value.lanes)
             state.append(b.select(absent, -1, b.select(inside, own, -1)))
+        if reduction.sums_squares:
+            state.append(state[0] * state[0])
         return tuple(state)
 
     def _loser(self) -> int:
@@ -88,7 +97,8 @@ class States:
 
     def _number(self, bits: Value) -> tuple[Value, Condition]:
         number = formats.decode(self.b, bits, self.reduction.source).to(self.kind)
-        return number, self.is_float and number.differs(number)
+        is_nan = self.is_float and number.differs(number)
+        return number if self.scale == 1 else number * self.scale, is_nan
 
     def combined(self, left: State, right: State) -> State:
         if self.reduction.name not in ("min", "max"):
@@ -116,10 +126,20 @@ class States:
             return self.element(total)
         if dtypes.is_integer(reduction.result):
             return total.to(I64)
+        if reduction.sums_squares:
+            return self._exact_variance(state)
         total = total if self.is_float else total.to(F64)
         count = state[1].to(total.kind) if self.counts else b.value(reduction.tap_count, total)
         if reduction.name == "mean":
-            total = total / count
+            total = total / (count if self.scale == 1 else count * self.scale)
         elif self.counts:
             total = b.select(count > 0, total, math.nan)
         return formats.encode_float(b, total, reduction.result)
+
+    def _exact_variance(self, state: State) -> Value:
+        """The products may wrap, but for 2**16 taps of 16 bits their difference is at most 2**62."""
+        b, reduction, total, squares = self.b, self.reduction, state[0].to(I64), state[-1].to(I64)
+        count = state[1] if self.counts else b.value(reduction.tap_count, total)
+        variance = (count.to(I64) * squares - total * total).to(F64) / (count.to(F64) * count.to(F64))
+        result = b.sqrt(variance) if reduction.name == "std" else variance
+        return formats.encode_float(b, result, reduction.result)

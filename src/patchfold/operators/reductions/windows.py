@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from patchfold.codegen import formats
 from patchfold.codegen.values import Index, Kind, Value, ceil_power_of_two
+from patchfold.operators.reductions import variance
 from patchfold.operators.reductions.networks import Network, Tap
 from patchfold.operators.reductions.problem import Dimension
 from patchfold.operators.reductions.states import State, States
@@ -20,6 +20,8 @@ MOST_SORTED_TAPS = 125
 _UNROLLED = 16
 # Likewise, runs of a footprint. Each takes up to 50 ms to compile.
 _WRITTEN_RUNS = 16
+# Floats that are added one after the other. In float32, the sum of so many drifts by less than 1e-5.
+_CHAIN = 256
 
 
 class Fold:
@@ -36,6 +38,31 @@ class Fold:
             part.set(value)
 
 
+def _sum(states: States, term: Callable[[Index], State], zero: State, count: Index, most: int) -> State:
+    """Of ``count`` terms, which is at most ``most``. A long sum goes by blocks, and by blocks of those."""
+    b, size = states.b, 1
+    while size * _CHAIN < most:
+        size *= _CHAIN
+
+    def block(start: Index, stop: Index, step: int) -> State:
+        fold = Fold(states, zero)
+        for at in b.loop(start, stop, step, unroll=_UNROLLED if most <= _CHAIN else 1):
+            fold.add(term(at) if step == 1 else block(at, b.minimum(at + step, stop), step // _CHAIN))
+        return fold.get()
+
+    return block(0, count, size)
+
+
+def _core(states: States, read: Callable[[Index], State], start: int, stop: int) -> State:
+    """A range of taps along one axis, combined."""
+    if states.kind.family == "float" and stop - start > _CHAIN:
+        return _sum(states, lambda tap: read(start + tap), states.neutral(), stop - start, stop - start)
+    fold = Fold(states, read(start))
+    for tap in states.b.loop(start + 1, stop, unroll=_UNROLLED):
+        fold.add(read(tap))
+    return fold.get()
+
+
 def along(states: States, read: Callable[[Index], State], taps: int, strip: int = 1) -> list[State]:
     """Each window of a strip along one axis, from the core that all share and running totals on either side.
 
@@ -48,10 +75,8 @@ def along(states: States, read: Callable[[Index], State], taps: int, strip: int 
             for first in range(0, strip, taps)
         )
         return [state for part in parts for state in part]
-    core = Fold(states, read(strip - 1))
-    for tap in states.b.loop(strip, taps, unroll=_UNROLLED):
-        core.add(read(tap))
-    earlier = itertools.accumulate(map(read, range(strip - 2, -1, -1)), states.combined, initial=core.get())
+    core = _core(states, read, strip - 1, taps)
+    earlier = itertools.accumulate(map(read, range(strip - 2, -1, -1)), states.combined, initial=core)
     first, *others = list(earlier)[::-1]
     later = itertools.accumulate(map(read, range(taps, taps + strip - 1)), states.combined)
     return [first, *itertools.starmap(states.combined, zip(others, later, strict=True))]
@@ -67,12 +92,12 @@ class Windows:
     def strip(self, read: Read, axis: int, count: int, sorts: bool) -> list[Value]:
         """The bits of each result."""
         name, reads = self.reduction.name, [functools.partial(_moved, read, axis, by) for by in range(count)]
+        if name in ("sum", "mean") or self.reduction.sums_squares:
+            return [self.states.finished(self._total(each, self._first(each))) for each in reads]
         if name in ("var", "std"):
             return list(map(self._variance, reads))
-        if name in ("sum", "mean") or (name in ("min", "max") and not self.reduction.locates):
-            return [self.states.finished(self._combined(each)) for each in reads]
         if name in ("min", "max"):
-            keys = [self._combined(each)[0] for each in reads]
+            keys = list(map(self._extreme, reads))
         else:
             keys = self._by_network(read, axis, reads) if sorts else list(map(self._by_bisection, reads))
         if self.reduction.locates:
@@ -104,28 +129,53 @@ class Windows:
     def _first(self, read: Read) -> State:
         return read(self.reduction.runs[0].first if self.reduction.runs else ())
 
-    def _combined(self, read: Read) -> State:
-        first = self._first(read)
-        is_extreme = self.reduction.name in ("min", "max")
-        fold = Fold(self.states, first[:1] if is_extreme else tuple(self.b.value(0, each) for each in first))
+    def _extreme(self, read: Read) -> Value:
+        fold = Fold(self.states, self._first(read)[:1])
         for tap in self._taps():
             fold.add(read(tap))
-        return fold.get()
+        return fold.get()[0]
+
+    def _total(self, term: Read, like: State) -> State:
+        """Row by row, so that no sum is long."""
+        zero = tuple(self.b.value(0, each) for each in like)
+        return self._over_runs(term, zero) if self.reduction.runs else self._over_box(term, zero, ())
+
+    def _over_box(self, term: Read, zero: State, row: Sequence[Index]) -> State:
+        """Along the axes that ``row`` leaves open."""
+        later = self.kernel[len(row) :]
+        if all(taps == 1 for taps in later):
+            return term(row)
+        if all(taps == 1 for taps in later[1:]):
+            return _sum(self.states, lambda at: term((*row, at)), zero, later[0], later[0])
+        # As a value, the count keeps the rows from being written out.
+        count = self.b.value(later[0]) if later[0] > 1 else 1
+        return _sum(self.states, lambda at: self._over_box(term, zero, (*row, at)), zero, count, later[0])
+
+    def _over_runs(self, term: Read, zero: State) -> State:
+        rows = [(*run.first, run.length) for run in self.reduction.runs]
+        table, width, longest = tuple(itertools.chain(*rows)), len(rows[0]), max(row[-1] for row in rows)
+
+        def over_run(number: Index) -> State:
+            looked_up = (self.b.look_up(table, number * width + at) for at in range(width))
+            run: Sequence[Index] = rows[number] if isinstance(number, int) else list(looked_up)
+            *outer, first, length = run
+            return _sum(self.states, lambda at: term((*outer, first + at)), zero, length, longest)
+
+        return _sum(self.states, over_run, zero, len(rows), len(rows))
+
+    def _present(self, read: Read) -> Value:
+        """One of the taps that take part."""
+        found = self.b.variable(self._first(read)[0])
+        for tap in self._taps(1) if self.states.counts else ():
+            value, present = read(tap)
+            found.set(self.b.select(present > 0, value, found.get()))
+        return found.get()
 
     def _variance(self, read: Read) -> Value:
-        """In two passes. The sum of the deviations makes up for the rounding of the mean."""
-        b, (total, *counted) = self.b, self._combined(read)
-        count = counted[0] if counted else b.value(self.reduction.tap_count, total)
-        mean, fold = total / count, Fold(self.states, (b.value(0, total),) * 2)
-        for tap in self._taps():
-            value, *present = read(tap)
-            deviation = b.select(present[0] > 0, value - mean, 0) if present else value - mean
-            fold.add((deviation, deviation * deviation))
-        residue, squares = fold.get()
-        variance = (squares - residue * (residue / count)) / count
-        variance = b.select(variance < 0, 0, variance)
-        result = b.sqrt(variance) if self.reduction.name == "std" else variance
-        return formats.encode_float(b, result, self.reduction.result)
+        pivot = self._present(read)
+        return variance.of_window(
+            self.states, pivot, lambda term, parts: self._total(lambda tap: term(read(tap)), (pivot,) * parts)
+        )
 
     def _by_network(self, read: Read, axis: int, reads: Sequence[Read]) -> list[Value]:
         """It takes every tap for present. Where one is not, bisection does the work again."""

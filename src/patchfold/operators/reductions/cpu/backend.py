@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from patchfold.codegen.cpu import target
 from patchfold.codegen.cpu.frame import CpuJob
+from patchfold.core import dtypes
 from patchfold.core.protocols import Launch
 from patchfold.core.view import ArraySignature
 from patchfold.devices.cpu.launch import CpuLaunch
@@ -13,10 +14,23 @@ from patchfold.operators.reductions.cpu import arranging, box_planning, tiled
 from patchfold.operators.reductions.cpu.boxes import Boxes
 from patchfold.operators.reductions.cpu.elementwise import Direct
 from patchfold.operators.reductions.options import ReduceOptions
-from patchfold.operators.reductions.problem import Reduction
+from patchfold.operators.reductions.problem import Problem, Reduction
 
 # The most scratch that a thread may take for a box. Only windows that span millions of elements need more.
 _MOST_SCRATCH = 2**27
+# Along all axes but the last, a box adds one tap after the other. So many in float32 are right to about 1e-5.
+_LONGEST_CHAIN = 2**10
+
+
+def _with_accumulators(problem: Problem) -> Problem:
+    """For a box. GPUs have neither kind: some lack doubles, and a second sum would halve their tiles."""
+    reduction, source = problem.reduction, problem.reduction.source
+    if reduction.name in ("var", "std") and not reduction.runs:
+        reduction = reduction._replace(sums_squares=dtypes.is_integer(source) and source.itemsize <= 2)
+    elif reduction.name in ("sum", "mean") and not reduction.runs:
+        is_long = any(each.kernel > _LONGEST_CHAIN for each in problem.inner[:-1])
+        reduction = reduction._replace(in_doubles=is_long)
+    return problem._replace(reduction=reduction)
 
 
 class Plan:
@@ -30,7 +44,7 @@ class Plan:
         arrays: Sequence[tuple[int, int]],
         whole: Reduction | None,
     ) -> None:
-        self.problem, self.arrays = arranging.lower(options, locates, *signatures), arrays
+        self.problem, self.arrays = _with_accumulators(arranging.lower(options, locates, *signatures)), arrays
         if whole:
             reduction = self.problem.reduction._replace(tap_count=whole.tap_count, tap_bits=whole.tap_bits)
             self.problem = self.problem._replace(reduction=reduction)
