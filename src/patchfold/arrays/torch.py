@@ -18,6 +18,7 @@ from patchfold.core.protocols import Allocator, WarmAdapter
 from patchfold.core.view import (
     HOST,
     MAX_ALIGNMENT,
+    TORCH_THREADS,
     ArraySignature,
     Device,
     View,
@@ -59,7 +60,9 @@ class TorchAdapter(WarmAdapter):
         return lambda _: (tensor := empty_on_cpu(shape, strides, element), tensor.data_ptr())
 
     def stream_finder(self, device: Device) -> Callable[[], int]:
-        return int if device == HOST else functools.partial(private.current_stream, cast("int", device.key))
+        if device == HOST:
+            return lambda: TORCH_THREADS
+        return functools.partial(private.current_stream, cast("int", device.key))
 
     def devices(self, array: Any) -> list[Device]:
         """A meta tensor has nothing to run on, and needs no backend."""
@@ -167,8 +170,8 @@ def _view(tensor: Any, stream: int | None) -> View:
     address = tensor.data_ptr()
     ordinal = None if tensor.is_cpu else tensor.get_device()
     signature = signature_of(tensor.shape, tensor.stride(), tensor.dtype, ordinal, address % MAX_ALIGNMENT)
-    if stream is None and ordinal is not None:
-        stream = private.current_stream(ordinal)
+    if stream is None:
+        stream = TORCH_THREADS if ordinal is None else private.current_stream(ordinal)
     if not address and 0 not in signature.shape:
         raise RuntimeError("its data pointer is null")
     return View(signature, address, tensor, True, stream)

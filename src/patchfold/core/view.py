@@ -41,12 +41,19 @@ class ArraySignature(NamedTuple):
     fresh: bool = False  # new pages, which the system clears as they are first written
 
 
+class _TorchThreads(int):
+    """The stream of a tensor on the host. A GPU that is given such a tensor takes it for its default one."""
+
+
+TORCH_THREADS = _TorchThreads(0)
+
+
 class View(NamedTuple):
     signature: ArraySignature
     address: int  # of element 0: a pointer, or a byte offset into `buffer`
     owner: Any  # keeps the memory alive
     writable: bool = True
-    stream: Any = None  # a CUDA stream handle or an OpenCL queue
+    stream: Any = None  # a CUDA stream handle, an OpenCL queue or `TORCH_THREADS`
     buffer: Any = None  # the OpenCL memory object
     # The allocation that holds `buffer`, and at which byte. None stands for all that pointers reach.
     within: tuple[Hashable, int] = (None, 0)

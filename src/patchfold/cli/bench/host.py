@@ -18,6 +18,8 @@ from patchfold.devices.cpu.launch import CpuLaunch
 from patchfold.runtime.calls import run_on_views
 
 _BYTES = PROBE_BYTES // BLOCK_BYTES * BLOCK_BYTES
+# Whatever ran before leaves its own data in the caches, and OpenMP's threads spin for up to this long.
+_SETTLING_SECONDS = 0.01
 # Processors differ in which of these is fastest, so all are timed and the best of each kind counts.
 _STREAMS = (
     *(Stream(writes=False, streams=count) for count in (1, 4, 8)),
@@ -31,7 +33,10 @@ class HostRig(Rig):
     torch_device = "cpu"
 
     def seconds(self, call: Callable[[], Any]) -> float:
-        call()  # Whatever ran before leaves its own data in the caches, and its threads spinning.
+        settled = time.perf_counter() + _SETTLING_SECONDS
+        call()
+        while time.perf_counter() < settled:
+            call()
         start = time.perf_counter()
         result = call()
         elapsed = time.perf_counter() - start

@@ -300,6 +300,13 @@ class VectorBuilder(Builder):
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.code.call(self.module.declare_intrinsic(intrinsic, fnty=signature), arguments)
 
+    def call(self, function: Value, arguments: Sequence[Index], result: Kind | None = None) -> Any:
+        """The C function at an address."""
+        handles = [self.number(self.value(each)).handle for each in arguments]
+        signature = ir.FunctionType(_type(result) if result else ir.VoidType(), [x.type for x in handles])
+        returned = self.code.call(self._pointer(function, signature), handles)
+        return result and Value(self, returned, result)
+
     def fetch_add(self, address: Index, amount: Index) -> Value:
         pointer = self._pointer(address, _type(I64))
         return Value(self, self.code.atomic_rmw("add", pointer, self.value(amount).handle, "monotonic"), I64)

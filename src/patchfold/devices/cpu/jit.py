@@ -48,8 +48,8 @@ class Function:
             generation, number = divmod(next(_loads), _LOADS_PER_LINKER)
             loaded = library.link(_linker(generation), f"kernel{number}")
         weakref.finalize(self, _unload, loaded).atexit = False
-        self.source = source
-        self.call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(loaded[ENTRY])
+        self.source, self.target, self.address = source, target, loaded[ENTRY]
+        self.call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(self.address)
 
 
 def _unload(loaded: Any) -> None:

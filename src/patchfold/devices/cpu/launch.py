@@ -18,10 +18,15 @@ from patchfold.codegen.values import I64
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Arguments, Launch, Status
-from patchfold.devices.cpu import controls, jit, threads
+from patchfold.core.view import TORCH_THREADS
+from patchfold.devices.cpu import controls, jit, openmp, threads
 
 # Waking a worker takes about 0.1 ms, in which one core moves this much.
 BYTES_PER_THREAD = 3 * 2**20
+# PyTorch's threads are mostly awake already, so they pay from less.
+BYTES_PER_MEMBER = 2**20
+# They cannot be interrupted, so a call that would keep each busy for more than about 30 ms goes to the pool.
+_MOST_BYTES_PER_MEMBER = 2**29
 # The least that a thread takes at once: enough to keep its streams going.
 _CHUNK_BYTES = 2**20
 _CHAINED_CHUNK_BYTES = 8 * 2**20
@@ -63,13 +68,13 @@ def _kernel(template: Any, chosen: Target, frame_type: Any, arrays: int) -> tupl
     ), template
 
 
-def _scratch(size: int) -> tuple[Array, int]:
-    """Scratch memory for this thread, and the address of its first whole page."""
+def _scratch(size: int, workers: int = 1) -> tuple[Array, int]:
+    """Scratch memory for this thread or for its team, and the address of its first whole page."""
     kept: tuple[Array, int] | None = getattr(_local, "scratch", None)
     if kept is None or kept[0].size < size + PAGE:
         memory = np.empty(size + PAGE, np.uint8)
         kept = memory, -(-memory.ctypes.data // PAGE) * PAGE
-        if size <= _SCRATCH_KEPT:
+        if size <= workers * _SCRATCH_KEPT:
             _local.scratch = kept
     return kept
 
@@ -99,14 +104,30 @@ class CpuLaunch(Launch):
         pointers = [addresses[position] + offset for position, offset in self.arrays]
         items, counter = self.job.items, ctypes.c_int64()
         rest = ctypes.addressof(self._numbers), items, ctypes.addressof(counter)
+        may_borrow = stream is TORCH_THREADS and self.traffic >= 2 * BYTES_PER_MEMBER
+        if may_borrow and self._ran_on_team(pointers, rest):
+            return
         if self.traffic < 2 * BYTES_PER_THREAD:  # One thread does it in one call.
             _memory, scratch = _scratch(self.job.scratch_bytes)
             self.kernel.call(*pointers, scratch, *rest, items, 1)
         else:
             self._run_shared(pointers, rest, counter)
 
+    def _ran_on_team(self, pointers: list[int], rest: tuple[int, ...]) -> bool:
+        if (team := openmp.team()) is None:
+            return False
+        wanted = self._workers(BYTES_PER_MEMBER)
+        workers = min(wanted, team.size())
+        pool_has_more = workers < min(wanted, self.traffic // BYTES_PER_THREAD)
+        if workers == 1 or pool_has_more or self.traffic > workers * _MOST_BYTES_PER_MEMBER:
+            return False
+        pitch = -(-self.job.scratch_bytes // PAGE) * PAGE
+        _memory, scratch = _scratch(workers * pitch, workers)
+        team.run(self.kernel, (*pointers, scratch, *rest), workers, pitch, *self._share_limits(workers))
+        return True
+
     def _run_shared(self, pointers: list[int], rest: tuple[int, ...], counter: ctypes.c_int64) -> None:
-        items, workers = self.job.items, self._workers()
+        items, workers = self.job.items, self._workers(BYTES_PER_THREAD)
 
         def work() -> None:
             _memory, scratch = _scratch(self.job.scratch_bytes)
@@ -121,9 +142,15 @@ class CpuLaunch(Launch):
         else:
             threads.share(work, cancel, workers)
 
-    def _workers(self) -> int:
-        most = min(self.traffic // BYTES_PER_THREAD, self.job.items)
+    def _workers(self, bytes_each: int) -> int:
+        most = min(self.traffic // bytes_each, self.job.items)
         return min(threads.get_num_threads(), most) if most > 1 else 1
+
+    def _share_limits(self, workers: int) -> tuple[int, int]:
+        """The fewest and the most items that a thread takes at once."""
+        items, traffic = self.job.items, self.traffic
+        least = items * (_CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES) // traffic
+        return max(1, min(least, items // (4 * workers))), max(1, items * _CALL_BYTES // traffic)
 
     def _share(self, left: int, workers: int) -> tuple[int, int]:
         """How many of the items that are left a thread takes at once, and how often it does so in one call.
@@ -131,12 +158,9 @@ class CpuLaunch(Launch):
         Shares start large, because two threads that first touch one huge page each clear a copy of it. They
         shrink so that the threads finish together.
         """
-        items, traffic = self.job.items, self.traffic
-        most = max(1, items * _CALL_BYTES // traffic)
+        least, most = self._share_limits(workers)
         if workers == 1:
-            return min(most, items), 1
-        least = items * (_CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES) // traffic
-        least = max(1, min(least, items // (4 * workers)))
+            return min(most, self.job.items), 1
         chunk = min(most, left // (2 * workers))
         return (chunk, 1) if chunk > least else (least, max(1, min(most, left) // least))
 

@@ -14,7 +14,7 @@ from patchfold.core.cuda import check
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Arguments, Launch, Status
-from patchfold.core.view import HOST, Device
+from patchfold.core.view import HOST, TORCH_THREADS, Device
 from patchfold.devices.gpu import cuda_memory, nvrtc
 from patchfold.devices.gpu.cuda_launch import InPlaceLaunch
 from patchfold.devices.gpu.launch import Binding, Pointer, Queue, Runtime
@@ -115,8 +115,9 @@ _runtime = functools.cache(_Runtime)
 
 def _other_streams(arguments: Arguments, own: int) -> set[int]:
     """Each library has a current stream of its own."""
+    given = (each.view.stream for each in arguments if each)
     streams = {
-        each.view.stream or cuda.DEFAULT_STREAM for each in arguments if each and each.view.stream is not None
+        each or cuda.DEFAULT_STREAM for each in given if each is not None and each is not TORCH_THREADS
     }
     return streams - {own or cuda.DEFAULT_STREAM}
 

@@ -1,0 +1,96 @@
+"""Run a kernel on PyTorch's own threads, which are an OpenMP team.
+
+After each of PyTorch's operators they spin for some milliseconds, waiting for the next. Threads of our own
+would have to fight them for the cores, and would then hold up that next operator.
+
+GNU OpenMP does not survive `fork`: the child would wait for the parent's threads for ever. So a forked
+process never uses the team, and a process that has used it lets its threads go before it forks.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from patchfold.codegen.cpu.builder import VectorBuilder
+from patchfold.codegen.cpu.target import Target
+from patchfold.codegen.values import I32, I64
+from patchfold.devices.cpu import jit
+
+# Linux's PF_FORKNOEXEC, in the seventh field after the name in /proc/self/stat.
+_FORKED, _FLAGS_FIELD = 0x40, 6
+_SOFT_PAUSE = 1
+# The numbers that `Team.run` puts before a kernel's arguments.
+_HEADER = 6
+
+
+class Team:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.size = library.omp_get_max_threads
+        self._parallel, self._pause = library.GOMP_parallel, library.omp_pause_resource_all
+        self._parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        self._thread_number = ctypes.c_int64.from_buffer(library.omp_get_thread_num).value
+        self._is_ours = True
+        os.register_at_fork(before=self._dismiss, after_in_child=self._disown)
+
+    def _dismiss(self) -> None:
+        if self._is_ours:
+            self._pause(_SOFT_PAUSE)
+
+    def _disown(self) -> None:
+        self._is_ours = False
+        _loaded.cache_clear()
+
+    def run(
+        self, kernel: jit.Function, arguments: Sequence[int], workers: int, pitch: int, least: int, most: int
+    ) -> None:
+        """Do all of a kernel's items, in shares of ``least`` to ``most``.
+
+        ``arguments`` end with the scratch, the run-time arguments, the items and their counter. Each worker's
+        scratch follows the last one's by ``pitch``.
+        """
+        numbers = kernel.address, self._thread_number, workers, pitch, least, most, *arguments
+        member = _member(kernel.target, len(arguments))
+        # Always the whole team: a smaller one would end the other threads, for PyTorch to start them again.
+        self._parallel(member.address, (ctypes.c_int64 * len(numbers))(*numbers), 0, 0)
+
+
+def team() -> Team | None:
+    """Only for the main thread. Each other thread that asked would get a whole team to itself."""
+    return _loaded() if threading.current_thread() is threading.main_thread() else None
+
+
+@functools.cache
+def _loaded() -> Team | None:
+    if sys.platform != "linux":
+        return None
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[_FLAGS_FIELD])
+        if not flags or flags & _FORKED:  # A sandbox that shows no flags could be hiding a fork.
+            return None
+        # Symbols are looked up in its dependencies too, so this finds whichever OpenMP it was built with.
+        library = Path(sys.modules["torch"].__path__[0], "lib", "libtorch_cpu.so")
+        return Team(ctypes.CDLL(str(library), os.RTLD_NOLOAD))
+    except (OSError, AttributeError):  # There is no OpenMP, or it is older than 5.0.
+        return None
+
+
+@functools.cache
+def _member(target: Target, count: int) -> jit.Function:
+    """What each thread of the team runs. As in the pool, its shares shrink so that all finish together."""
+    b = VectorBuilder(target, 1)
+    numbers = [b.load(b.parameters[0] + 8 * at, I64) for at in range(_HEADER + count)]
+    kernel, thread_number, workers, pitch, least, most = numbers[:_HEADER]
+    *arrays, scratch, runtime_args, items, counter = numbers[_HEADER:]
+    number = b.call(thread_number, [], I32).to(I64)
+    with b.when(number < workers):
+        for _ in b.loop(0, items, least):
+            left = items - b.fetch_add(counter, 0)
+            with b.when(left > 0):
+                chunk = b.maximum(least, b.minimum(most, left // (workers * 2)))
+                own = scratch + number * pitch
+                b.call(kernel, [*arrays, own, runtime_args, items, counter, chunk, 1])
+    return jit.Function(b.finish(), target, 1)
