@@ -95,6 +95,17 @@ def test_the_ends_of_a_float_s_range(reduce, portable, monkeypatch, replan):
     assert_close(*gradients, atol=0, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("tap", "upstream"), [(2e-35, 65536), (2e-40, 1), (3.4e38, 1e-6)])
+def test_the_gradient_of_a_deviation_does_not_depend_on_its_size(tap, upstream):
+    def std(x):
+        return pf.reduce_windows(x, 2, "std", padding="valid")
+
+    x, change = torch.tensor([0, tap], requires_grad=True), torch.tensor([0.0, upstream])
+    (gradient,) = torch.autograd.grad(std(x), x, change[1:])
+    assert_close(gradient, torch.tensor([-0.5, 0.5]) * upstream, atol=0, rtol=1e-3)
+    assert_close(torch.func.jvp(std, (x.detach(),), (change,))[1], change[1:] / 2, atol=0, rtol=1e-3)
+
+
 @pytest.mark.parametrize("reduce", ["max", "mean"])
 def test_gradients_of_16_bits_are_summed_wider(reduce, device):
     x = torch.ones(1, dtype=torch.bfloat16, device=device, requires_grad=True)

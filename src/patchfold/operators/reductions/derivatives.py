@@ -4,6 +4,7 @@ A selection moves its gradient to the element that it came from. With n taps pre
 changes with a tap x by 1, a mean by 1 / n, and a variance by 2·(x − m) / n.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,8 +24,8 @@ def tangents(lib: Library, options: ReduceOptions, inputs: Arrays, tangents: Arr
         if options.reduce in ("sum", "mean"):
             total = moments.summed(cells * moments.scale)
             return lib.cast(total * (moments.slope() / moments.scale), options.dtype)
-        pairs = zip(moments.deviations(moments.mean), moments.taps(cells), strict=True)
-        total = _pairwise((deviation - moments.residue) * each for deviation, each in pairs)
+        pairs, unit = zip(moments.deviations(moments.mean), moments.taps(cells), strict=True), moments.unit
+        total = _pairwise(_over(deviation - moments.residue, unit) * each for deviation, each in pairs)
         return lib.cast(total * moments.slope(), options.dtype)
 
     return [lib.step(tangent, inputs[0], tangents[0])]
@@ -45,9 +46,9 @@ def gradients(
     else:
         # Tap by tap: as two sums over windows, the difference would cancel far from 0.
         factors, means = (moments.covering(moments.stuffed(each)) for each in (scaled, moments.mean))
-        pairs = zip(factors, means, strict=True)
-        cells = _pairwise(factor * (moments.values - mean) for factor, mean in pairs)
-        cells = cells - moments.spread(scaled * moments.residue)
+        triples = zip(factors, means, moments.covering_units(), strict=False)
+        cells = _pairwise(factor * _over(moments.values - mean, unit) for factor, mean, unit in triples)
+        cells = cells - moments.spread(scaled * _over(moments.residue, moments.unit))
     return [lib.cast(moments.elements(moments.masked(cells)), lib.dtype(x))]
 
 
@@ -71,6 +72,11 @@ def _taken(lib: Library, options: ReduceOptions, image: Any, sources: Any) -> An
     """For each window, the element that is its source; or 0."""
     indices = flat_indices(lib, options, image, sources)
     return lib.take(lib.append(image.reshape(-1), 0, 0), 0, indices).reshape(sources.shape)
+
+
+def _over(deviation: Any, unit: Any) -> Any:
+    """A deviation meets its unit first. Times a gradient, either alone could leave the type's range."""
+    return deviation if unit is None else deviation / unit
 
 
 def _pairwise(terms: Iterable[Any]) -> Any:
@@ -97,6 +103,7 @@ class _Moments(Padded):
             rough = self.summed(lib.detached(self.values)) / self.count
             self.mean = lib.detached(rough + self._offset(rough))
             self.residue = self._offset(self.mean)  # what rounding the mean has lost, and its derivative
+            self.unit, self.is_flat = self._unit()
 
     def masked(self, cells: Any) -> Any:
         return cells if self.mask is None else self.lib.xp.where(self.mask, cells, 0)
@@ -110,14 +117,24 @@ class _Moments(Padded):
     def _offset(self, centre: Any) -> Any:
         return _pairwise(self.deviations(centre)) / self.count
 
+    def _unit(self) -> tuple[Any, Any]:
+        """What a "std" divides each deviation by, and the flat windows, for which that is 1."""
+        if self.options.reduce == "var":
+            return None, False
+        lib, wide = self.lib, self.lib.cast(self.x, self.number)
+        std = lib.apply("reduce_windows", self.options._replace(dtype=lib.dtype(wide)), wide)
+        is_flat = (std * (self.count * self.scale) == 0) | self.is_empty
+        return lib.xp.where(is_flat, 1, lib.xp.where(is_flat, 1, std) * (self.count * self.scale)), is_flat
+
+    def covering_units(self) -> Iterator[Any]:
+        if self.unit is None:
+            return itertools.repeat(None)
+        units = self.stuffed(self.unit)
+        return self.covering(self.lib.xp.where(units == 0, 1, units))
+
     def slope(self) -> Any:
         """The factor that all taps of a window share. A flat window's "std" has a slope of 0."""
-        lib, reduce = self.lib, self.options.reduce
+        reduce = self.options.reduce
         if reduce in ("sum", "mean"):
             return 1 if reduce == "sum" else 1 / self.count
-        if reduce == "var":
-            return 2 / (self.count * self.scale)
-        wide = lib.cast(self.x, self.number)
-        std = lib.apply("reduce_windows", self.options._replace(dtype=lib.dtype(wide)), wide)
-        is_flat = (std == 0) | self.is_empty
-        return lib.xp.where(is_flat, 0, 1 / (lib.xp.where(is_flat, 1, std) * (self.count * self.scale)))
+        return 2 / (self.count * self.scale) if reduce == "var" else self.lib.cast(~self.is_flat, self.number)

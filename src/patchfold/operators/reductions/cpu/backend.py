@@ -15,6 +15,7 @@ from patchfold.operators.reductions.cpu.boxes import Boxes
 from patchfold.operators.reductions.cpu.elementwise import Direct
 from patchfold.operators.reductions.options import ReduceOptions
 from patchfold.operators.reductions.problem import Problem, Reduction
+from patchfold.operators.reductions.states import kinds_of
 
 # The most scratch that a thread may take for a box. Only windows that span millions of elements need more.
 _MOST_SCRATCH = 2**27
@@ -67,7 +68,9 @@ class Plan:
         # Three taps in vectors take about as long as moving an element. Bisection visits each tap often.
         visits = 32 if reduction.name in ("median", "rank") and not tiles.sorts(problem) else 1
         visits *= 32 if isinstance(job.schedule, Direct) else 1  # It has no vectors.
-        return max(moved, problem.results * reduction.source.itemsize * reduction.tap_count * visits // 3)
+        visits *= 4 if reduction.name in ("var", "std") else 1  # Two passes, of two sums each.
+        width = kinds_of(reduction, 8)[0].bits // 8
+        return max(moved, problem.results * width * reduction.tap_count * visits // 3)
 
     def _job(self) -> CpuJob:
         problem, box, own = self.problem, self.box, self.problem.for_kernel(False)
