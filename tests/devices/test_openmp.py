@@ -56,6 +56,39 @@ def test_tensors_get_the_bits_of_arrays(theirs, ours, workers, teams):
         assert set(teams) == workers
 
 
+def test_a_long_call_returns_to_python_between_its_rounds(teams, monkeypatch):
+    import patchfold as pf
+    from patchfold.devices.cpu import launch
+
+    torch.set_num_threads(2)
+    pf.set_num_threads(2)
+    expected = round_trip(lambda x: x)
+    monkeypatch.setattr(launch, "_CALL_BYTES", 2**17)
+    assert round_trip() == expected
+    assert len(teams) > 9
+
+
+def with_bound_threads():
+    from unittest import mock
+
+    from patchfold.devices.cpu import openmp
+
+    with mock.patch.object(openmp.Team, "run", autospec=True, side_effect=openmp.Team.run) as run:
+        assert round_trip() == round_trip(lambda x: x)
+    assert len(os.sched_getaffinity(0)) == 1
+    assert {call.args[3] for call in run.call_args_list} == {2}
+
+
+def test_a_main_thread_that_openmp_has_pinned_still_gets_its_team(monkeypatch):
+    from patchfold.devices.cpu import threads
+
+    if threads.get_num_threads() < 2:
+        pytest.skip("needs two cores")
+    for name, value in {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "OMP_NUM_THREADS": "2"}.items():
+        monkeypatch.setenv(name, value)
+    run_alone(with_bound_threads)
+
+
 def test_other_threads_use_the_pool(teams):
     import patchfold as pf
 

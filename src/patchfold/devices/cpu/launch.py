@@ -25,13 +25,13 @@ from patchfold.devices.cpu import controls, jit, openmp, threads
 BYTES_PER_THREAD = 3 * 2**20
 # PyTorch's threads are mostly awake already, so they pay from less.
 BYTES_PER_MEMBER = 2**20
-# They cannot be interrupted, so a call that would keep each busy for more than about 30 ms goes to the pool.
-_MOST_BYTES_PER_MEMBER = 2**29
 # The least that a thread takes at once: enough to keep its streams going.
 _CHUNK_BYTES = 2**20
 _CHAINED_CHUNK_BYTES = 8 * 2**20
 # Between returns to Python, where Ctrl-C is seen: a few milliseconds.
 _CALL_BYTES = 64 * 2**20
+# A team's members wait for each other at every return, so each does several times as much before it.
+_CALLS_PER_ROUND = 4
 # A loaded kernel and its source take about 100 kB.
 _KERNELS_KEPT = 256
 
@@ -105,7 +105,7 @@ class CpuLaunch(Launch):
         items, counter = self.job.items, ctypes.c_int64()
         rest = ctypes.addressof(self._numbers), items, ctypes.addressof(counter)
         may_borrow = stream is TORCH_THREADS and self.traffic >= 2 * BYTES_PER_MEMBER
-        if may_borrow and self._ran_on_team(pointers, rest):
+        if may_borrow and self._ran_on_team(pointers, counter):
             return
         if self.traffic < 2 * BYTES_PER_THREAD:  # One thread does it in one call.
             _memory, scratch = _scratch(self.job.scratch_bytes)
@@ -113,21 +113,25 @@ class CpuLaunch(Launch):
         else:
             self._run_shared(pointers, rest, counter)
 
-    def _ran_on_team(self, pointers: list[int], rest: tuple[int, ...]) -> bool:
+    def _ran_on_team(self, pointers: list[int], counter: ctypes.c_int64) -> bool:
         if (team := openmp.team()) is None:
             return False
-        wanted = self._workers(BYTES_PER_MEMBER)
+        items = self.job.items
+        wanted = min(threads.count_within(team.cores()), self.traffic // BYTES_PER_MEMBER, items)
         workers = min(wanted, team.size())
-        pool_has_more = workers < min(wanted, self.traffic // BYTES_PER_THREAD)
-        if workers == 1 or pool_has_more or self.traffic > workers * _MOST_BYTES_PER_MEMBER:
+        pool_has_more = workers < min(wanted, self.traffic // BYTES_PER_THREAD) and not team.is_bound
+        if workers == 1 or pool_has_more:
             return False
-        pitch = -(-self.job.scratch_bytes // PAGE) * PAGE
+        pitch, (least, most) = -(-self.job.scratch_bytes // PAGE) * PAGE, self._share_limits(workers)
         _memory, scratch = _scratch(workers * pitch, workers)
-        team.run(self.kernel, (*pointers, scratch, *rest), workers, pitch, *self._share_limits(workers))
+        numbers, step = ctypes.addressof(self._numbers), _CALLS_PER_ROUND * workers * most
+        for counter.value in range(0, items, step):
+            rest = numbers, min(counter.value + step, items), ctypes.addressof(counter)
+            team.run(self.kernel, (*pointers, scratch, *rest), workers, pitch, least, most)
         return True
 
     def _run_shared(self, pointers: list[int], rest: tuple[int, ...], counter: ctypes.c_int64) -> None:
-        items, workers = self.job.items, self._workers(BYTES_PER_THREAD)
+        items, workers = self.job.items, self._workers()
 
         def work() -> None:
             _memory, scratch = _scratch(self.job.scratch_bytes)
@@ -142,8 +146,8 @@ class CpuLaunch(Launch):
         else:
             threads.share(work, cancel, workers)
 
-    def _workers(self, bytes_each: int) -> int:
-        most = min(self.traffic // bytes_each, self.job.items)
+    def _workers(self) -> int:
+        most = min(self.traffic // BYTES_PER_THREAD, self.job.items)
         return min(threads.get_num_threads(), most) if most > 1 else 1
 
     def _share_limits(self, workers: int) -> tuple[int, int]:

@@ -29,7 +29,9 @@ _HEADER = 6
 
 class Team:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.size = library.omp_get_max_threads
+        self.size, self.cores = library.omp_get_max_threads, library.omp_get_num_procs
+        # OMP_PROC_BIND pins the main thread to one core, and with it any pool that it starts.
+        self.is_bound = bool(library.omp_get_proc_bind())
         self._parallel, self._pause = library.GOMP_parallel, library.omp_pause_resource_all
         self._parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         self._thread_number = ctypes.c_int64.from_buffer(library.omp_get_thread_num).value
@@ -47,7 +49,7 @@ class Team:
     def run(
         self, kernel: jit.Function, arguments: Sequence[int], workers: int, pitch: int, least: int, most: int
     ) -> None:
-        """Do all of a kernel's items, in shares of ``least`` to ``most``.
+        """Do a kernel's items from its counter on, in shares of ``least`` to ``most``.
 
         ``arguments`` end with the scratch, the run-time arguments, the items and their counter. Each worker's
         scratch follows the last one's by ``pitch``.

@@ -36,9 +36,14 @@ def get_num_threads() -> int:
 
     Its affinity, a container's CPU quota and ``OMP_NUM_THREADS`` each limit that number.
     """
+    return count_within(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+
+
+def count_within(cores: int) -> int:
     if _chosen is not None:
         return _chosen
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(limit for limit in (cores, _quota(), _openmp_count()) if limit > 0)
 
 
