@@ -229,10 +229,7 @@ def _fixed(value: Any) -> Any:
     """With each of the compiler's symbols at its present value."""
     if isinstance(value, list | tuple):
         return tuple(map(_fixed, value))
-    torch = sys.modules["torch"]
-    if isinstance(value, torch.SymFloat):
-        return float(value)
-    return int(value) if isinstance(value, torch.SymInt) else value
+    return forking.load("patchfold.frameworks.torch.dispatch").present_value(value)
 
 
 def _extreme_filter(

@@ -114,10 +114,14 @@ def in_graph(module: str, function: str, *arguments: Any) -> Any:
 
 
 def _constant(number: Any, name: str) -> Any:
-    """A compiler's symbol is fixed at its present value."""
     if isinstance(number, torch.Tensor) and not _are_plain(number):
         reason = "needs a gradient" if needs_gradient(number) else "is being traced"
         raise BackendError(f"{name} {reason}, but must be a constant; pass a Python number")
+    return present_value(number)
+
+
+def present_value(number: Any) -> Any:
+    """A compiler's symbol is fixed at it. Anything else stays as it is."""
     if isinstance(number, torch.SymFloat):
         return float(number)
     return int(number) if isinstance(number, torch.SymInt) else number

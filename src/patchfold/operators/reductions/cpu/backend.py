@@ -12,7 +12,7 @@ from patchfold.devices.cpu.launch import CpuLaunch
 from patchfold.operators.reductions import tiles
 from patchfold.operators.reductions.cpu import arranging, box_planning, tiled
 from patchfold.operators.reductions.cpu.boxes import Boxes
-from patchfold.operators.reductions.cpu.elementwise import Direct
+from patchfold.operators.reductions.cpu.elementwise import NARROWEST, Direct
 from patchfold.operators.reductions.options import ReduceOptions
 from patchfold.operators.reductions.problem import Problem, Reduction
 from patchfold.operators.reductions.states import kinds_of
@@ -69,7 +69,7 @@ class Plan:
         visits = 32 if reduction.name in ("median", "rank") and not tiles.sorts(problem) else 1
         visits *= 32 if isinstance(job.schedule, Direct) else 1  # It has no vectors.
         visits *= 4 if reduction.name in ("var", "std") else 1  # Two passes, of two sums each.
-        width = kinds_of(reduction, 8)[0].bits // 8
+        width = kinds_of(reduction, NARROWEST)[0].bits // 8
         return max(moved, problem.results * width * reduction.tap_count * visits // 3)
 
     def _job(self) -> CpuJob:

@@ -16,6 +16,7 @@ from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.cpu.transposing import Matrix, store_transposed
 from patchfold.codegen.values import Index, Value, Variable
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
+from patchfold.operators.columns.cpu.kernels.fold_taps import windows_exist
 from patchfold.operators.columns.cpu.kernels.phases_schedule import PhasesSchedule
 from patchfold.operators.columns.folding import Folder
 
@@ -52,12 +53,12 @@ class FrameAdder:
 
     def _sums(self, cols: Index, window: Index, phase: Index, prefetcher: Prefetcher) -> list[Value]:
         """A vector of cells for each of a few phases. Windows ascend as shifts descend."""
-        b, micro = self.b, self.micro
+        b, micro, counting = self.b, self.micro, self.folder.kind._replace(family="int")
         totals = [b.variable(b.constant(0, self.folder.kind, micro.records)) for _ in range(micro.fields)]
         for shift in reversed(range(-(-self.kernel // self.stride))):
             first, whole = shift * self.stride + phase, (shift + 1) * self.stride <= self.kernel
             with b.when(whole or first < self.kernel):
-                exists = self._exist(window - shift)
+                exists = windows_exist(b, window - shift, self.axis.windows, counting, micro.records)
                 for field, total in enumerate(totals):
                     tap = (
                         first + field
@@ -70,15 +71,6 @@ class FrameAdder:
                         total, address, tap, exists if whole else exists & (first + field < self.kernel)
                     )
         return [total.get().bits_as(memory.bits_kind(self.types.arithmetic.accumulator)) for total in totals]
-
-    def _exist(self, first: Index) -> Value:
-        """Of a vector of windows. They are counted from its first, so that narrow lanes can compare them."""
-        b, lanes, kind = self.b, self.micro.records, self.folder.kind._replace(family="int")
-        start, stop = (
-            b.value(b.maximum(b.minimum(edge - first, lanes), 0)).to(kind) for edge in (0, self.axis.windows)
-        )
-        numbers = b.lane_numbers(kind, lanes)
-        return (numbers >= start) & (numbers < stop)
 
     def _add(self, total: Variable, address: Index, tap: Index, exists: Value) -> None:
         b, types, weight = self.b, self.types, None

@@ -118,7 +118,7 @@ class FoldSchedule(NamedTuple):
     dense_rows: bool  # a row's elements and that plane are one run in the image
     streaming: bool
     bursts: bool  # rows are too short to stream one by one
-    next_row: "Index | None"  # if not, and rows are scattered: how far on to prefetch the image
+    next_row: "Index | None"  # if rows are scattered and not streamed: how far on to prefetch the image
     prefetching: Prefetching
     scratch: Scratch
 

@@ -37,18 +37,20 @@ def _taps_per_pass(shape: axes.Window) -> int:
     return min(range(TAPS_PER_PASS, 0, -1), key=lambda taps: sum(sum(divmod(n, taps)) for n in counts))
 
 
+def windows_exist(b: VectorBuilder, first: Index, windows: Index, kind: Kind, lanes: int) -> Value:
+    """Of a vector of windows. The edges are counted from its first, so that narrow lanes can compare them."""
+    start, stop = (b.value(b.maximum(b.minimum(edge - first, lanes), 0)).to(kind) for edge in (0, windows))
+    numbers = b.lane_numbers(kind, lanes)
+    return (numbers >= start) & (numbers < stop)
+
+
 def fill_masks(
     b: VectorBuilder, table: Index, totals: Kind, first: Index, last: Index, windows: Index
 ) -> None:
     """Entries 0 to ``last``, as wide as the totals: all ones where window ``first + i`` exists."""
     kind, lanes = Kind("int", totals.bits), b.lanes_of(totals.bits // 8)
     for at in b.loop(0, last + 1, lanes):
-        # Relative to the vector and clamped, so that narrow lanes can compare them.
-        start, stop = (
-            b.value(b.maximum(b.minimum(edge - first - at, lanes), 0)).to(kind) for edge in (0, windows)
-        )
-        numbers = b.lane_numbers(kind, lanes)
-        b.store(table + at * (totals.bits // 8), -((numbers >= start) & (numbers < stop)).to(kind))
+        b.store(table + at * (totals.bits // 8), -windows_exist(b, first + at, windows, kind, lanes).to(kind))
 
 
 class TapAdder(RunAdder):
