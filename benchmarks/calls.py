@@ -1,6 +1,6 @@
 """What a warm call costs in Python: tiny calls beside PyTorch's, and on a GPU, large ones by the clock.
 
-    python benchmarks/calls.py [--device cuda] [--rounds 15]
+    python benchmarks/calls.py [--device cuda] [--suite NAME] [--rounds 15]
 
 Calls go back to back, and the clock stops when the device has finished. So a large call reaches the memory
 limit only if the host launches it in less time than its kernel runs.
@@ -66,21 +66,21 @@ def time_tiny_calls(device: str, rounds: int) -> None:
         print(f"{name:<26}{1e6 * ours:>8.1f} µs{1e6 * theirs:>8.1f} µs{ours / theirs:>7.2f}×", flush=True)
 
 
-def time_large_calls(rounds: int) -> None:
+def time_large_calls(suite: str, rounds: int) -> None:
     probe, shares = torch.rand(PROBE_BYTES // 4, device="cuda"), {}
     copy = functools.partial(torch.empty_like(probe).copy_, probe)
-    for workload in workloads.standard():
+    for workload in workloads.suite(suite):
         for direction in workloads.DIRECTIONS:
             source = tensors.from_numpy(workload.data(direction)).cuda()
             expected = workload.run(direction, source)
-            call = functools.partial(workload.run, direction, source, out=torch.ones_like(expected))
+            call = workload.call(direction, source, out=torch.ones_like(expected))
             if not all(torch.equal(call(), expected) for _ in range(2)):
                 raise SystemExit(f"{direction} of {workload.name} differs with out=")
-            timers = [functools.partial(seconds, each, "cuda", 20) for each in (call, copy)]
+            timers = [functools.partial(seconds, each, "cuda", 100) for each in (call, copy)]
             ours, copying = interleaved(timers, rounds, 2)
-            shares[workload.name, direction] = (
-                copying * sum(workload.sizes(direction)) / (2 * PROBE_BYTES) / ours
-            )
+            share = copying * sum(workload.sizes(direction)) / (2 * PROBE_BYTES) / ours
+            shares[workload.name, direction] = share
+            print(f"{workload.name:<26}{direction}{1e6 * ours:>8.1f} µs{share:>7.2f}", flush=True)
     worst = min(shares, key=shares.__getitem__)
     print(f"with out=, of the limit by the clock: {statistics.geometric_mean(shares.values()):.3f}")
     print(f"worst: {shares[worst]:.3f}, {' '.join(worst)}")
@@ -89,12 +89,13 @@ def time_large_calls(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--suite", default="standard", help="of the large calls, as in `patchfold bench`")
     parser.add_argument("--rounds", type=int, default=15)
     flags = parser.parse_args()
     print(f"PyTorch {torch.__version__}, {pf.backend_status()[flags.device].detail}")
     time_tiny_calls(flags.device, flags.rounds)
     if flags.device == "cuda":
-        time_large_calls(flags.rounds)
+        time_large_calls(flags.suite, flags.rounds)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ import patchfold as pf
 from patchfold import devices
 from patchfold.codegen.cpu import target
 from patchfold.core import dtypes
-from patchfold.operators.reductions import gpu
 from patchfold.operators.reductions.cpu import backend as cpu
 from patchfold.operators.reductions.cpu import box_planning, tiled
 from patchfold.operators.reductions.definition import REDUCE, SOURCE_SUMS, SOURCES
+from patchfold.operators.reductions.gpu import backend as gpu
 from patchfold.operators.reductions.options import SEPARABLE
 from patchfold.runtime import calls
 from support import caching, cases, kinds, memory
@@ -64,8 +64,10 @@ def family(name, backend, arrays):
         mask.flat[draw.randrange(mask.size)] = True
         options["footprint"] = mask
     reduce = draw.choice((*NAMES, "median", "max", draw.randrange(-mask.sum(), mask.sum())))
-    if draw.random() < 0.25:  # Boxes have a schedule of their own on the CPU.
+    if draw.random() < 0.25:  # Boxes have schedules of their own, and long ones take other paths.
         reduce, _ = draw.choice(SEPARABLE), options.pop("footprint", None)
+        longest, axis = draw.choice((1, 1, 40, 75, 130, 450 if rank == 1 else 1)), draw.randrange(rank)
+        kernel = tuple(max(side, longest * (dim == axis)) for dim, side in enumerate(kernel))
     if draw.random() < 0.25:
         kernel = _with_plain_axis(kernel, options, draw.choice((rank, draw.randrange(rank))))
     locates = reduce not in NAMES[3:] and not dtypes.is_integer(dtype) and draw.random() < 0.3
@@ -219,7 +221,7 @@ def conditions(family, backend):
 
 def _limits(budget):
     """They cut a small image into tiles along every axis. With no budget, no tile fits."""
-    yield from [(gpu, "_BUDGET", budget), (tiled, "_BUDGETS", (budget,))]
+    yield from [(module, "_BUDGETS", (budget,)) for module in (gpu, tiled)]
     yield box_planning, "_BUDGETS", ((budget, 4),)
     yield from [(box_planning, name, 4) for name in ("_ROW_HALO", "_BAND_HALO")]
     yield from [(box_planning, name, budget // 64) for name in ("_ROW_BYTES", "_BAND_BYTES")]
@@ -236,7 +238,9 @@ CALLS = {
         Family("network-gaps", (3, 2), -2, {"pad_mode": "ignore", "skip_nan": True}, np.dtype("f2")),
         Family("bisection", (12, 11), "median", {"stride": (3, 2)}, np.dtype("i1")),
         Family("strips", (11, 4), "max", {"pad_mode": "wrap"}, np.dtype("i8")),
-        Family("groups", (2, 11), "mean", {"channels_last": True, "pad_mode": "ignore"}, np.dtype("u1"), 3),
+        Family("phases", (2, 11), "mean", {"channels_last": True, "pad_mode": "ignore"}, np.dtype("u1"), 3),
+        Family("totals", (70, 2), "sum", {"dilation": (2, 1)}, np.dtype("i2"), 1),
+        Family("totals-of-a-row", (1, 45), "min", {"stride": (1, 2)}, channels=1),
         Family("channels", (3, 4), "std", {"channels_last": True, "footprint": _RING}, channels=17),
         Family("table", (17, 17), "median", {"footprint": np.indices((17, 17)).sum(0) % 4 < 2}),
         Family("by-axis", (9, 9), "sum", {"pad_mode": "constant", "pad_value": 2}, budget=2**11),

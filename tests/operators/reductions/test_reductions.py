@@ -15,10 +15,10 @@ import patchfold as pf
 from patchfold.core.window import WindowOptions
 from patchfold.devices.cpu import launch
 from patchfold.devices.gpu import nvrtc
-from patchfold.operators.reductions import gpu
 from patchfold.operators.reductions.cpu import backend as cpu
 from patchfold.operators.reductions.cpu import box_planning
 from patchfold.operators.reductions.definition import SOURCE_SUMS
+from patchfold.operators.reductions.gpu import backend as gpu
 from patchfold.operators.reductions.gradient import gpu as gather
 from patchfold.operators.reductions.options import ReduceOptions
 from patchfold.runtime import calls
@@ -351,7 +351,7 @@ def test_nvrtc_compiles_a_selection_s_gradient(sources):
 
 
 def test_oclgrind_finds_no_race_and_no_stray_access():
-    names = list(reductions.CALLS) if effort.LONG else ["strips", "groups", "sources-mirrored"]
+    names = list(reductions.CALLS) if effort.LONG else ["strips", "phases", "totals", "sources-mirrored"]
     program = [sys.executable, "-m", "support.reductions", kinds.require("opencl"), *names]
     output = under("oclgrind", "--data-races", "--uniform-writes", *program)
     assert output.splitlines() == ["Oclgrind Simulator (Oclgrind)", *(f"{name} ok" for name in names)]

@@ -48,7 +48,7 @@ class Result:
 def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str]) -> Result:
     data = workload.data(direction)
     expected = workload.run(direction, data, backend=rig.checker)
-    fresh = functools.partial(workload.run, direction, rig.place(data), backend=rig.backend)
+    fresh = workload.call(direction, rig.place(data), backend=rig.backend)
     out = rig.place(np.ones_like(expected))
     into_out = functools.partial(fresh, out=out)
     for call in (fresh, into_out):

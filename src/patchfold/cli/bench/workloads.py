@@ -1,7 +1,9 @@
 """The shapes that the benchmark runs."""
 
+import functools
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -96,11 +98,15 @@ class Workload:
         stored = np.tile(values.astype(self.dtype), -(-size // _PERIOD))[:size]
         return stored.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
-    def run(self, direction: str, data: Any, **more: Any) -> Any:
+    def call(self, direction: str, data: Any, **more: Any) -> Callable[..., Any]:
+        """With its arguments gathered, which takes a fifth as long as a small call itself."""
         if direction == "im2col":
-            return pf.im2col(data, **self.options, **more)
+            return functools.partial(pf.im2col, data, **self.options, **more)
         how: dict[str, Any] = {"reduce": self.reduce, "weights": self.weights, "dtype": self.dtype}
-        return pf.col2im(data, self.shape, **self.options, **how, fill=0, **more)
+        return functools.partial(pf.col2im, data, self.shape, **self.options, **how, fill=0, **more)
+
+    def run(self, direction: str, data: Any, **more: Any) -> Any:
+        return self.call(direction, data, **more)()
 
 
 def standard() -> list[Workload]:

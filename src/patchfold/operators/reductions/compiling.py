@@ -6,19 +6,15 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from patchfold import devices
 from patchfold.core import forking
 from patchfold.core.errors import BackendError
 from patchfold.core.protocols import InOrder, Launch
 from patchfold.core.view import ArraySignature, ArrayType, contiguous_strides
-from patchfold.devices.gpu.launch import bind
-from patchfold.operators.reductions import gpu, passes, tiles
+from patchfold.operators.reductions import passes
 from patchfold.operators.reductions.options import ReduceOptions
-from patchfold.operators.reductions.problem import Problem, Reduction, lower
+from patchfold.operators.reductions.problem import Problem, Reduction
 from patchfold.operators.reductions.reference import Reference
 
-# If less of a GPU's tile than this is not halo, a trip through memory for each axis costs less.
-_LEAST_EFFICIENCY = 0.25
 # The workspace follows the image and the result among a call's arrays.
 _WORKSPACE, _ALIGNMENT = 2, 256
 
@@ -40,24 +36,6 @@ class _Plan(Protocol):
     def launch(self) -> Launch: ...
 
 
-class _GpuPlan:
-    def __init__(self, options: ReduceOptions, locates: bool, backend: str, arrays: Sequence[_Array]) -> None:
-        self.runtime = devices.load(backend).runtime_for(arrays[0].signature.device)
-        bound = [
-            bind(each.position, each.signature, access, each.offset)
-            for each, access in zip(arrays, ("read", "write"), strict=True)
-        ]
-        self.problem = lower(options, locates, *(each for each, _ in bound))
-        self.bindings = [each for _, each in bound]
-        self.layout = tiles.plan(self.problem, gpu.machine(self.runtime.abilities.shared_bytes))
-
-    def is_wasteful(self) -> bool:
-        return self.layout is None or self.layout.efficiency(self.problem.inner) < _LEAST_EFFICIENCY
-
-    def launch(self) -> Any:
-        return self.runtime.launch(gpu.job(self.problem, self.layout), self.bindings)
-
-
 def _plan(
     options: ReduceOptions,
     locates: bool,
@@ -65,12 +43,13 @@ def _plan(
     arrays: Sequence[_Array],
     whole: Reduction | None = None,
 ) -> _Plan:
-    if backend != "cpu":
-        return _GpuPlan(options, locates, backend, arrays)
     signatures = [each.signature for each in arrays]
     places = [(each.position, each.offset) for each in arrays]
-    cpu = forking.load("patchfold.operators.reductions.cpu.backend")
-    return cast("_Plan", cpu.Plan(options, locates, signatures, places, whole))
+    if backend == "cpu":
+        cpu = forking.load("patchfold.operators.reductions.cpu.backend")
+        return cast("_Plan", cpu.Plan(options, locates, signatures, places, whole))
+    gpu = forking.load("patchfold.operators.reductions.gpu.backend")
+    return cast("_Plan", gpu.Plan(options, locates, signatures, places, whole, backend))
 
 
 def _is_better_by_axis(plan: _Plan) -> bool:
@@ -99,9 +78,9 @@ def prepare(
     if not _is_better_by_axis(whole):
         return whole.launch()
     reduction, groupings = whole.problem.reduction, passes.groupings(options, x)
-    summed = reduction if backend == "cpu" and passes.has_narrow_sums(reduction) else None
-    # The CPU streams through the first axis of a pass, so the later axes may well fit one pass together.
-    for groups in groupings if backend == "cpu" else groupings[-1:]:
+    summed = reduction if passes.has_narrow_sums(reduction) else None
+    # A pass keeps no halo of its first axis, so the later axes may well fit one pass together.
+    for groups in groupings:
         steps = list(passes.split(options, x, groups, summed is not None))
         arrays, workspace = _arrays(steps, x, out)
         plans = [_plan(each, False, backend, arrays[at : at + 2], summed) for at, each in enumerate(steps)]

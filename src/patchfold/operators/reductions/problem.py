@@ -101,6 +101,14 @@ class Problem(NamedTuple):
     def results(self) -> int:
         return int(math.prod(each.windows for each in (*self.outer, *self.inner)))
 
+    def as_part_of(self, whole: Reduction | None) -> "Problem":
+        """Of a pass that adds up some of the taps of a whole box, if there is one."""
+        if whole is None:
+            return self
+        return self._replace(
+            reduction=self.reduction._replace(tap_count=whole.tap_count, tap_bits=whole.tap_bits)
+        )
+
     def for_kernel(self, in_elements: bool) -> "Problem":
         """With sizes and strides that arrive at run time, but for short strides, which vectors can follow."""
 

@@ -53,7 +53,7 @@ def _sum(states: States, term: Callable[[Index], State], zero: State, count: Ind
     return block(0, count, size)
 
 
-def _core(states: States, read: Callable[[Index], State], start: int, stop: int) -> State:
+def along(states: States, read: Callable[[Index], State], start: int, stop: int) -> State:
     """A range of taps along one axis, combined."""
     if states.kind.family == "float" and stop - start > _CHAIN:
         return _sum(states, lambda tap: read(start + tap), states.neutral(), stop - start, stop - start)
@@ -61,25 +61,6 @@ def _core(states: States, read: Callable[[Index], State], start: int, stop: int)
     for tap in states.b.loop(start + 1, stop, unroll=_UNROLLED):
         fold.add(read(tap))
     return fold.get()
-
-
-def along(states: States, read: Callable[[Index], State], taps: int, strip: int = 1) -> list[State]:
-    """Each window of a strip along one axis, from the core that all share and running totals on either side.
-
-    No tap is ever subtracted, so an infinity spoils only its own windows.
-    """
-    if strip > taps:
-        known = functools.cache(read)
-        parts = (
-            along(states, lambda tap, first=first: known(tap + first), taps, min(taps, strip - first))  # type: ignore[misc]
-            for first in range(0, strip, taps)
-        )
-        return [state for part in parts for state in part]
-    core = _core(states, read, strip - 1, taps)
-    earlier = itertools.accumulate(map(read, range(strip - 2, -1, -1)), states.combined, initial=core)
-    first, *others = list(earlier)[::-1]
-    later = itertools.accumulate(map(read, range(taps, taps + strip - 1)), states.combined)
-    return [first, *itertools.starmap(states.combined, zip(others, later, strict=True))]
 
 
 class Windows:

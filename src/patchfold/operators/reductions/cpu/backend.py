@@ -35,7 +35,7 @@ def _with_accumulators(problem: Problem) -> Problem:
 
 
 class Plan:
-    """Each of ``arrays`` is a position in the call, and an offset. A pass may add up part of a ``whole``."""
+    """Each of ``arrays`` is a position in the call, and an offset."""
 
     def __init__(
         self,
@@ -45,10 +45,8 @@ class Plan:
         arrays: Sequence[tuple[int, int]],
         whole: Reduction | None,
     ) -> None:
-        self.problem, self.arrays = _with_accumulators(arranging.lower(options, locates, *signatures)), arrays
-        if whole:
-            reduction = self.problem.reduction._replace(tap_count=whole.tap_count, tap_bits=whole.tap_bits)
-            self.problem = self.problem._replace(reduction=reduction)
+        self.problem = _with_accumulators(arranging.lower(options, locates, *signatures)).as_part_of(whole)
+        self.arrays = arrays
         self.box = box_planning.plan(self.problem) if self.problem.reduction.is_separable else None
 
     def is_wasteful(self) -> bool:
@@ -77,5 +75,5 @@ class Plan:
         if box and box.size(problem) <= _MOST_SCRATCH:
             return CpuJob(Boxes(own, box), box.tile_count(problem), box.size(problem))
         if not box and (layout := tiles.plan(problem, tiled.machine())):
-            return CpuJob(tiled.Tiled(own, layout), layout.tile_count(problem), layout.size)
+            return CpuJob(tiled.Tiled(own, layout), tiles.tile_count(problem, layout.lengths), layout.size)
         return CpuJob(Direct(own), problem.results)
