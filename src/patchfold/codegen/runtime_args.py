@@ -5,12 +5,16 @@ recompile, such as the image's size. `split` takes those out, leaving a template
 `bind` gives the generator the same tree with kernel arguments in their place.
 """
 
+import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from patchfold.codegen.loops import Loop
 
 Tree = TypeVar("Tree")
+
+# The commonest parts of a schedule that hold no run-time argument.
+_FIXED = frozenset((int, bool, type(None), Loop))
 
 
 class RuntimeArg(int):
@@ -19,36 +23,45 @@ class RuntimeArg(int):
     __slots__ = ()
 
 
-class _Slot(NamedTuple):
-    position: int
-    name: str
+class _Slot:
+    """Where a template has a run-time argument. Its number is its place among the slots, in reading order."""
+
+
+_SLOT = _Slot()
 
 
 def _mapped(tree: Any, leaf: type, replace: Callable[[Any, str], Any], name: str = "") -> Any:
-    """It runs for every new image size, so only tuples cost a call, and not the commonest."""
     fields, children = getattr(tree, "_fields", None), list(tree)
     for position, child in enumerate(children):
         if isinstance(child, leaf):
             children[position] = replace(child, fields[position] if fields else name)
-        elif isinstance(child, tuple) and type(child) is not Loop:
+        elif isinstance(child, tuple):
             children[position] = _mapped(child, leaf, replace, fields[position] if fields else name)
     return tuple.__new__(type(tree) if fields else tuple, children)
 
 
 def split(schedule: Tree) -> tuple[Tree, list[int]]:
-    """The template and its arguments."""
+    """The template and its arguments. It runs for every new image size, so a leaf costs no call."""
     arguments: list[int] = []
 
-    def take(number: RuntimeArg, name: str) -> _Slot:
-        arguments.append(int(number))
-        return _Slot(len(arguments) - 1, name)
+    def template(tree: Any) -> Any:
+        children = []
+        for child in tree:
+            if (kind := type(child)) is RuntimeArg:
+                arguments.append(int(child))
+                child = _SLOT
+            elif kind not in _FIXED and isinstance(child, tuple):
+                child = template(child)
+            children.append(child)
+        return tuple.__new__(type(tree), children)
 
-    return _mapped(schedule, RuntimeArg, take), arguments
+    return template(schedule), arguments
 
 
 def bind(template: Tree, argument: Callable[[int, str], Any]) -> Tree:
     """The template with ``argument(position, field name)`` for each run-time argument."""
-    bound: Tree = _mapped(template, _Slot, lambda slot, _: argument(*slot))
+    positions = itertools.count()
+    bound: Tree = _mapped(template, _Slot, lambda _, name: argument(next(positions), name))
     return bound
 
 

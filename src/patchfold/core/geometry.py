@@ -1,5 +1,6 @@
 """Where windows lie: one axis, composed N times, and the shapes that follow."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -31,7 +32,8 @@ class Axis(NamedTuple):
 
     @property
     def windows(self) -> int:
-        return (self.size + self.before + self.after - self.extent) // self.stride + 1
+        size, kernel, stride, dilation, before, after = self
+        return (size + before + after - dilation * (kernel - 1) - 1) // stride + 1
 
     @property
     def reach(self) -> int:
@@ -108,19 +110,28 @@ def piece(window: WindowOptions, shape: tuple[int, ...], axes: tuple[Axis, ...])
 
 
 def resolve(shape: Any, *window: Any) -> Geometry:
-    """Check a shape and the fields of `WindowOptions`, once for each spelling."""
-    plain = _is_plain((shape, *window))
-    return (_resolve_cached if plain else _resolve)(shape, *window)
+    """Check a shape and the fields of `WindowOptions`. A new size does not check the same options again."""
+    if not (type(shape) is tuple and all(type(size) is int for size in shape)):
+        shape = parsing.parse_shape(shape)
+    if _is_plain(window):
+        with contextlib.suppress(GeometryError):  # Its message would not show the shape.
+            return _placed(shape, _parsed(len(shape), *window))
+    return _placed(shape, parse(parsing.parse_shape(shape), *window))
 
 
 def _is_plain(values: tuple[Any, ...], kinds: tuple[type, ...] = (int, str, bool)) -> bool:
     """Whether equal values are equally valid, as a cache needs: (3.0, 3.0) equals (3, 3) but is an error."""
-    return all(_is_plain(value, (int,)) if type(value) is tuple else type(value) in kinds for value in values)
+    return all(type(each) in kinds or (type(each) is tuple and _is_plain(each, (int,))) for each in values)
 
 
-def _resolve(shape: Any, *given: Any) -> Geometry:
+@functools.lru_cache(SHAPES_KEPT, typed=True)
+def _parsed(ndim: int, *window: Any) -> WindowOptions:
+    return parse((1,) * ndim, *window)
+
+
+@functools.lru_cache(SHAPES_KEPT)
+def _placed(shape: tuple[int, ...], window: WindowOptions) -> Geometry:
     shape = parsing.parse_shape(shape)
-    window = parse(shape, *given)
     geometry = Geometry(shape, place(window, shape), window)
     if len(geometry.cols_shape) > _MOST_AXES:
         raise GeometryError(
@@ -130,9 +141,6 @@ def _resolve(shape: Any, *given: Any) -> Geometry:
     for index, (axis, dim) in enumerate(zip(geometry.axes, window.spatial_axes(len(shape)), strict=True)):
         _check_axis(geometry, axis, f"spatial axis {index} (axis {dim} of shape {shape})")
     return geometry
-
-
-_resolve_cached = functools.lru_cache(SHAPES_KEPT, typed=True)(_resolve)
 
 
 def place(window: WindowOptions, shape: Sequence[int]) -> tuple[Axis, ...]:

@@ -43,9 +43,10 @@ class WindowOptions(NamedTuple):
 
     def split(self, shape: Sequence[Any]) -> tuple[tuple[Any, ...], Any, tuple[Any, ...]]:
         """An image's batch axes, channel count and spatial axes; or whatever else it has one of per axis."""
-        batch = tuple(shape[: len(shape) - self.rank - self.channels])
+        shape, spatial = tuple(shape), self.spatial_axes(len(shape))
+        batch = shape[: len(shape) - len(spatial) - self.channels]
         channels = shape[-1 if self.channels_last else len(batch)] if self.channels else 1
-        return batch, channels, tuple(shape[dim] for dim in self.spatial_axes(len(shape)))
+        return batch, channels, shape[spatial.start : spatial.stop]
 
     def join(self, batch: Sequence[Entry], channels: Entry, spatial: Sequence[Entry]) -> tuple[Entry, ...]:
         """The inverse of `split`."""

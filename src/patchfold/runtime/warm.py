@@ -18,6 +18,7 @@ from patchfold.runtime.arguments import cannot_allocate
 
 # Not a plain array, or options that cannot be a key. The full checks then say what is wrong, if anything is.
 _NOT_PLAIN = (KeyError, RuntimeError, TypeError, ValueError)
+_BARE = frozenset((int, bool, str, type(None)))
 
 
 def call(operator: Hashable, options: Any, arrays: Arrays, only_key: bool = False) -> Any:
@@ -59,9 +60,7 @@ def key_of(options: Any) -> Hashable:
 
 def _has_buffer(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return any(map(_has_buffer, value))
-    if value is None or type(value) in (int, bool, str):
-        return False
+        return any(_has_buffer(each) for each in value if type(each) not in _BARE)
     try:
         return memoryview(value) is not None
     except TypeError:

@@ -84,6 +84,7 @@ def shares(weights: Array, reduce: str, accumulator: DType) -> Array:
         return own * own if reduce == "wola" else own
 
 
+@functools.lru_cache
 def choose_arithmetic(
     cols: DType,
     result: DType,

@@ -1,5 +1,7 @@
 """List a problem's loops, with their trip counts, strides and order in memory."""
 
+import functools
+
 from patchfold.codegen.loops import Loop
 from patchfold.operators.columns.problem import Problem
 
@@ -8,7 +10,7 @@ def count_of(problem: Problem, loop: Loop) -> int:
     if loop.role == "plane":
         return problem.planes[loop.dim].size
     axis = problem.spans[loop.dim].axis
-    return {"tap": axis.kernel, "window": axis.windows, "element": axis.size}[loop.role]
+    return axis.kernel if loop.role == "tap" else axis.windows if loop.role == "window" else axis.size
 
 
 def cols_stride(problem: Problem, loop: Loop) -> int:
@@ -26,11 +28,12 @@ def image_stride(problem: Problem, loop: Loop) -> int:
 
 
 def loops_of(problem: Problem, *roles: str) -> list[Loop]:
-    return [
-        Loop(role, dim)
-        for role in roles
-        for dim in range(len(problem.planes if role == "plane" else problem.spans))
-    ]
+    return list(_listed(len(problem.planes), len(problem.spans), roles))
+
+
+@functools.cache
+def _listed(planes: int, spans: int, roles: tuple[str, ...]) -> tuple[Loop, ...]:
+    return tuple(Loop(role, dim) for role in roles for dim in range(planes if role == "plane" else spans))
 
 
 def column_order(problem: Problem) -> list[Loop]:

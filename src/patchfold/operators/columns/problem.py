@@ -75,12 +75,11 @@ class Problem(NamedTuple):
 
     @property
     def image_elements(self) -> int:
-        return math.prod(p.size for p in self.planes) * math.prod(s.axis.size for s in self.spans)
+        return math.prod([p.size for p in self.planes] + [s.axis.size for s in self.spans])
 
     @property
     def cols_elements(self) -> int:
-        per_plane = math.prod(s.axis.kernel * s.axis.windows for s in self.spans)
-        return math.prod(p.size for p in self.planes) * per_plane
+        return math.prod([p.size for p in self.planes] + [s.axis.kernel * s.axis.windows for s in self.spans])
 
     @property
     def image_bytes(self) -> int:
