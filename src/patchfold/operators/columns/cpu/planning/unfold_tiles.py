@@ -31,6 +31,8 @@ _GROUP_BYTES = 640
 _STAGED_COPIES = 4
 # Sooner if runs are this short: in place, each has a prefetch of its own, and a ragged one takes two copies.
 _TINY_RUN_BYTES = 8
+# A tile of a fresh result may take only some of the taps, but enough to copy each staged element so often.
+_FRESH_COPIES = 8
 # The lines that an L1 cache keeps of those that lie whole pages apart.
 _WAYS = 8
 
@@ -54,6 +56,8 @@ class _Planner:
     def job(self) -> CpuJob:
         large = self.tuning.is_large(self.problem)
         direct = self._reads_in_place(large)
+        if large and self.problem.cols.fresh and not direct:
+            self._keep_to_few_pages()
         if large or not direct:
             excess = functools.partial(self._excess, direct)
             costs.cut(self.tiles, excess, self._cost, self.problem, self.nest, self.tuning)
@@ -72,7 +76,7 @@ class _Planner:
         # Only a buffer lets a run be copied as one vector if its length is not yet known, or short and odd.
         ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
         ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
-        spread = sum((tile - 1) * stride for _, tile, stride in inward) > self.tuning.fresh_span
+        spread = self._span() > self.tuning.fresh_span
         streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread)
         short = streaming and pieces[run - 1] < LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
@@ -97,6 +101,24 @@ class _Planner:
 
     def _cols(self, loop: Loop) -> int:
         return loops.cols_stride(self.problem, loop)
+
+    def _span(self) -> int:
+        """The bytes of the result from a tile's first entry to its last."""
+        return sum((tile - 1) * abs(self._cols(loop)) for loop, tile in self.tiles.items())
+
+    def _keep_to_few_pages(self) -> None:
+        """Cut the outer loops, so that a fresh page is filled soon after it is cleared, and by one thread."""
+        floors: list[tuple[Loop, int]] = []
+        copies = float(_FRESH_COPIES)
+        inner = (self.nest.major.role, "plane")
+        for loop in itertools.dropwhile(lambda x: x.role in inner, reversed(self.nest.order)):
+            floor = 1
+            if loop.role == "tap":
+                stride = self.problem.spans[loop.dim].axis.stride
+                floor = math.ceil(copies * stride)
+                copies /= max(1, min(floor, self.counts[loop]) / stride)
+            floors.insert(0, (loop, floor))
+        shrink(self.tiles, floors, lambda: self._span() <= self.tuning.tile_traffic)
 
     def _reads_in_place(self, large: bool) -> bool:
         innermost = self.nest.order[-1]
