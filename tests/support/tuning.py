@@ -35,6 +35,7 @@ def random_thresholds(rng):
         # Rarely, since each size then compiles; and with no cap, so that no case depends on those before it.
         "fixed_row": rng.choice([0] * 15 + [64]),
         "fixed_sizes": 2**40,
+        "fresh_tile": rng.choice([0, 2**21]),
     }
 
 

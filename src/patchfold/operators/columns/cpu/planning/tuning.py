@@ -35,6 +35,8 @@ class Tuning(NamedTuple):
     fresh_piece: int = 6 * 2**10
     # A tile that spans more of a fresh result clears more pages at once than the last-level cache keeps.
     fresh_span: int = 8 * 2**20
+    # The most of an image that is staged at once so that a fresh result is written in order.
+    fresh_tile: int = 2 * 2**20
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
     # Longer ones are prefetched this far ahead, several at once.

@@ -32,7 +32,9 @@ _STAGED_COPIES = 4
 # Sooner if runs are this short: in place, each has a prefetch of its own, and a ragged one takes two copies.
 _TINY_RUN_BYTES = 8
 # A tile of a fresh result may take only some of the taps, but enough to copy each staged element so often.
-_FRESH_COPIES = 8
+_FRESH_COPIES = 16
+# Fewer would leave some of a large machine's threads idle.
+_LEAST_TILES = 16
 # The lines that an L1 cache keeps of those that lie whole pages apart.
 _WAYS = 8
 
@@ -56,18 +58,11 @@ class _Planner:
     def job(self) -> CpuJob:
         large = self.tuning.is_large(self.problem)
         direct = self._reads_in_place(large)
-        if large and self.problem.cols.fresh and not direct:
+        is_fresh = large and self.problem.cols.fresh and not direct
+        if is_fresh:
             self._keep_to_few_pages()
-        if large or not direct:
-            excess = functools.partial(self._excess, direct)
-            costs.cut(self.tiles, excess, self._cost, self.problem, self.nest, self.tuning)
-        # Even a call that is only just worth its threads should have tiles for all of them.
-        traffic = min(
-            self.tuning.tile_traffic, max(self.problem.cols_bytes // 32, self.tuning.tile_traffic // 8)
-        )
-        cuts = [(loop, 1) for loop in self.nest.order]
-        shrink(self.tiles, cuts, lambda: math.prod(self.tiles.values()) * self.itemsize <= traffic)
-
+        if not (is_fresh and self._is_one_whole_plane()):
+            self._cut(direct, large)
         sources, stage = self.staging.stage(large) if not direct else ({}, None)
         run = 2 if self._merges(direct) else 1
         inward = [(self.counts[x], self.tiles[x], abs(self._cols(x))) for x in reversed(self.nest.order)]
@@ -76,7 +71,7 @@ class _Planner:
         # Only a buffer lets a run be copied as one vector if its length is not yet known, or short and odd.
         ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
         ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
-        spread = self._span() > self.tuning.fresh_span
+        spread = self._span() > max(self.tuning.fresh_span, pieces[-1])
         streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread)
         short = streaming and pieces[run - 1] < LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
@@ -99,6 +94,17 @@ class _Planner:
         scratch = STAGE_OFFSET + (0 if stage is None else cast("int", stage.size)) + 2 * LINE
         return CpuJob(schedule, tile_count(self.counts, self.tiles), scratch)
 
+    def _cut(self, direct: bool, large: bool) -> None:
+        if large or not direct:
+            excess = functools.partial(self._excess, direct)
+            costs.cut(self.tiles, excess, self._cost, self.problem, self.nest, self.tuning)
+        # Even a call that is only just worth its threads should have tiles for all of them.
+        traffic = min(
+            self.tuning.tile_traffic, max(self.problem.cols_bytes // 32, self.tuning.tile_traffic // 8)
+        )
+        cuts = [(loop, 1) for loop in self.nest.order]
+        shrink(self.tiles, cuts, lambda: math.prod(self.tiles.values()) * self.itemsize <= traffic)
+
     def _cols(self, loop: Loop) -> int:
         return loops.cols_stride(self.problem, loop)
 
@@ -106,11 +112,17 @@ class _Planner:
         """The bytes of the result from a tile's first entry to its last."""
         return sum((tile - 1) * abs(self._cols(loop)) for loop, tile in self.tiles.items())
 
+    def _is_one_whole_plane(self) -> bool:
+        """Then a fresh result is filled in order, which is worth a tile in the last-level cache."""
+        is_one = all(tile == 1 for loop, tile in self.tiles.items() if loop.role == "plane")
+        is_shared = tile_count(self.counts, self.tiles) >= _LEAST_TILES
+        fits = self.staging.size() <= self.tuning.fresh_tile
+        return self.nest.major.role == "window" and is_one and is_shared and fits
+
     def _keep_to_few_pages(self) -> None:
         """Cut the outer loops, so that a fresh page is filled soon after it is cleared, and by one thread."""
         floors: list[tuple[Loop, int]] = []
-        copies = float(_FRESH_COPIES)
-        inner = (self.nest.major.role, "plane")
+        inner, copies = (self.nest.major.role, "plane"), float(_FRESH_COPIES)
         for loop in itertools.dropwhile(lambda x: x.role in inner, reversed(self.nest.order)):
             floor = 1
             if loop.role == "tap":
