@@ -210,9 +210,9 @@ def test_bench_checks_and_times_a_users_shape_beside_its_peers(shape, capsys, tm
 
 
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):
-    run = workloads.Workload.run
+    im2col = pf.im2col
     monkeypatch.setattr(
-        workloads.Workload, "run", lambda *args, **more: run(*args, **more) + (more["backend"] == "cpu")
+        pf, "im2col", lambda *args, **more: im2col(*args, **more) + (more["backend"] == "cpu")
     )
     assert main(["bench", "--shape", "1,1,8,8", "--kernel", "3"]) == 1
     assert "differs from reference" in capsys.readouterr().err

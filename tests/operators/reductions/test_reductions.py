@@ -8,10 +8,11 @@ import fuzz
 import numpy as np
 import pytest
 from support import caching, cases, effort, kinds, reductions
-from support.gpu_tools import under
+from support.gpu_tools import StandIn, under
 from support.memory import assert_same_bits
 
 import patchfold as pf
+from patchfold.codegen.gpu.job import Abilities
 from patchfold.core.window import WindowOptions
 from patchfold.devices.cpu import launch
 from patchfold.devices.gpu import nvrtc
@@ -316,6 +317,23 @@ def test_complex_numbers_are_refused():
 @pytest.mark.parametrize("name", reductions.CALLS)
 def test_a_path_through_the_kernels(name, backend):
     reductions.check_named(name, kinds.require(backend))
+
+
+@pytest.mark.parametrize("backend", ["cuda", "opencl"])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "reduce"),
+    [((150, 420), (3, 3), "median"), ((700, 2500), (151, 131), "sum"), ((40_000,), (9001,), "max")],
+)
+def test_a_gpu_s_tiles_inside_an_image(shape, kernel, reduce, backend):
+    x = np.random.default_rng(0).integers(-(2**15), 2**15, shape, np.int16)
+    got = pf.reduce_windows(x, kernel, reduce, backend=kinds.require(backend))
+    assert_same_bits(got, pf.reduce_windows(x, kernel, reduce, backend="cpu"))
+
+
+def test_a_box_on_a_device_that_cannot_run_a_whole_block(sources, monkeypatch):
+    monkeypatch.setattr(StandIn, "abilities", Abilities(shared_bytes=0))
+    pf.reduce_windows(np.ones((90, 300), "f4"), 7, "max", backend="cuda")
+    assert ["__shared__" in source for source in sources] == [False, False]
 
 
 def test_every_kind_of_array(target):

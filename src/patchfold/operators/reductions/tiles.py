@@ -95,17 +95,8 @@ def _layout(problem: Problem, machine: Machine, lengths: Sequence[int]) -> Layou
     return Layout(tuple(lengths), *_strip(problem, machine), cells, results, lanes, results.end)
 
 
-def short_axes(inner: Sequence[Dimension], lengths: Sequence[int]) -> list[int]:
-    """Those along which a tile can still grow. Images of different sizes mostly get the same one."""
-    return [
-        axis
-        for axis, each in enumerate(inner)
-        if lengths[axis] < max(ceil_power_of_two(each.windows), 64 * (axis == len(inner) - 1))
-    ]
-
-
 def plan(problem: Problem, machine: Machine) -> Layout | None:
-    """None if not even the smallest tile fits."""
+    """None if not even the smallest tile fits. Images of different sizes mostly get the same one."""
     inner, (along, strip) = problem.inner, _strip(problem, machine)
     lengths, last = [strip if axis == along else 1 for axis in range(len(inner))], len(inner) - 1
     row = 8 * machine.row_bytes // kinds_of(problem.reduction, machine.narrowest)[0].bits
@@ -121,7 +112,12 @@ def plan(problem: Problem, machine: Machine) -> Layout | None:
     for budget in machine.budgets:
         while (layout := _layout(problem, machine, lengths)).size <= budget:
             best = layout
-            if not (short := short_axes(inner, lengths)):
+            short = [
+                axis
+                for axis, each in enumerate(inner)
+                if lengths[axis] < max(ceil_power_of_two(each.windows), 64 * (axis == last))
+            ]
+            if not short:
                 return best
             lengths[max(reversed(short), key=need)] *= 2
         if best and not _is_mostly_halo(best, inner):

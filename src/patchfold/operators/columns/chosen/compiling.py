@@ -124,9 +124,12 @@ def _check_range(
     A divisor loses digits below the least normal number, and gives NaN above the largest. A sum only asks
     whether a weight is 0.
     """
-    limits, factors = np.finfo(np.float32), _values(placing, addresses, arguments)
-    least = float(limits.smallest_subnormal if options.reduce == "sum" else limits.smallest_normal)
+    factors = _values(placing, addresses, arguments)
     at, power = factors.pop("at", None), 2 if options.reduce == "wola" else 1
+    if not options.taper and all(map(_is_moderate, factors.values())):
+        return
+    limits = np.finfo(np.float32)
+    least = float(limits.smallest_subnormal if options.reduce == "sum" else limits.smallest_normal)
     if options.taper:
         factors["weights"] = taper(options.taper, options.window.kernel, _DOUBLE)
     with np.errstate(all="ignore"):
@@ -147,6 +150,11 @@ def _check_range(
             f"{options.reduce!r} is taken; ask for a float64 result, scale the weights up, or set the tiny "
             "ones to 0"
         )
+
+
+def _is_moderate(weights: Array) -> bool:
+    """Even the square of a product of two such weights is a normal float32."""
+    return weights.size > 0 and float(weights.min()) >= 1e-9 and float(weights.max()) <= 1e9
 
 
 def _magnitudes(weights: Array, least: float) -> Array:

@@ -23,7 +23,7 @@ _BUDGETS = (22 * 2**10, 44 * 2**10)
 # A row of 512 bytes is four full lines.
 _ROW_BYTES = 512
 # Longer strips share more of their networks, until they take too many registers and too long to compile.
-_STRIPS = ((27, 8), (81, 4), (MOST_SORTED_TAPS, 2))
+_STRIPS = ((49, 8), (81, 4), (MOST_SORTED_TAPS, 2))
 
 
 class Plan:
@@ -58,6 +58,11 @@ class Plan:
         launch: Launch = self.runtime.launch(self._job(), self.bindings)
         return launch
 
+    def _machine(self) -> tiles.Machine:
+        """The longest strips would spill keys of two words."""
+        strips = _STRIPS[self.problem.reduction.source.itemsize > 4 :]
+        return tiles.Machine(NARROWEST, 0, _ROW_BYTES, self.budgets, strips)
+
     def _job(self) -> GpuJob:
         problem, own = self.problem, self.problem.for_kernel(True)
         source, result = problem.reduction.source.itemsize, problem.reduction.result.itemsize
@@ -65,7 +70,7 @@ class Plan:
         schedule: Boxes | Tiled
         if self.box:
             schedule = Boxes(own, buffers, self.box)
-        elif layout := tiles.plan(problem, tiles.Machine(NARROWEST, 0, _ROW_BYTES, self.budgets, _STRIPS)):
+        elif layout := tiles.plan(problem, self._machine()):
             schedule = Tiled(own, buffers, layout)
         else:
             index = _index(problem, problem.results, [1] * len(problem.inner))

@@ -42,7 +42,7 @@ class Block:
     ) -> None:
         self.b, self.problem, self.lengths, (self.image, self.result) = b, problem, lengths, buffers
         self.states, (_, outer, inner) = States(b, problem.reduction, NARROWEST), problem
-        self.shared, self.lane = b.tile(Buffer("tile", 1), max(1, size // 16)), b.lane() & (THREADS - 1)
+        self.shared, self.lane = b.tile(Buffer("tile", 1), size // 16), b.lane() & (THREADS - 1)
         counts = [(each.windows + (own - 1)) // own for each, own in zip(inner, lengths, strict=True)]
         indices = unravel(b.block_number(), [*(each.size for each in outer), *counts])
         self.starts = [at * length for at, length in zip(indices[len(outer) :], lengths, strict=True)]

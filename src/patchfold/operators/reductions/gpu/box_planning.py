@@ -1,11 +1,13 @@
 """Choose the strips and the tile of a box on a GPU."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from patchfold.codegen.values import Kind, ceil_power_of_two, floor_power_of_two
+from patchfold.core.geometry import SHAPES_KEPT
 from patchfold.operators.reductions import tiles
 from patchfold.operators.reductions.gpu.blocks import NARROWEST, THREADS
 from patchfold.operators.reductions.problem import Dimension, Problem, joined
@@ -20,11 +22,13 @@ _LAST_CHUNKS = ((100, 9), (400, 17), (math.inf, 33))
 _LEAST_TOTALS = 3
 # A tile holds a strip of each phase, and more would leave a few blocks all the work.
 _MOST_PHASES = THREADS
-# Of a tile: a larger one leaves multiprocessors idle on an ordinary image.
-_MOST_WINDOWS = 32 * THREADS
+# Of a tile: about a strip for each thread. A larger one evicts from the L1 cache what it will read again.
+_MOST_WINDOWS = 18 * THREADS
 # In instructions: a load from the image, the trip of its cell from the L2 cache, an access to shared memory,
 # and the start of a thread.
 _READ, _FETCH, _SHARED, _START = 8, 8, 2, 80
+# The time of a byte in memory, in those units. Fewer instructions than that gain nothing.
+_BYTE = 5
 # The cost per cell of two passes, with the trip through memory between them.
 _TWO_PASSES = 100
 # A tile on the image's border checks each read, and part of it may hang over. An axis has about so many
@@ -77,7 +81,7 @@ def with_long_rows(problem: Problem) -> Problem:
 def _sweep(inner: Sequence[Dimension], axis: int, has_strips: bool) -> Sweep:
     own, is_last = inner[axis], axis == len(inner) - 1
     phases, shift = (each // math.gcd(own.step, own.stride) for each in (own.step, own.stride))
-    is_sparse = phases >= min(own.windows + 1, _MOST_PHASES)
+    is_sparse = phases >= min(2 * own.windows, _MOST_PHASES)
     if not has_strips or is_sparse:
         return Sweep(axis, 1, 1, shift, 0)
     chunk = next(size for taps, size in (_LAST_CHUNKS if is_last else _CHUNKS) if own.kernel <= taps)
@@ -106,7 +110,8 @@ def _layout(problem: Problem, sweeps: Sequence[Sweep], lengths: Sequence[int], f
         sweep._replace(totals=own and own._replace(start=sum(sizes[:2])), results=area)
         for sweep, own, area in zip(sweeps, totals, results, strict=True)
     )
-    return Layout(tuple(lengths), cells, tuple(placed), sum(sizes))
+    # Never none: a budget of 0 says that the device cannot run a whole block together.
+    return Layout(tuple(lengths), cells, tuple(placed), max(16, sum(sizes)))
 
 
 def _cost(problem: Problem, layout: Layout) -> float:
@@ -124,7 +129,7 @@ def _cost(problem: Problem, layout: Layout) -> float:
         if layout.cells or each is not layout.sweeps[0]:
             cost += reads * _SHARED
         elif each.axis == len(inner) - 1:  # Neighbouring threads are a chunk apart, and share few lines.
-            cost += reads * (_READ + min(each.chunk, _WARP))
+            cost += reads * (_READ + 2 * min(each.chunk, _WARP))
         else:  # A warp waits for each row that it spans.
             cost += reads * _READ * max(1, _WARP // extents[-1])
         cost += _SHARED * strips * (each.whole_chunks + each.strip)
@@ -136,23 +141,25 @@ def is_wasteful(problem: Problem, layout: Layout) -> bool:
 
 
 def _cost_in_image(problem: Problem, budget: int, layout: Layout) -> float:
-    """Sizes are rounded, so that images of different sizes mostly get the same kernel."""
-    shares = (
-        length / floor_power_of_two(max(each.windows, _WARP))
-        for length, each in zip(layout.lengths, problem.inner, strict=True)
-    )
+    pairs = zip(layout.lengths, problem.inner, strict=True)
+    shares = (length / max(each.windows, _WARP) for length, each in pairs)
     borders = math.prod(1 + _BORDER_TILES * each for each in shares)
-    return _cost(problem, layout) * borders * (1 + _CROWDING * layout.size / max(budget, 1))
+    memory = _BYTE * (problem.reduction.source.itemsize + problem.reduction.result.itemsize)
+    return max(_cost(problem, layout), memory) * borders * (1 + _CROWDING * layout.size / budget)
 
 
-def _tiles(problem: Problem, sweeps: Sequence[Sweep], fills: bool, budget: int) -> Iterator[Layout]:
+def _tiles(
+    problem: Problem, sweeps: Sequence[Sweep], fills: bool, budget: int, cost: Callable[[Layout], float]
+) -> Iterator[Layout]:
     """From the smallest on, by doubling the axis that saves most."""
     units = {each.axis: each.strip * each.phases for each in sweeps}
     options = [_layout(problem, sweeps, [units.get(axis, 1) for axis in range(len(problem.inner))], fills)]
     while fitting := [each for each in options if each.size <= budget]:
-        yield (best := min(reversed(fitting), key=functools.partial(_cost_in_image, problem, budget)))
+        yield (best := min(reversed(fitting), key=cost))
         lengths = best.lengths
-        growing = tiles.short_axes(problem.inner, lengths) if 2 * math.prod(lengths) <= _MOST_WINDOWS else []
+        # An axis has up to twice its rounded windows.
+        short = [axis for axis, each in enumerate(problem.inner) if lengths[axis] < 2 * each.windows]
+        growing = short if 2 * math.prod(lengths) <= _MOST_WINDOWS else []
         options = [
             _layout(problem, sweeps, [*lengths[:axis], 2 * lengths[axis], *lengths[axis + 1 :]], fills)
             for axis in growing
@@ -160,11 +167,25 @@ def _tiles(problem: Problem, sweeps: Sequence[Sweep], fills: bool, budget: int) 
 
 
 def plan(problem: Problem, budget: int) -> Layout | None:
-    """None if no tile fits. Only a first sweep along the last axis can gain from a copy of the cells."""
-    axes = swept_axes(problem)
+    """None if no tile fits. Sizes are rounded, so that most images share a search and a kernel."""
+
+    def rounded(each: Dimension) -> Dimension:
+        windows = floor_power_of_two(each.windows)
+        return each._replace(size=0, windows=windows, source=0, result=0, before=0, position=0)
+
+    return _best(Problem(problem.reduction, (), tuple(map(rounded, problem.inner))), budget)
+
+
+@functools.lru_cache(SHAPES_KEPT)
+def _best(problem: Problem, budget: int) -> Layout | None:
+    """A tile that saves a pass comes first, even if it suits the image less well."""
+    axes, in_image = swept_axes(problem), functools.partial(_cost_in_image, problem, budget)
+    # Only a first sweep along the last axis can gain from a copy of the cells.
     ways = (False, True) if axes[0] == len(problem.inner) - 1 else (False,)
+    costs = (in_image, functools.partial(_cost, problem)) if len(axes) > 1 else (in_image,)
     for has_strips in (True, False):
         sweeps = [_sweep(problem.inner, axis, has_strips) for axis in axes]
-        if layouts := [each for fills in ways for each in _tiles(problem, sweeps, fills, budget)]:
-            return min(layouts, key=functools.partial(_cost_in_image, problem, budget))
+        searches = (_tiles(problem, sweeps, fills, budget, cost) for fills in ways for cost in costs)
+        if layouts := list(itertools.chain(*searches)):
+            return min([each for each in layouts if not is_wasteful(problem, each)] or layouts, key=in_image)
     return None
