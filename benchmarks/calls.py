@@ -66,9 +66,13 @@ def time_tiny_calls(device: str, rounds: int) -> None:
         print(f"{name:<26}{1e6 * ours:>8.1f} µs{1e6 * theirs:>8.1f} µs{ours / theirs:>7.2f}×", flush=True)
 
 
+def copier(size: int) -> Callable[[], Any]:
+    source = torch.rand(size // 4, device="cuda")
+    return functools.partial(torch.empty_like(source).copy_, source)
+
+
 def time_large_calls(suite: str, rounds: int) -> None:
-    probe, shares = torch.rand(PROBE_BYTES // 4, device="cuda"), {}
-    copy = functools.partial(torch.empty_like(probe).copy_, probe)
+    copy, shares, of_copies = copier(PROBE_BYTES), {}, []
     for workload in workloads.suite(suite):
         for direction in workloads.DIRECTIONS:
             source = tensors.from_numpy(workload.data(direction)).cuda()
@@ -76,14 +80,19 @@ def time_large_calls(suite: str, rounds: int) -> None:
             call = workload.call(direction, source, out=torch.ones_like(expected))
             if not all(torch.equal(call(), expected) for _ in range(2)):
                 raise SystemExit(f"{direction} of {workload.name} differs with out=")
-            timers = [functools.partial(seconds, each, "cuda", 100) for each in (call, copy)]
-            ours, copying = interleaved(timers, rounds, 2)
-            share = copying * sum(workload.sizes(direction)) / (2 * PROBE_BYTES) / ours
-            shares[workload.name, direction] = share
-            print(f"{workload.name:<26}{direction}{1e6 * ours:>8.1f} µs{share:>7.2f}", flush=True)
+            moved = sum(workload.sizes(direction))
+            timers = [
+                functools.partial(seconds, each, "cuda", 100) for each in (call, copy, copier(moved // 2))
+            ]
+            ours, large, alike = interleaved(timers, rounds, 3)
+            limit = large * moved / (2 * PROBE_BYTES)
+            shares[workload.name, direction] = limit / ours
+            of_copies.append(limit / alike)
+            print(f"{workload.name:<26}{direction}{1e6 * ours:>8.1f} µs{limit / ours:>7.2f}", flush=True)
     worst = min(shares, key=shares.__getitem__)
     print(f"with out=, of the limit by the clock: {statistics.geometric_mean(shares.values()):.3f}")
     print(f"worst: {shares[worst]:.3f}, {' '.join(worst)}")
+    print(f"plain copies that move as many bytes: {statistics.geometric_mean(of_copies):.3f}")
 
 
 def main() -> None:
