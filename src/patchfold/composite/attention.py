@@ -29,7 +29,7 @@ def check(key: Any, value: Any, kernel: Any, padding: Any, pad_mode: Any, channe
         or of_key[:axis] + of_key[axis + 1 :] != of_value[:axis] + of_value[axis + 1 :]
     ):
         raise GeometryError(
-            f"value has shape {of_value} but key has shape {of_key}; only their channels may differ"
+            f"key and value have shapes {of_key} and {of_value}; only their channels may differ"
         )
 
 

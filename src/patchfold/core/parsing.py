@@ -40,7 +40,8 @@ def parse_int(entry: Any, name: str, given: Any, least: int, limit: int = OPTION
     """One entry of the option ``name=given``."""
     number = _whole(entry)
     if number is None:
-        raise GeometryError(f"{name}={given!r} must be made of ints, but {entry!r} is not one")
+        hint = "; under jax.jit, make it static" * type(entry).__name__.endswith("Tracer")
+        raise GeometryError(f"{name}={given!r} must be made of ints, but {entry!r} is not one{hint}")
     if not least <= number < limit:
         raise GeometryError(
             f"{name}={given!r} is out of range: {number} must be at least {least} and below "

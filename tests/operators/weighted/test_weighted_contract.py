@@ -194,13 +194,13 @@ def test_a_wrong_weight_is_told_its_shape_and_axes():
         (
             lambda: pf.local_correlation(X, X, 3, stride=2),
             pf.GeometryError,
-            r"x needs \(2, 4, 3, 4\)",
+            r"query .* must have shape \(2, 4, 3, 4\).* stride=\(2, 2\)",
         ),
         (lambda: pf.local_correlation(X, X, 3, scale=1j), pf.DTypeError, "must be a real number"),
         (
             lambda: pf.adaptive_conv_transpose(X, WEIGHT, (6, 7), 3),
             pf.GeometryError,
-            r"but shape=\(6, 7\) needs",
+            r"y .* must have shape \(6, 7\).* of shape=\(6, 7\)",
         ),
         (
             lambda: pf.adaptive_conv_transpose(X, WEIGHT, X.shape, 3, dilation=10**6, pad_mode="wrap"),

@@ -189,8 +189,8 @@ def check_outputs(sizes: Sizes, shape: Shape, name: str, image: str) -> None:
     if tuple(shape) != sizes.outputs_shape:
         axes = ", ".join(window.join(["*batch"], "C", ["*outputs"]))
         raise GeometryError(
-            f"{name} has shape {tuple(shape)}, but {image} needs {sizes.outputs_shape}: ({axes}). Both have "
-            f"the batch axes and the channels. {_describe_outputs(sizes)}"
+            f"{name} has shape {tuple(shape)}, but must have shape {sizes.outputs_shape}, which is ({axes}), "
+            f"with the batch axes and channels of {image}. {_describe_outputs(sizes)}"
         )
 
 
@@ -208,7 +208,8 @@ def check_weights(sizes: Sizes, shape: Shape, name: str = "weight") -> None:
     window, shape = sizes.options.window, tuple(shape)
     spatial_axes = len(shape) - len(sizes.batch) - 2
     if spatial_axes != window.rank and (spatial_axes != 2 * window.rank or window.channels_last):
-        raise _wrong_weights(sizes, shape, name, f"it has {len(shape)} axes")
+        hint = "; G needs an axis even if it is 1" * (spatial_axes == window.rank - 1)
+        raise _wrong_weights(sizes, shape, name, f"it has {len(shape)} axes{hint}")
     given = sizes.split(shape)
     whole = sizes.whole(given.groups, bool(given.phases))
     if given.taps != whole.taps:
@@ -238,8 +239,9 @@ def _wrong_weights(sizes: Sizes, shape: Shape, name: str, fault: str) -> Geometr
 
 
 def _describe_outputs(sizes: Sizes) -> str:
-    options = sizes.options
+    options, window = sizes.options, sizes.options.window
     return (
-        f"With channels_last={options.window.channels_last} and upsample={options.upsample}, an image of "
-        f"spatial shape {sizes.spatial} has {sizes.outputs} outputs"
+        f"With stride={window.stride}, padding={window.padding!r}, upsample={options.upsample} and "
+        f"channels_last={window.channels_last}, an image of spatial shape {sizes.spatial} has "
+        f"{sizes.outputs} outputs"
     )
