@@ -85,3 +85,9 @@ def test_sharded_batches(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     run_alone(check_sharded_batches)
+
+
+def test_a_traced_kernel_is_to_be_made_static():
+    x = np.ones((2, 4, 5, 6), "f4")
+    with pytest.raises(pf.GeometryError, match=r"under jax\.jit, make it static"):
+        jax.jit(pf.local_correlation)(x, x, 3)

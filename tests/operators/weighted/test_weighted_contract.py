@@ -207,6 +207,7 @@ def test_a_wrong_weight_is_told_its_shape_and_axes():
             pf.GeometryError,
             "elements of padding",
         ),
+        (lambda: pf.adaptive_conv(X, WEIGHT[:, 0], 3), pf.GeometryError, "G needs an axis"),
         (lambda: pf.local_attention(X[:1], X[:1], X, 3), pf.GeometryError, "only their channels may differ"),
         (lambda: pf.local_attention(X, X.astype("f8"), X, 3), pf.DTypeError, "key has type float64"),
         (lambda: pf.local_attention(X, X, X[:, :3], 3, heads=2), pf.GeometryError, "channels of value"),
