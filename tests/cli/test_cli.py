@@ -219,7 +219,7 @@ def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):
 
 
 def test_the_standard_workloads_are_all_larger_than_a_cache():
-    sizes = [sum(workload.sizes("im2col")) for workload in workloads.standard()]
+    sizes = [sum(workload.sizes("im2col")) for workload in workloads.suite("standard")]
     assert len(sizes) == 14
     assert min(sizes) > 200e6
 

@@ -32,8 +32,7 @@ class Axis(NamedTuple):
 
     @property
     def windows(self) -> int:
-        size, kernel, stride, dilation, before, after = self
-        return (size + before + after - dilation * (kernel - 1) - 1) // stride + 1
+        return (self.size + self.before + self.after - self.extent) // self.stride + 1
 
     @property
     def reach(self) -> int:
@@ -111,12 +110,11 @@ def piece(window: WindowOptions, shape: tuple[int, ...], axes: tuple[Axis, ...])
 
 def resolve(shape: Any, *window: Any) -> Geometry:
     """Check a shape and the fields of `WindowOptions`. A new size does not check the same options again."""
-    if not (type(shape) is tuple and all(type(size) is int for size in shape)):
-        shape = parsing.parse_shape(shape)
+    shape = parsing.parse_shape(shape)
     if _is_plain(window):
         with contextlib.suppress(GeometryError):  # Its message would not show the shape.
             return _placed(shape, _parsed(len(shape), *window))
-    return _placed(shape, parse(parsing.parse_shape(shape), *window))
+    return _placed(shape, parse(shape, *window))
 
 
 def _is_plain(values: tuple[Any, ...], kinds: tuple[type, ...] = (int, str, bool)) -> bool:
@@ -131,7 +129,6 @@ def _parsed(ndim: int, *window: Any) -> WindowOptions:
 
 @functools.lru_cache(SHAPES_KEPT)
 def _placed(shape: tuple[int, ...], window: WindowOptions) -> Geometry:
-    shape = parsing.parse_shape(shape)
     geometry = Geometry(shape, place(window, shape), window)
     if len(geometry.cols_shape) > _MOST_AXES:
         raise GeometryError(

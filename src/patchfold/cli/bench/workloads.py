@@ -109,10 +109,6 @@ class Workload:
         return self.call(direction, data, **more)()
 
 
-def standard() -> list[Workload]:
-    return suite("standard")
-
-
 def suite(name: str) -> list[Workload]:
     entries = json.loads(resources.files(__package__).joinpath(f"{name}.json").read_text())
     lists = ("shape", "kernel", "stride", "padding", "dilation")

@@ -7,7 +7,7 @@ Only the first and the last step know of borders, strides and types.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from patchfold.codegen import axes
 from patchfold.codegen.values import Builder, Condition, Index, Kind, Value, ceil_power_of_two, dot
@@ -58,6 +58,21 @@ def tile_count(problem: Problem, lengths: Sequence[int]) -> int:
     return int(math.prod((*counts, *(each.size for each in problem.outer))))
 
 
+def cell_extents(inner: Sequence[Dimension], lengths: Sequence[Any]) -> list[Any]:
+    """Of a tile of so many windows, with its halo."""
+    return [each.reach(length) for each, length in zip(inner, lengths, strict=True)]
+
+
+def own_cells(inner: Sequence[Dimension], lengths: Sequence[int]) -> int:
+    """Of such a tile, without its halo."""
+    return math.prod(length * each.stride for length, each in zip(lengths, inner, strict=True))
+
+
+def result_kind(problem: Problem, narrowest: int) -> Kind:
+    """In which a tile keeps the bits of its results."""
+    return Kind("uint", max(narrowest, 8 * problem.reduction.result.itemsize))
+
+
 def sorts(problem: Problem) -> bool:
     return problem.reduction.name in ("median", "rank") and problem.reduction.tap_count <= MOST_SORTED_TAPS
 
@@ -84,11 +99,11 @@ def area_of(extents: Sequence[int], kinds: tuple[Kind, ...], lanes: int = 1, bey
 
 def _layout(problem: Problem, machine: Machine, lengths: Sequence[int]) -> Layout:
     kinds, inner = kinds_of(problem.reduction, machine.narrowest), problem.inner
-    extents = [each.reach(length) for each, length in zip(inner, lengths, strict=True)]
+    extents = cell_extents(inner, lengths)
     if not machine.vector_bytes:
         cells = area_of(extents, kinds)
         return Layout(tuple(lengths), *_strip(problem, machine), cells, None, 1, cells.end)
-    bits = Kind("uint", max(machine.narrowest, 8 * problem.reduction.result.itemsize))
+    bits = result_kind(problem, machine.narrowest)
     lanes = 8 * machine.vector_bytes // kinds[0].bits
     cells = area_of(extents, kinds, lanes, lanes * inner[-1].stride + 1)
     results = area_of(lengths, (bits,), lanes, lanes * inner[-1].stride + 1)._replace(start=cells.end)
@@ -120,14 +135,9 @@ def plan(problem: Problem, machine: Machine) -> Layout | None:
             if not short:
                 return best
             lengths[max(reversed(short), key=need)] *= 2
-        if best and not _is_mostly_halo(best, inner):
+        if best and 2 * own_cells(inner, best.lengths) > math.prod(best.cells.extents):
             break
     return best
-
-
-def _is_mostly_halo(layout: Layout, inner: Sequence[Dimension]) -> bool:
-    own = math.prod(length * each.stride for length, each in zip(layout.lengths, inner, strict=True))
-    return 2 * own <= math.prod(layout.cells.extents)
 
 
 def element(b: Builder, problem: Problem, axis: Dimension, cell: Index) -> tuple[Index, Condition]:

@@ -41,11 +41,11 @@ class Tiled(NamedTuple):
         for item in frame.claimed(b):
             pieces = locate(b, item, tilings)
             starts, own = [each.start for each in pieces], pieces[len(outer) :]
-            extents = [each.reach(piece.size) for each, piece in zip(inner, own, strict=True)]
+            extents = tiles.cell_extents(inner, lengths := [each.size for each in own])
             tile.fill(frame.arrays[0] + dot(starts, (each.source for each in outer)), own, extents)
             result = frame.arrays[1] + dot(starts, (each.result for each in (*outer, *inner)))
             following = frame.arrays[0] + self._first_cell(locate(b, item + 1, tilings))
-            tile.finish(result, [each.size for each in own], following)
+            tile.finish(result, lengths, following)
 
     def _first_cell(self, pieces: Sequence[Piece]) -> Index:
         """Its offset in the image, as if the padding were there."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from patchfold.codegen.values import Kind, ceil_power_of_two, floor_power_of_two
+from patchfold.codegen.values import ceil_power_of_two, floor_power_of_two
 from patchfold.core.geometry import SHAPES_KEPT
 from patchfold.operators.reductions import tiles
 from patchfold.operators.reductions.gpu.blocks import NARROWEST, THREADS
@@ -94,8 +94,8 @@ def _sweep(inner: Sequence[Dimension], axis: int, has_strips: bool) -> Sweep:
 def _layout(problem: Problem, sweeps: Sequence[Sweep], lengths: Sequence[int], fills: bool) -> Layout:
     """Sweeps write to two parts of shared memory in turn. Their totals have a third."""
     kinds = kinds_of(problem.reduction, NARROWEST)
-    bits = Kind("uint", max(NARROWEST, 8 * problem.reduction.result.itemsize))
-    extents = [each.reach(length) for each, length in zip(problem.inner, lengths, strict=True)]
+    bits = tiles.result_kind(problem, NARROWEST)
+    extents = tiles.cell_extents(problem.inner, lengths)
     areas, totals = [tiles.area_of(extents, kinds) if fills else None], []
     for each in sweeps:
         extents[each.axis] = lengths[each.axis] // each.strip + each.whole_chunks * each.phases
@@ -117,7 +117,7 @@ def _layout(problem: Problem, sweeps: Sequence[Sweep], lengths: Sequence[int], f
 def _cost(problem: Problem, layout: Layout) -> float:
     """Of a tile, for each cell that no other tile reads."""
     inner, lengths = problem.inner, layout.lengths
-    extents = [each.reach(length) for each, length in zip(inner, lengths, strict=True)]
+    extents = tiles.cell_extents(inner, lengths)
     # A row seldom starts with a sector, so it fetches one more.
     cost = _FETCH * math.prod(extents) * (1 + _SECTOR_CELLS / extents[-1]) + _START * THREADS
     cost += (_READ + _SHARED) * math.prod(extents) if layout.cells else 0
@@ -133,7 +133,7 @@ def _cost(problem: Problem, layout: Layout) -> float:
         else:  # A warp waits for each row that it spans.
             cost += reads * _READ * max(1, _WARP // extents[-1])
         cost += _SHARED * strips * (each.whole_chunks + each.strip)
-    return float(cost / math.prod(length * each.stride for length, each in zip(lengths, inner, strict=True)))
+    return float(cost / tiles.own_cells(inner, lengths))
 
 
 def is_wasteful(problem: Problem, layout: Layout) -> bool:

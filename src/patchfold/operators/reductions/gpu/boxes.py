@@ -41,7 +41,7 @@ class Boxes(NamedTuple):
     def emit(self, b: KernelBuilder) -> None:
         problem, buffers, (lengths, source, sweeps, size) = self
         block = Block(b, problem, buffers, lengths, size)
-        extents = [each.reach(length) for each, length in zip(problem.inner, lengths, strict=True)]
+        extents = tiles.cell_extents(problem.inner, lengths)
         if source:
             block.fill(source)
             b.barrier()
