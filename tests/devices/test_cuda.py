@@ -44,6 +44,48 @@ def test_work_goes_on_the_current_pytorch_stream_without_waiting(torch):
     assert_same_bits(image.cpu().numpy(), pf.col2im(COLS, X.shape, 3, weights="hann"))
 
 
+# It lets the next kernel start at once, and writes a millisecond later.
+LATE_WRITER = """
+extern "C" __global__ void write_late(float* x, int count, float value) {
+  asm volatile("griddepcontrol.launch_dependents;");
+  for (long long start = clock64(); clock64() < start + 2000000;) {}
+  for (int at = threadIdx.x; at < count; at += blockDim.x) x[at] = value;
+}
+"""
+READERS = {
+    "im2col": lambda x: pf.im2col(x, 3),
+    "col2im": lambda x: pf.col2im(x.view(4, 9, 310), (4, 1, 12, 33), 3, reduce="mean"),
+    "adaptive_conv": lambda x: pf.adaptive_conv(x, x.view(4, 1, 3, 30, 31), (1, 3), softmax=True),
+    "reduce_windows": lambda x: pf.reduce_windows(x, 3, "median"),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_a_kernel_that_is_launched_early_waits_for_its_input(torch, name, in_graph):
+    cupy = pytest.importorskip("cupy")
+    if not cuda.runtime_for(Device("cuda", 0)).launches_early:
+        pytest.skip("this GPU launches no kernel early")
+    x, write = torch.zeros(X.shape, device="cuda"), cupy.RawKernel(LATE_WRITER, "write_late")
+
+    def steps():
+        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+            for value in (1, 2, 3):
+                write((1,), (256,), (np.uint64(x.data_ptr()), np.int32(x.numel()), np.float32(value)))
+                yield READERS[name](x)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        expected = [READERS[name](torch.full_like(x, value)) for value in (1, 2, 3)]
+        torch.cuda.synchronize()
+        found = list(steps())
+    if in_graph:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = list(steps())
+        graph.replay()
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, found, expected))
+
+
 def test_work_goes_on_the_current_cupy_stream():
     Target("cuda", "cupy").required()
     import cupy

@@ -30,6 +30,15 @@ def fold(weights, kernel=(4, 4), ordinal=0, out_stream=7):
     pf.col2im(cols, plan.shape, kernel, weights=weights, out=out)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "version", "early"),
+    [(90, 13000, True), (120, 12080, True), (89, 13000, False), (90, 12020, False)],
+)
+def test_only_a_kernel_that_waits_is_launched_early(machine, gpu, version, early):
+    machine(gpus=(gpu,), version=version, compiler=(12, 4) if version < 13000 else (13, 0))
+    assert cuda.runtime_for(Device("cuda", 0)).launches_early == early
+
+
 def filled(value):
     return np.full((4, 4), value, np.float32)
 

@@ -86,14 +86,26 @@ static __device__ uint bfloat16_bits(float value) {
   uint bits = __float_as_uint(value);
   return value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
 }
-static __device__ uint bfloat16_pair(float low, float high) { return bfloat16_bits(low) | bfloat16_bits(high)
-<< 16; } static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
+static __device__ uint bfloat16_pair(float low, float high) {
+  return bfloat16_bits(low) | bfloat16_bits(high) << 16;
+}
+static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
 static __device__ void fetched() {}
 #endif
+// A kernel may be launched while the one before it still runs. The compiler would move a load of read-only
+// memory above a bare wait, but not above a return that depends on it. The clock never gets that far.
+static __device__ bool waited_for_inputs() {
+  uint64 ticks = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; mov.u64 %0, %%clock64;" : "=l"(ticks) : : "memory");
+#endif
+  return ticks != ~0ull;
+}
 """,
     kernel="""\
 struct Late {{ {index} at[{count}]; }};
 extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({buffers}const Late late) {{
+  if (!waited_for_inputs()) return;
 {body}
 }}
 """,

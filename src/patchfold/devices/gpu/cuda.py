@@ -78,6 +78,8 @@ class _Runtime(Runtime):
         major, minor = (cuda.attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
         self.obstacle = nvrtc.obstacle(self.architecture, cuda.driver_version())
+        # Kernels wait for their inputs from Hopper on, and a graph can capture such a launch from CUDA 12.3.
+        self.launches_early = self.architecture >= 90 and cuda.driver_version() >= (12, 3)
         model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         self.name = f"{device} {model} (sm_{self.architecture})"
 

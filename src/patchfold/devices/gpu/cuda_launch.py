@@ -33,12 +33,23 @@ class _Configuration(ctypes.Structure):
     )
 
 
+class _Attribute(ctypes.Structure):
+    """The driver's ``CUlaunchAttribute``."""
+
+    _fields_ = (("name", ctypes.c_uint), ("padding", ctypes.c_uint), ("value", ctypes.c_int * 16))
+
+
+# ``CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION``: the launch overlaps the end of the kernel before.
+_EARLY = _Attribute(6, 0, (1,))
+
+
 class _Parameters(threading.local):
     """What a thread fills in for each launch, and the arguments of the driver that refer to it."""
 
-    def __init__(self, job: GpuJob, kernel: Any, count: int, numbers: Array) -> None:
+    def __init__(self, job: GpuJob, kernel: Any, count: int, numbers: Array, is_early: bool) -> None:
         pointers, context = (ctypes.c_uint64 * count)(), ctypes.c_void_p()
         configuration = _Configuration((-(-job.threads // job.block), 1, 1), (job.block, 1, 1))
+        configuration.attributes, configuration.attribute_count = ctypes.addressof(_EARLY), is_early
         start = ctypes.addressof(pointers)
         table = (ctypes.c_uint64 * (count + 1))(*range(start, start + 8 * count, 8), numbers.ctypes.data)
         function = ctypes.c_void_p(int(kernel.function))
@@ -71,7 +82,7 @@ class InPlaceLaunch(GpuLaunch):
     @functools.cached_property
     def _directly(self) -> Callable[[list[int], int], None]:
         api, kernel, runtime = cuda.driver(), self.kernel, cast("Any", self.runtime)
-        parameters = _Parameters(self.job, kernel, len(self.bindings), self.numbers)
+        parameters = _Parameters(self.job, kernel, len(self.bindings), self.numbers, runtime.launches_early)
         primary = int(cuda.primary_context(runtime.device))
         get_context, launch_kernel = _function("cuCtxGetCurrent", False), _function("cuLaunchKernelEx", True)
         slots = list(enumerate(self.bindings))
