@@ -169,6 +169,10 @@ def measure(path: Path, seconds: float, problems: int, seed: int) -> None:
     pool.shutdown(cancel_futures=True)
 
 
+def bias_of(record: dict[str, Any]) -> float:
+    return choosing.direct_bias(record["direction"] == "col2im", record["direct"][0]["least_bytes"])
+
+
 def load(path: Path) -> dict[str, dict[str, np.ndarray]]:
     """For each model, an array for each count, and the cycles, call number and fold of each kernel."""
     with lzma.open(path, "rt") as file:
@@ -181,6 +185,7 @@ def load(path: Path) -> dict[str, dict[str, np.ndarray]]:
     for model in MODELS:
         rows = [
             {**sample, "cycles": sample["seconds"] * clock, "call": at, "fold": folds[record["problem"]]}
+            | {"bias": bias_of(record) if model == "tiled" else 1}
             for at, record in enumerate(records)
             for sample in record[model]
         ]
@@ -239,8 +244,9 @@ def fit(path: Path) -> None:
         print(")\n")
     print("| model, weights | kernels | calls | median error | 90% | geomean regret | 90% | worst |")
     print("|---" + "|--:" * 7 + "|")
-    cycles, calls = (np.concatenate([each[name] for each in tables.values()]) for name in ("cycles", "call"))
-    bias = np.repeat([1, choosing._DIRECT_BIAS], [len(each["call"]) for each in tables.values()])
+    cycles, calls, bias = (
+        np.concatenate([each[name] for each in tables.values()]) for name in ("cycles", "call", "bias")
+    )
     for weights, method in (("source", predict), ("refitted", held_out)):
         predicted = [method(MODELS[model], table) for model, table in tables.items()]
         for (model, table), each in zip(tables.items(), predicted, strict=True):

@@ -121,6 +121,26 @@ def test_the_tiles_that_the_model_chooses(gpu, name):
     tiled.assert_called_once()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "kernel", "options", "fold", "size"),
+    [
+        ("float32", 32, {"stride": 24}, {}, (80, 104)),
+        ("float16", (3, 48), {"stride": (1, 32), "padding": (1, 16)}, {"reduce": "mean"}, (5, 96)),
+        ("float32", 16, {"stride": (8, 24)}, {"reduce": "max"}, (32, 72)),
+    ],
+)
+@pytest.mark.parametrize("gpu", ["cuda", "opencl"])
+def test_tiles_of_large_windows_take_a_range_of_phases(gpu, dtype, kernel, options, fold, size):
+    def coarse(problem, shared_bytes):
+        whole = choosing.wholes(problem)[-1].problem
+        assert whole.spans[-1].axis.kernel * 8 <= problem.spans[-1].axis.kernel
+        return tuning.any_tile(whole, shared_bytes)
+
+    with tuning.tiled(coarse), mock.patch.object(large, "tiled", wraps=large.tiled) as tiled:
+        Call(2, kernel, options, dtype, fold).check(kinds.require(gpu), *size)
+    tiled.assert_called_once()
+
+
 def test_threads_that_outnumber_the_results_get_64_bit_numbers():
     byte, rows = Operand(np.dtype("u1")), 40_000_000
     problem = Problem((Plane(rows, 1, 33), Plane(33, rows, 1)), (), byte, byte, HOST, pad_value=b"\0")
@@ -168,6 +188,17 @@ def test_nvrtc_compiles_tiles_without_spills(name, sources):
     with tuning.tiled(TILINGS[name].choose):
         call(values, old, backend="cuda")
     assert_no_spills(sources)
+
+
+@pytest.mark.parametrize("name", ["unfold-planes", "fold-looped"])
+def test_nvrtc_leaves_every_access_behind_the_wait_for_earlier_kernels(name, sources):
+    call, values, old = CALLS[name].bound(*SIZES[0])
+    call(values, old, backend="cuda")
+    ptx = nvrtc.build(sources[0], 9999)[0].decode()  # No compiler knows this GPU, so it gets PTX.
+    before, after = ptx.split("griddepcontrol.wait")
+    assert not re.search(r"(ld|st)\.global", before)
+    assert re.search(r"\bbra\b|(ld|st)\.global", after)[0] == "bra"
+    assert "ld.global" in after
 
 
 def test_small_images_of_any_size_share_a_kernel_for_each_direction(sources):

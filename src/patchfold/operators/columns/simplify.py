@@ -89,22 +89,41 @@ def deepened(problem: Problem, most: int) -> Problem:
     if not problem.spans or problem.weights is not None:
         return problem
     span = problem.spans[-1]
-    axis = span.axis
-    dense = (span.image, span.tap) == (problem.image.dtype.itemsize, problem.cols.dtype.itemsize)
-    if not dense or axis.dilation > 1 or (axis.padded and problem.pad_mode != "constant"):
+    if (span.image, span.tap) != (problem.image.dtype.itemsize, problem.cols.dtype.itemsize):
         return problem
-    common = math.gcd(axis.kernel, axis.stride if axis.windows > 1 else 0, axis.before, axis.size)
-    group = common if common <= most else math.gcd(common, most)
-    if group == 1:
+    common = _common_factor(problem, span.axis)
+    return _in_groups(problem, {len(problem.spans) - 1: common if common <= most else math.gcd(common, most)})
+
+
+def coarsened(problem: Problem, least: int) -> Problem:
+    """As `deepened`, on every axis where at least so many neighbours move together, however they are stored.
+
+    Windows of 384 that lie 288 apart become windows of 4 that lie 3 apart, and a plane of 96.
+    """
+    factors = [_common_factor(problem, span.axis) for span in problem.spans if problem.weights is None]
+    return _in_groups(problem, {dim: each for dim, each in enumerate(factors) if each >= least})
+
+
+def _common_factor(problem: Problem, axis: Axis) -> int:
+    if axis.dilation > 1 or (axis.padded and problem.pad_mode != "constant"):
+        return 1
+    return math.gcd(axis.kernel, axis.stride if axis.windows > 1 else 0, axis.before, axis.size)
+
+
+def _in_groups(problem: Problem, groups: dict[int, int]) -> Problem:
+    """With a plane of so many neighbours split off each of these axes."""
+    if math.prod(groups.values()) == 1:
         return problem
-    size, kernel, stride, before = (
-        number // group for number in (axis.size, axis.kernel, axis.stride, axis.before)
-    )
-    coarse = Axis(size, kernel, max(stride, 1), 1, before, axis.overhang // group)
-    spans = (*problem.spans[:-1], Span(coarse, span.image * group, span.tap * group, span.window))
-    return simplify(
-        problem._replace(planes=(*problem.planes, Plane(group, span.image, span.tap)), spans=spans)
-    )
+    planes, spans = list(problem.planes), list(problem.spans)
+    for dim, group in groups.items():
+        axis, image, tap, window, _ = spans[dim]
+        size, kernel, stride, before = (
+            n // group for n in (axis.size, axis.kernel, axis.stride, axis.before)
+        )
+        coarse = Axis(size, kernel, max(stride, 1), 1, before, axis.overhang // group)
+        spans[dim] = Span(coarse, image * group, tap * group, window)
+        planes.append(Plane(group, image, tap))
+    return simplify(problem._replace(planes=tuple(planes), spans=tuple(spans)))
 
 
 def interleaved(problem: Problem) -> Problem:

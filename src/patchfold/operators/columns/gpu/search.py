@@ -21,7 +21,7 @@ from patchfold.operators.columns.gpu.tuning import BLOCK, LINE, MOST_BYTES, Choi
 from patchfold.operators.columns.problem import Problem
 
 # The model is rough, so the rules' choice stands unless another promises to be this much faster.
-_RULES_BIAS = 0.93
+_RULES_BIAS = 0.97
 # No search is made if the rules come within this factor of the time that memory takes.
 _FAIR = 1.05
 # Beyond these a thread runs out of registers, and its code takes long to compile.

@@ -9,8 +9,9 @@ from patchfold.operators.columns.gpu.kernels.boxes import CHUNK
 from patchfold.operators.columns.gpu.tiles import banks, growing
 from patchfold.operators.columns.gpu.tiles.shapes import Tile
 from patchfold.operators.columns.gpu.tiles.whole import Whole
-from patchfold.operators.columns.gpu.tuning import BLOCK, BURST, WARP
+from patchfold.operators.columns.gpu.tuning import BLOCK, BURST, SECTOR, WARP
 from patchfold.operators.columns.problem import Problem
+from patchfold.operators.columns.simplify import coarsened
 
 # Of an H100's multiprocessor: its shared memory, and the most blocks that it runs at once.
 _SHARED_BYTES, _MOST_BLOCKS = 228 * 2**10, 2048 // BLOCK
@@ -22,8 +23,11 @@ _CYCLES = (
     {"bank_passes": 0.89},
     {"latency": 4.5},
 )
-# The two models are not closer than this, and where they tie the direct kernel is mostly the faster.
+# Where the two models tie, a direct col2im is mostly the faster by this much, and a direct im2col is not.
 _DIRECT_BIAS = 0.95
+# The models count on memory, behind which a tile's trip through shared memory hides. It shows, by this much,
+# in a problem that fits the H100's L2 cache.
+_L2_BYTES, _CACHED_BIAS = 50 * 2**20, 0.9
 # Mapping threads onto a tile takes milliseconds, and seldom beats the rough estimate by more than this.
 _ROUGHNESS = 1.3
 # Bytes of shared memory that the driver takes for each block.
@@ -48,7 +52,7 @@ def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, ban
     """None unless a tile is predicted to take clearly fewer cycles than ``to_beat``."""
     if not suits(problem):
         return None
-    to_beat *= _DIRECT_BIAS
+    to_beat *= direct_bias(problem.folds, problem.image_bytes + problem.cols_bytes)
     grown = (growing.cheapest(whole, shared_bytes, rough_cycles) for whole in wholes(problem))
     tiles = [tile for tile in grown if tile and tile.bytes <= shared_bytes]
     found = [
@@ -67,7 +71,22 @@ def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, ban
     return None
 
 
+def direct_bias(folds: bool, moved: float) -> float:
+    return (_DIRECT_BIAS if folds else 1) * (_CACHED_BIAS if moved <= _L2_BYTES else 1)
+
+
 def wholes(problem: Problem) -> list[Whole]:
+    """The ways to lay a problem out for tiling.
+
+    The long runs of a few large windows in "columns" go through all the windows, and then along the taps. A
+    tile has such runs if it takes the same few phases of every stride, which a coarser problem calls a plane.
+    """
+    by_columns = problem.folds and any(abs(span.window) < abs(span.tap) for span in problem.spans[-1:])
+    coarse = coarsened(problem, SECTOR // problem.image.dtype.itemsize) if by_columns else problem
+    return [whole for each in dict.fromkeys([problem, coarse]) for whole in _skews(each)]
+
+
+def _skews(problem: Problem) -> list[Whole]:
     """With no axis skewed, with all but the last, and with that too unless it would break up the runs."""
     spans = problem.spans if problem.arithmetic and problem.pad_mode == "constant" else ()
     fit = [dim for dim, (axis, *_) in enumerate(spans) if axis.windows > 1]
