@@ -29,7 +29,7 @@ from patchfold.core import parsing
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.parsing import Ints
 from patchfold.core.window import Shape, WindowOptions
-from patchfold.frameworks.torch import dispatch
+from patchfold.frameworks.torch import dispatch, guarded
 from patchfold.frameworks.torch.library import FOLD, UNFOLD
 from patchfold.operators.columns.definition import COL2IM, IM2COL
 from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
@@ -63,7 +63,7 @@ def unfold(input: Any, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0,
     if is_dynamo_compiling():
         return dispatch.in_graph(__name__, "unfold", input, kernel_size, dilation, padding, stride)
     given = _Given((kernel_size, dilation, padding, stride))
-    if private.is_quiet(input) and (cols := warm.call(UNFOLD, given, (input, None))) is not None:
+    if (cols := guarded.call(UNFOLD, given, (input, None))) is not None:
         return cols
     return _first_call(IM2COL, _unfold_options, UNFOLD, given, (input, None))
 
@@ -76,7 +76,7 @@ def fold(
         return dispatch.in_graph(__name__, "fold", input, output_size, kernel_size, dilation, padding, stride)
     size = tuple(output_size) if isinstance(output_size, tuple) else output_size
     given, arrays = _Given((size, kernel_size, dilation, padding, stride)), (input, None, None, None)
-    if private.is_quiet(input) and (image := warm.call(FOLD, given, arrays)) is not None:
+    if (image := guarded.call(FOLD, given, arrays)) is not None:
         return image
     return _first_call(COL2IM, _fold_options, FOLD, given, arrays)
 

@@ -10,7 +10,7 @@ from support.memory import assert_same_bits
 
 import patchfold as pf
 from patchfold.arrays.numpy import ADAPTER
-from patchfold.runtime import cache, calls
+from patchfold.runtime import cache, calls, warm
 
 X = np.arange(2 * 3 * 5 * 6, dtype=np.float32).reshape(2, 3, 5, 6)
 COLS = pf.im2col(X, 3, padding=1, backend="reference")
@@ -117,6 +117,62 @@ def test_a_lazily_conjugated_tensor_is_not_read_as_it_lies():
     assert [pf.im2col(each, 1).imag.tolist() for each in (z, z, z.conj(), z.conj())] == [[[1, 2]]] * 2 + [
         [[-1, -2]]
     ] * 2
+
+
+@pytest.mark.parametrize("target", WARM[1:3], ids=str)
+def test_tensors_of_one_shape_are_told_apart_by_all_else(target, replan):
+    torch, kind = pytest.importorskip("torch"), target.required().kind
+    memory = kind.place(np.arange(200, dtype=np.float32)).array
+    x = memory[:64].view(1, 1, 8, 8)
+    z = torch.complex(x, x + 1)
+    others = [x.mT, memory[1:65].view(x.shape), x.view(torch.int32), x.double(), x.cpu(), torch._neg_view(x)]
+    for usual, other in [*((x, each) for each in others), (z, z.conj()), (x, x.clone().requires_grad_())]:
+        replan()
+        for each in (usual, usual, usual, other, other, other, usual):
+            cols = pf.im2col(each, 2)
+            expected = each.unfold(2, 2, 1).unfold(3, 2, 1).reshape(49, 4).T[None]
+            assert (cols.dtype, cols.requires_grad) == (each.dtype, each.requires_grad)
+            assert torch.equal(cols, expected)
+
+
+def test_a_third_call_on_tensors_needs_only_its_guard(replan):
+    torch = pytest.importorskip("torch")
+    x, weight = torch.rand(1, 2, 5, 5, requires_grad=True), torch.rand(1, 1, 9, 5, 5, requires_grad=True)
+
+    def step():
+        return torch.autograd.grad(pf.adaptive_conv(x, weight, 3).sum(), (x, weight))
+
+    expected, *_ = (step() for _ in range(3))
+    with mock.patch.object(warm, "call", side_effect=AssertionError):
+        assert all(map(torch.equal, step(), expected))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert [pf.adaptive_conv(x, weight, 3).dtype for _ in range(4)] == [torch.bfloat16] * 4
+    with torch.no_grad():
+        assert not any(pf.adaptive_conv(x, weight, 3).requires_grad for _ in range(4))
+    assert pf.adaptive_conv(x, weight, 3).requires_grad
+
+
+def test_a_guarded_call_checks_its_other_arrays(replan):
+    torch = pytest.importorskip("torch")
+    memory, cols = torch.arange(32.0), torch.ones(2, 2)
+    for _ in range(3):
+        pf.im2col(memory[:8], 1, out=memory[None, 16:24])
+        assert pf.col2im(cols, 3, 2).tolist() == [1, 2, 1]
+    with pytest.raises(pf.GeometryError, match="out overlaps x"):
+        pf.im2col(memory[:8], 1, out=memory[None, 4:12])
+    with pytest.raises(pf.GeometryError, match="out has shape"):
+        pf.im2col(memory[:8], 1, out=memory[None, 16:20])
+    for value in range(8):
+        assert pf.col2im(cols, 3, 2, bias=torch.tensor(1.0 * value)).tolist() == [
+            1 + value,
+            2 + value,
+            1 + value,
+        ]
+    with pytest.raises(pf.GeometryError, match="must be made of ints"):
+        pf.col2im(cols, 3, 2.0)
+    cols.untyped_storage().resize_(0)
+    with pytest.raises(pf.DTypeError, match="memory of its own"):
+        pf.col2im(cols, 3, 2)
 
 
 def test_the_cache_is_bounded(monkeypatch, replan):

@@ -9,11 +9,10 @@ from patchfold.core.parsing import Ints, Padding
 from patchfold.core.window import WindowOptions
 from patchfold.operators.columns.chosen.definition import COL2IM_AT, IM2COL_AT
 from patchfold.operators.columns.definition import COL2IM, IM2COL
-from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
+from patchfold.operators.columns.options import UnfoldOptions
 
 # Until they are checked, options hold whatever the caller passed.
 _window: Any = WindowOptions
-_fold: Any = FoldOptions
 
 
 def im2col(
@@ -61,13 +60,13 @@ def im2col(
     Returns:
         ``out``, or a new contiguous array of the same kind and type as ``x``, on the same device.
     """
+    spelled = kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
+    if at is None and type(pad_value) is int:
+        cols = routing.call(IM2COL, (spelled, backend, pad_value), (x, out))
+        return routing.as_fx_node(im2col, locals()) if cols is None else cols
     if (framework := routing.route(x)) is None:
         return routing.as_fx_node(im2col, locals())
-    window = _window(
-        kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
-    )
-    if at is None and type(pad_value) is int:
-        return framework.call(IM2COL, UnfoldOptions(window, backend, pad_value), (x, out))
+    window = _window(*spelled)
     if out is None and routing.is_variable(framework, pad_value):
         return framework.padded(
             lambda image: _unfold(framework, UnfoldOptions(window, backend), image, at, None), x, pad_value
@@ -148,16 +147,13 @@ def col2im(
     Returns:
         ``out``, or a new contiguous array of the same kind as ``cols``, on the same device.
     """
-    if (framework := routing.route(cols)) is None:
-        return routing.as_fx_node(col2im, locals())
-    window = _window(
-        kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
-    )
+    window = kernel, stride, padding, dilation, layout, channels_last, channels, pad_mode, flip, append_ones
     shape = (*shape,) if isinstance(shape, tuple) else shape  # A `torch.Size` is no key for the cache.
-    taper, weights = (weights, None) if isinstance(weights, str) else (None, weights)
+    taper, table = (weights, None) if isinstance(weights, str) else (None, weights)
+    spelled = window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate
     if at is None and window_weights is None:
-        options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate)
-        return framework.call(COL2IM, options, (cols, weights, bias, out))
-    _check_rows(at)
-    options = _fold(window, dtype, shape, backend, reduce, taper, saturate, algorithm, fill, accumulate, -1)
-    return framework.call(COL2IM_AT, options, (cols, weights, bias, at, window_weights, out))
+        image = routing.call(COL2IM, spelled, (cols, table, bias, out))
+    else:
+        _check_rows(at)
+        image = routing.call(COL2IM_AT, (*spelled, -1), (cols, table, bias, at, window_weights, out))
+    return routing.as_fx_node(col2im, locals()) if image is None else image

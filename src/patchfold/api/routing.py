@@ -10,6 +10,7 @@ import numpy as np
 from patchfold.arrays import is_lazy
 from patchfold.arrays import is_proxy as is_proxy
 from patchfold.core import forking
+from patchfold.core.operator import Arrays, Operator, Spelled
 from patchfold.runtime import calls
 
 
@@ -26,6 +27,24 @@ def route(array: Any) -> Any:
     if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
         return forking.load("patchfold.frameworks.jax")
     return forking.load("patchfold.frameworks.dask") if is_lazy(array) else None if is_proxy(array) else calls
+
+
+def call(operator: Operator[Any], spelled: Spelled, arrays: Arrays) -> Any:
+    """The operator's result; None for a proxy.
+
+    A repeated call on tensors skips the route and the named options, which would be a fifth of its time.
+    """
+    torch = sys.modules.get("torch")
+    if (
+        type(arrays[0]) is getattr(torch, "Tensor", None)
+        and torch
+        and not torch.compiler.is_dynamo_compiling()
+    ):
+        result = forking.load("patchfold.frameworks.torch.guarded").call(operator, spelled, arrays)
+        if result is not None:
+            return result
+    framework = route(arrays[0])
+    return None if framework is None else framework.call(operator, operator.named(spelled), arrays)
 
 
 def tracing(array: Any) -> Any:

@@ -5,17 +5,13 @@ from typing import Any
 from patchfold.api import routing
 from patchfold.composite import attention
 from patchfold.core.errors import DTypeError, GeometryError
+from patchfold.core.operator import Spelled
 from patchfold.core.parsing import Ints, Padding
-from patchfold.core.window import WindowOptions
 from patchfold.operators.weighted.definition import ADAPTIVE_CONV, CORRELATION, TRANSPOSE
-from patchfold.operators.weighted.options import WeightedOptions
-
-# Until they are checked, options hold whatever the caller passed.
-_options: Any = WeightedOptions
 
 
-def _window(kernel: Any, stride: Any, padding: Any, dilation: Any, last: Any, pad_mode: Any) -> WindowOptions:
-    return WindowOptions(kernel, stride, padding, dilation, "columns", last, True, pad_mode, False, False)
+def _window(kernel: Any, stride: Any, padding: Any, dilation: Any, last: Any, pad_mode: Any) -> Spelled:
+    return kernel, stride, padding, dilation, "columns", last, True, pad_mode, False, False
 
 
 def adaptive_conv(
@@ -57,12 +53,9 @@ def adaptive_conv(
     Returns:
         ``out``, or a new contiguous array of the kind and type of ``x``, with outputs for its spatial axes.
     """
-    if (framework := routing.route(x)) is None:
-        return routing.as_fx_node(adaptive_conv, locals())
     window = _window(kernel, stride, padding, dilation, channels_last, pad_mode)
-    return framework.call(
-        ADAPTIVE_CONV, _options(window, backend, upsample, False, softmax), (x, weight, out)
-    )
+    y = routing.call(ADAPTIVE_CONV, (window, backend, upsample, False, softmax), (x, weight, out))
+    return routing.as_fx_node(adaptive_conv, locals()) if y is None else y
 
 
 def local_correlation(
@@ -94,11 +87,11 @@ def local_correlation(
     Returns:
         ``(*batch, G, K, *outputs)``, or ``(*batch, *outputs, G, K)`` with ``channels_last``.
     """
-    if (framework := routing.route(query)) is None:
-        return routing.as_fx_node(local_correlation, locals())
     window = _window(kernel, stride, padding, dilation, channels_last, pad_mode)
-    options = _options(window, backend, upsample, False, False, scale, groups)
-    return framework.call(CORRELATION, options, (query, x, out))
+    sums = routing.call(
+        CORRELATION, (window, backend, upsample, False, False, scale, groups), (query, x, out)
+    )
+    return routing.as_fx_node(local_correlation, locals()) if sums is None else sums
 
 
 def adaptive_conv_transpose(
@@ -125,12 +118,10 @@ def adaptive_conv_transpose(
         y: The values to spread: the shape that `adaptive_conv` returns for an image of ``shape``.
         shape: The whole shape of the result, batch and channels included.
     """
-    if (framework := routing.route(y)) is None:
-        return routing.as_fx_node(adaptive_conv_transpose, locals())
     window = _window(kernel, stride, padding, dilation, channels_last, pad_mode)
     shape = (*shape,) if isinstance(shape, tuple) else shape  # A `torch.Size` is no key for the cache.
-    options = _options(window, backend, upsample, False, softmax, 1.0, 1, shape)
-    return framework.call(TRANSPOSE, options, (y, weight, out))
+    x = routing.call(TRANSPOSE, (window, backend, upsample, False, softmax, 1.0, 1, shape), (y, weight, out))
+    return routing.as_fx_node(adaptive_conv_transpose, locals()) if x is None else x
 
 
 def local_attention(
@@ -164,19 +155,15 @@ def local_attention(
     Returns:
         An array like ``value``.
     """
-    if (framework := routing.route(query)) is None:
+    if routing.is_proxy(query):
         return routing.as_fx_node(local_attention, locals())
     attention.check(key, value, kernel, padding, pad_mode, channels_last)
     window = _window(kernel, 1, padding, dilation, channels_last, pad_mode)
     try:
-        logits = framework.call(
-            CORRELATION, _options(window, None, 1, True, False, scale, heads), (query, key, None)
-        )
+        logits = routing.call(CORRELATION, (window, None, 1, True, False, scale, heads), (query, key, None))
         if bias is not None:
             logits = (routing.tracing(logits) or attention).biased(logits, bias)
-        return routing.route(value).call(
-            ADAPTIVE_CONV, _options(window, None, 1, True, True), (value, logits, None)
-        )
+        return routing.call(ADAPTIVE_CONV, (window, None, 1, True, True), (value, logits, None))
     except (GeometryError, DTypeError):
         attention.find_fault(query, key, value, kernel, heads, channels_last)
         raise

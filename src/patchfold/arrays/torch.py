@@ -104,7 +104,7 @@ class TorchAdapter(WarmAdapter):
 
     def written(self, array: Any) -> None:
         """Lets autograd notice that a tensor it saved has changed."""
-        torch.autograd.graph.increment_version(array)
+        private.increment_versions((array,))
 
     def array_of(self, view: View) -> Any:
         owner, itemsize = view.owner, view.dtype.itemsize

@@ -35,7 +35,7 @@ is_bare_zeros: Callable[[Any], bool] = _private("Tensor._is_zerotensor", lambda 
 # `Function.apply` without what transforms need.
 _FunctionBase = _private("_C._FunctionBase", None)
 
-# PyTorch's own compiler uses these four. They save about half of a small call's time.
+# PyTorch's own compiler uses these. They save about half of a small call's time.
 current_stream: Callable[[int], int] = _private(
     "_C._cuda_getCurrentRawStream", lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
 )
@@ -47,6 +47,10 @@ empty_on_cuda: Callable[..., Any] = _private(
 empty_on_cpu: Callable[..., Any] = _private(
     "_C._dynamo.guards._empty_strided_cpu",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
+increment_versions: Callable[[tuple[Any, ...]], None] = _private(
+    "_C._increment_version", torch.autograd.graph.increment_version
 )
 
 

@@ -29,6 +29,8 @@ O = TypeVar("O", bound=Options)  # noqa: E741
 # In the order of an operator's names for them. An absent input, or a result with no `out`, is None.
 Arrays: TypeAlias = Sequence[Any]
 Types: TypeAlias = Sequence[ArrayType | None]
+# Options in plain tuples, which are quicker to make than named ones: the window's, and then the others.
+Spelled: TypeAlias = tuple[Any, ...]
 Signatures: TypeAlias = Sequence[ArraySignature | None]
 
 
@@ -49,6 +51,9 @@ class Operator(ABC, Generic[O]):
     # programs store them, so they may only gain entries that have defaults.
     schema: str
     out_schema = ""
+
+    def named(self, spelled: Spelled) -> O:
+        return self.options(WindowOptions(*spelled[0]), *spelled[1:])
 
     def check(self, options: O, inputs: Types, outs: Types) -> O:
         """The options in their one spelling, or an error. Checking them again changes nothing."""

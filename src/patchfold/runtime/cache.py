@@ -10,7 +10,7 @@ from patchfold.devices import float_mode
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Enough for every layer of a large model in both directions, at a few kilobytes each.
-_ENTRIES_KEPT = 2048
+_ENTRIES_KEPT = 3072
 _entries: dict[Any, Any] = {}
 
 find, clear = _entries.get, _entries.clear

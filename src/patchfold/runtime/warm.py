@@ -17,7 +17,7 @@ from patchfold.runtime import cache
 from patchfold.runtime.arguments import cannot_allocate
 
 # Not a plain array, or options that cannot be a key. The full checks then say what is wrong, if anything is.
-_NOT_PLAIN = (KeyError, RuntimeError, TypeError, ValueError)
+NOT_PLAIN = (KeyError, RuntimeError, TypeError, ValueError)
 _BARE = frozenset((int, bool, str, type(None)))
 
 
@@ -34,7 +34,7 @@ def call(operator: Hashable, options: Any, arrays: Arrays, only_key: bool = Fals
                 key += len(addresses), signature
                 addresses.append(address)
         compiled = cache.find(key)
-    except _NOT_PLAIN:
+    except NOT_PLAIN:
         return None
     return key if only_key else compiled and compiled.run(arrays, addresses)
 
@@ -53,7 +53,7 @@ def key_of(options: Any) -> Hashable:
     """None unless it is safe to store. A NumPy number marshals as bare bytes, which another could share."""
     try:
         hash(key := options.key())
-    except _NOT_PLAIN:
+    except NOT_PLAIN:
         return None
     return None if _has_buffer(options) else key
 
@@ -76,8 +76,8 @@ class CompiledCall:
         first_result = len(signatures) - len(outs)
         self.returned = itemgetter(*range(first_result, len(signatures)))
         self.stream = adapter.stream_finder(device)
-        self.outs = {at: out.adapter for at, out in enumerate(outs, first_result) if out}
-        new = [at for at in present if at >= first_result and at not in self.outs]
+        self.outs = [(at, out.adapter.written) for at, out in enumerate(outs, first_result) if out]
+        new = [at for at, out in enumerate(outs, first_result) if not out]
         self.types = {at: ArrayType(present[at].shape, present[at].dtype) for at in new}
         self.has_workspace = launch.workspace is not None
         if launch.workspace:
@@ -87,7 +87,7 @@ class CompiledCall:
         # For each array that is written and each other one: the distances at which they might overlap.
         self.hazards = [
             (out, other, low - extents[out][1], end - extents[out][0])
-            for out in self.outs
+            for out, _ in self.outs
             for other, (low, end) in extents.items()
             if other != out and present[other].device == present[out].device
         ]
@@ -106,6 +106,6 @@ class CompiledCall:
             except MemoryError:
                 raise cannot_allocate(*self.types[at], self.device) from None
         self.launch(addresses, self.stream())
-        for at in self.outs:
-            self.outs[at].written(arrays[at])
+        for at, written in self.outs:
+            written(arrays[at])
         return self.returned(results)

@@ -11,6 +11,7 @@ from patchfold.core.library import Library
 from patchfold.core.operator import Arrays, Operator
 from patchfold.core.view import contiguous_strides
 from patchfold.core.window import Shape
+from patchfold.frameworks.torch import guarded
 from patchfold.frameworks.torch.replay import Recorder
 from patchfold.runtime import warm
 
@@ -116,7 +117,7 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
         node, needed, saved = context.node, context.needs_input_grad[2:], context.saved_tensors
-        found = node.is_warm and private.is_quiet(gradients[0]) and warm.call(needed, node, gradients + saved)
+        found = node.is_warm and guarded.call(needed, node, gradients + saved)
         return None, None, *(found or node.gradients(needed, gradients, saved))
 
     @staticmethod

@@ -12,8 +12,8 @@ from patchfold import operators
 from patchfold.arrays import torch_private as private
 from patchfold.arrays.torch import can_bypass_dispatcher, check_no_gradient, needs_gradient, shared
 from patchfold.core.errors import BackendError, DTypeError
-from patchfold.core.operator import Arrays, CompiledOperator
-from patchfold.core.window import WindowOptions
+from patchfold.core.operator import Arrays, CompiledOperator, Spelled
+from patchfold.frameworks.torch import guarded
 from patchfold.frameworks.torch.autograd import Node, Outline, returned
 from patchfold.frameworks.torch.library import TorchLibrary
 from patchfold.frameworks.torch.registration import Registered, new_like
@@ -50,12 +50,12 @@ def call(operator: Any, options: Any, arrays: Arrays, casts: bool = True) -> Any
     """As `runtime.calls.call`. A derivative keeps the types of its call, so autocast never ``casts`` it."""
     if is_dynamo_compiling():
         window, *rest = options
-        return in_graph(__name__, "_call_in_graph", operator.name, (*window,), (*rest,), *arrays)
+        return in_graph(__name__, "_call_in_graph", operator.name, ((*window,), *rest), *arrays)
     if (
         operator.autocasts and casts and private.may_autocast() and arrays[-1] is None
     ):  # `matmul(out=)` is not cast.
         arrays = (*_registered[operator.name].autocast(options, arrays), *arrays[len(operator.inputs) :])
-    if private.is_quiet(arrays[0]) and (result := warm.call(operator, options, arrays)) is not None:
+    if (result := guarded.call(operator, options, arrays)) is not None:
         return result
     given, inputs, outs = options, arrays[: len(operator.inputs)], arrays[len(operator.inputs) :]
     options = options._replace(**{name: _constant(getattr(options, name), name) for name in operator.numbers})
@@ -91,9 +91,7 @@ def _by_adjoint(name: str, options: Any, like: Any, count: int) -> Callable[[Any
     others = [None] * (count - 1)
 
     def backward(gradient: Any) -> tuple[Any, ...]:
-        result = None
-        if private.is_quiet(gradient):
-            result = warm.call(operator, keyed, (gradient, *absent, like.new_gradient()))
+        result = guarded.call(operator, keyed, (gradient, *absent, like.new_gradient()))
         if result is None:
             result = TORCH.apply(name, options, gradient, *absent, like=like)
         return None, None, result, *others
@@ -101,9 +99,9 @@ def _by_adjoint(name: str, options: Any, like: Any, count: int) -> Callable[[Any
     return backward
 
 
-def _call_in_graph(name: str, window: tuple[Any, ...], rest: tuple[Any, ...], *arrays: Any) -> Any:
+def _call_in_graph(name: str, spelled: Spelled, *arrays: Any) -> Any:
     operator = _registered[name].operator
-    return call(operator, operator.options(WindowOptions(*window), *rest), arrays)
+    return call(operator, operator.named(spelled), arrays)
 
 
 def in_graph(module: str, function: str, *arguments: Any) -> Any:
