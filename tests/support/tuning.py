@@ -36,6 +36,7 @@ def random_thresholds(rng):
         "fixed_row": rng.choice([0] * 15 + [64]),
         "fixed_sizes": 2**40,
         "fresh_tile": rng.choice([0, 2**21]),
+        "plain": rng.random() < 0.7,
     }
 
 

@@ -32,7 +32,8 @@ class Axis(NamedTuple):
 
     @property
     def windows(self) -> int:
-        return (self.size + self.before + self.after - self.extent) // self.stride + 1
+        size, kernel, stride, dilation, before, after = self  # Planners ask fifty times, so it calls nothing.
+        return (size + before + after - dilation * (kernel - 1) - 1) // stride + 1
 
     @property
     def reach(self) -> int:
@@ -113,13 +114,16 @@ def resolve(shape: Any, *window: Any) -> Geometry:
     shape = parsing.parse_shape(shape)
     if _is_plain(window):
         with contextlib.suppress(GeometryError):  # Its message would not show the shape.
-            return _placed(shape, _parsed(len(shape), *window))
-    return _placed(shape, parse(shape, *window))
+            return placed(shape, _parsed(len(shape), *window))
+    return placed(shape, parse(shape, *window))
 
 
 def _is_plain(values: tuple[Any, ...], kinds: tuple[type, ...] = (int, str, bool)) -> bool:
     """Whether equal values are equally valid, as a cache needs: (3.0, 3.0) equals (3, 3) but is an error."""
-    return all(type(each) in kinds or (type(each) is tuple and _is_plain(each, (int,))) for each in values)
+    for each in values:
+        if type(each) not in kinds and not (type(each) is tuple and _is_plain(each, (int,))):
+            return False
+    return True
 
 
 @functools.lru_cache(SHAPES_KEPT, typed=True)
@@ -128,7 +132,8 @@ def _parsed(ndim: int, *window: Any) -> WindowOptions:
 
 
 @functools.lru_cache(SHAPES_KEPT)
-def _placed(shape: tuple[int, ...], window: WindowOptions) -> Geometry:
+def placed(shape: tuple[int, ...], window: WindowOptions) -> Geometry:
+    """As `resolve`, of a shape and options that have each been checked."""
     geometry = Geometry(shape, place(window, shape), window)
     if len(geometry.cols_shape) > _MOST_AXES:
         raise GeometryError(
@@ -152,7 +157,7 @@ def place(window: WindowOptions, shape: Sequence[int]) -> tuple[Axis, ...]:
 
 def _padded(axis: Axis, padding: str | tuple[int, int]) -> Axis:
     if not isinstance(padding, str):
-        return axis._replace(before=padding[0], after=padding[1])
+        return Axis(*axis[:4], *padding)
     if padding == "valid" or axis.size == 0:
         return axis
     windows = -(-axis.size // axis.stride)

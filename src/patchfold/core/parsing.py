@@ -51,6 +51,8 @@ def parse_int(entry: Any, name: str, given: Any, least: int, limit: int = OPTION
 
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
+    if type(shape) is tuple and {*map(type, shape)} == {int} and 0 <= min(shape) <= max(shape) < 2**63:
+        return shape  # The usual case, in a tenth of the time.
     entries = shape if is_sequence(shape) else (shape,)
     return tuple(parse_int(entry, "shape", shape, 0, 2**63) for entry in entries)
 

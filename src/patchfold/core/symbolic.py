@@ -12,7 +12,7 @@ _SYMBOLS = ("SymInt", "_DimExpr")  # PyTorch's and JAX's
 
 
 def is_concrete(shape: Sequence[Any]) -> bool:
-    return all(type(size) is int for size in shape)
+    return {*map(type, shape)} <= {int}
 
 
 def parse_shape(shape: Any) -> Shape:

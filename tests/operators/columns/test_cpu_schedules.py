@@ -40,6 +40,7 @@ SMALL = Tuning(
     poor_tile=0,
     direct_taps=0,
     fixed_row=0,
+    plain=False,
 )
 DIRECT = SMALL._replace(direct_taps=32)
 FLAT = SMALL._replace(poor_tile=10**4)
@@ -639,7 +640,7 @@ def test_mirrors_of_cut_and_whole_axes(pad_mode, options):
 def test_code_does_not_grow_with_the_taps(options):
     def lines(taps):
         plan = pf.plan((1, 1, 40 * taps), (taps,), padding=1, **options)
-        with forced(Tuning()) as schedules:
+        with forced(Tuning(plain=False)) as schedules:
             plan.col2im(plan.im2col(np.ones(plan.shape, np.float32)))
         return np.array(
             [
@@ -718,7 +719,8 @@ def test_divisors_serve_every_tile_of_a_cut_depth():
 @pytest.mark.parametrize(
     ("tuning", "options", "fold", "note"),
     [
-        (Tuning(), {}, {}, "not UnfoldFlat: the image and the columns total less than 16 MiB"),
+        (Tuning(), {"stride": 2}, {}, "not FoldPlain: the rows are too short"),
+        (CACHED, {}, {}, "not UnfoldFlat: the image and the columns total less than"),
         (FLAT, {"stride": 2}, {}, "not UnfoldFlat: the stride along a row is less than 3"),
         (SMALL, {}, {}, "not FoldBlocks: the windows do not tile the image exactly"),
         (DIRECT, {}, {"reduce": "mean"}, "not FoldDirect: it does only plain sums"),

@@ -41,8 +41,9 @@ def call(operator: Any, options: Any, arrays: Arrays) -> Any:
             else:
                 return run(arrays, addresses)
     options = operator.named(options) if is_spelled else options
-    is_new = len(variants) < _MOST_VARIANTS and _are_tensors(arrays)
-    if is_new and (compiled := warm.find(operator, options, arrays)):
+    if len(variants) < _MOST_VARIANTS and _are_tensors(arrays):
+        if not (compiled := warm.find(operator, options, arrays)):
+            return None
         cache.store(key, (*variants, _variant(arrays, compiled)))
     return warm.call(operator, options, arrays)
 

@@ -7,7 +7,7 @@ from patchfold.arrays.numpy import is_picture
 from patchfold.core import dtypes, forking, symbolic
 from patchfold.core.dtypes import Array
 from patchfold.core.errors import GeometryError
-from patchfold.core.geometry import resolve
+from patchfold.core.geometry import placed
 from patchfold.core.operator import Arrays, CompiledOperator
 from patchfold.core.protocols import Launch
 from patchfold.core.view import ArrayType
@@ -50,7 +50,7 @@ class _Im2col(CompiledOperator[UnfoldOptions]):
     def compile(self, options: UnfoldOptions, backend: str, signatures: Arrays) -> Launch:
         (x, cols), window = signatures, options.window
         padding = pad_bytes(window.pad_mode, options.pad_value, x.dtype)
-        return compiling.unfold(resolve(x.shape, *window), padding, backend, x, cols)
+        return compiling.unfold(placed(x.shape, window), padding, backend, x, cols)
 
 
 class _Col2im(CompiledOperator[FoldOptions]):
@@ -93,7 +93,7 @@ class _Col2im(CompiledOperator[FoldOptions]):
 
     def compile(self, options: FoldOptions, backend: str, signatures: Arrays) -> Launch:
         cols, weights, *_ = signatures
-        launch = compiling.fold(resolve(options.shape, *options.window), options, backend, *signatures)
+        launch = compiling.fold(placed(options.shape, options.window), options, backend, *signatures)
         if weights is None or 0 in options.shape:
             return launch
         listed = forking.load("patchfold.operators.columns.chosen.compiling")

@@ -6,6 +6,7 @@ Planners are imported as they are needed: all of them together would be a third 
 from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.codegen.cpu.target import Target
 from patchfold.operators.columns import fixed_sizes, loops
+from patchfold.operators.columns.cpu.planning import plain
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, ruled_out
 from patchfold.operators.columns.narrowing import without_idle_taper
 from patchfold.operators.columns.problem import Problem
@@ -20,6 +21,8 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
 
         problem = axis_order.with_best_last_axis(problem)
         tuning = tuning._replace(fixes_sizes=_fixes_sizes(problem, tuning))
+    elif job := plain.plan(problem, target, tuning):
+        return [(problem, job)]
     if not problem.folds:
         return [(problem, _unfold(problem, target, tuning))]
     from patchfold.operators.columns.cpu.planning import fold_choice

@@ -62,6 +62,8 @@ class Tuning(NamedTuple):
     direct_taps: int = 32
     # Flat windows are given up if their best tile takes this long, over the time to move its bytes.
     poor_tile: float = 2.5
+    # Whether a small problem may do without tiles.
+    plain: bool = True
     # Whether to use the general schedules for everything.
     elementwise: bool = False
 
