@@ -175,6 +175,53 @@ def test_a_guarded_call_checks_its_other_arrays(replan):
         pf.col2im(cols, 3, 2)
 
 
+def test_one_tensor_may_be_passed_twice(replan):
+    x, y = pytest.importorskip("torch").rand(2, 1, 4, 6, 6)
+    for other in (x, x, x, y, y.mT, y.mT, y.mT, x):
+        expected = pf.local_correlation(x.numpy(), other.numpy(), 3)
+        np.testing.assert_allclose(pf.local_correlation(x, other, 3), expected, rtol=1e-6)
+
+
+def test_a_guard_is_not_trusted_where_it_cannot_see_a_lazy_view(replan):
+    torch = pytest.importorskip("torch")
+
+    class Box(torch.Tensor):
+        def __new__(cls, inner):
+            box = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+            box.inner = inner
+            return box
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, arguments=(), options=None):
+            return pf.im2col(arguments[0].inner, 2)
+
+    z, unfold = torch.randn(1, 1, 4, 4, dtype=torch.complex64), torch.nn.functional.unfold
+    with torch.inference_mode():
+        for _ in range(3):
+            pf.im2col(z, 2)
+    for each in (z, z, z, z.conj(), torch._neg_view(z)):
+        assert torch.equal(unfold(Box(each), 2), unfold(each.clone(), 2))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+def test_a_second_tensor_with_no_plain_memory_is_refused(earlier_calls, replan):
+    torch = pytest.importorskip("torch")
+    x, weight, taps = torch.rand(2, 2, 6, 6), torch.rand(2, 1, 9, 6, 6), torch.rand(3, 3)
+    for call, other in [
+        (lambda each: pf.adaptive_conv(x, each, 3), weight),
+        (lambda each: pf.local_correlation(x, each, 3), x.clone()),
+        (lambda each: pf.col2im(pf.im2col(x, 3), x.shape, 3, weights=each), taps),
+        (lambda each: pf.conv(x, each), torch.rand(4, 2, 3, 3)),
+    ]:
+        for _ in range(earlier_calls):
+            call(other)
+        with pytest.raises(pf.GeometryError, match="on the meta device"):
+            call(other.to("meta"))
+        with pytest.raises((pf.DTypeError, RuntimeError)):
+            call(torch.nested.nested_tensor(list(other)))
+
+
 def test_the_cache_is_bounded(monkeypatch, replan):
     monkeypatch.setattr(cache, "_ENTRIES_KEPT", 5)
     for size in range(20, 30):

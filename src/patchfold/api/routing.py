@@ -34,12 +34,8 @@ def call(operator: Operator[Any], spelled: Spelled, arrays: Arrays) -> Any:
 
     A repeated call on tensors skips the route and the named options, which would be a fifth of its time.
     """
-    torch = sys.modules.get("torch")
-    if (
-        type(arrays[0]) is getattr(torch, "Tensor", None)
-        and torch
-        and not torch.compiler.is_dynamo_compiling()
-    ):
+    torch: Any = sys.modules.get("torch")
+    if type(arrays[0]) is getattr(torch, "Tensor", None) and not torch.compiler.is_dynamo_compiling():
         result = forking.load("patchfold.frameworks.torch.guarded").call(operator, spelled, arrays)
         if result is not None:
             return result

@@ -92,8 +92,8 @@ static __device__ uint bfloat16_pair(float low, float high) {
 static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
 static __device__ void fetched() {}
 #endif
-// A kernel may be launched while the one before it still runs. The compiler would move a load of read-only
-// memory above a bare wait, but not above a return that depends on it. The clock never gets that far.
+// A kernel may be launched while the one before it still runs, so it first waits for that one's writes.
+// This is always true. The clock hides that from the compiler, which could otherwise load before the wait.
 static __device__ bool waited_for_inputs() {
   uint64 ticks = 0;
 #if __CUDA_ARCH__ >= 900

@@ -128,6 +128,12 @@ class Registered:
                 out.copy_(result)
 
     def _fake(self, options: Any, tensors: Arrays, outs: Arrays) -> Any:
+        for name, tensor in zip(self.operator.inputs, tensors, strict=True):
+            if tensor is not None and tensor.is_meta and not tensors[0].is_meta:
+                raise GeometryError(
+                    f"{name} is on the meta device, so it has no values, but {self.operator.inputs[0]} is on "
+                    f"{tensors[0].device}; move them to one device"
+                )
         inputs = self.lib.types(tensors)
         options = self.operator.check(options, inputs, self.lib.types(outs or self.no_outs))
         results = self.operator.result_types(options, inputs)

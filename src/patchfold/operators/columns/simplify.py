@@ -100,7 +100,9 @@ def coarsened(problem: Problem, least: int) -> Problem:
 
     Windows of 384 that lie 288 apart become windows of 4 that lie 3 apart, and a plane of 96.
     """
-    factors = [_common_factor(problem, span.axis) for span in problem.spans if problem.weights is None]
+    if problem.weights is not None:
+        return problem
+    factors = [_common_factor(problem, span.axis) for span in problem.spans]
     return _in_groups(problem, {dim: each for dim, each in enumerate(factors) if each >= least})
 
 

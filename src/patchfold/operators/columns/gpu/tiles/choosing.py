@@ -25,8 +25,8 @@ _CYCLES = (
 )
 # Where the two models tie, a direct col2im is mostly the faster by this much, and a direct im2col is not.
 _DIRECT_BIAS = 0.95
-# The models count on memory, behind which a tile's trip through shared memory hides. It shows, by this much,
-# in a problem that fits the H100's L2 cache.
+# The models assume that a kernel waits for memory, which hides a tile's trip through shared memory. If a
+# problem fits the H100's L2 cache, nothing hides that trip, and the direct kernel gains this much.
 _L2_BYTES, _CACHED_BIAS = 50 * 2**20, 0.9
 # Mapping threads onto a tile takes milliseconds, and seldom beats the rough estimate by more than this.
 _ROUGHNESS = 1.3
@@ -81,7 +81,9 @@ def wholes(problem: Problem) -> list[Whole]:
     The long runs of a few large windows in "columns" go through all the windows, and then along the taps. A
     tile has such runs if it takes the same few phases of every stride, which a coarser problem calls a plane.
     """
-    by_columns = problem.folds and any(abs(span.window) < abs(span.tap) for span in problem.spans[-1:])
+    by_columns = (
+        problem.folds and problem.spans and abs(problem.spans[-1].window) < abs(problem.spans[-1].tap)
+    )
     coarse = coarsened(problem, SECTOR // problem.image.dtype.itemsize) if by_columns else problem
     return [whole for each in dict.fromkeys([problem, coarse]) for whole in _skews(each)]
 
