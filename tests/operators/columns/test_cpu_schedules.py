@@ -42,7 +42,8 @@ SMALL = Tuning(
     fixed_row=0,
     plain=False,
 )
-DIRECT = SMALL._replace(direct_taps=32)
+UNGROUPED = SMALL._replace(grouped_run=0)
+DIRECT = UNGROUPED._replace(direct_taps=32)
 FLAT = SMALL._replace(poor_tile=10**4)
 CACHED = SMALL._replace(streaming=2**40)
 GENERAL = Tuning(elementwise=True)
@@ -162,7 +163,7 @@ SCHEDULES = {
     "registers": ("col2im", DIRECT, named("FoldDirect"), 2, (3, 5), {"padding": 2, "stride": (1, 2)}),
     "short-rows": (
         "col2im",
-        SMALL,
+        UNGROUPED,
         named("FoldTiles", bursts=True),
         3,
         4,
@@ -180,31 +181,47 @@ SCHEDULES = {
     ),
     "carry": (
         "col2im",
-        SMALL,
-        named("FoldTiles", carry=True, transposes=False),
+        UNGROUPED,
+        named("FoldTiles", carry=True, transposes=False, recycles=False),
         3,
         3,
         {"padding": 1, **LAST},
     ),
+    "ring": ("col2im", SMALL, named("FoldTiles", carry=True, recycles=True), 24, 3, {"padding": 1, **LAST}),
+    "groups": (
+        "col2im",
+        SMALL,
+        named("FoldTiles", group=True, carry=True),
+        3,
+        7,
+        {"padding": 3, "stride": 4, **ROWS},
+    ),
     "patches": ("col2im", SMALL, named("FoldTiles", transposes=True), 16, 3, {"padding": 1, **ROWS}),
     "ragged-patches": (
         "col2im",
-        SMALL,
+        UNGROUPED,
         named("FoldTiles", transposes=True),
         13,
         (3, 5),
         {"padding": 1, **ROWS},
     ),
-    "staged-pixels": ("col2im", SMALL, named("FoldTiles", staging=True), 1, (1, 5), {"padding": 1, **LAST}),
+    "staged-pixels": (
+        "col2im",
+        UNGROUPED,
+        named("FoldTiles", staging=True),
+        1,
+        (1, 5),
+        {"padding": 1, **LAST},
+    ),
     "staged-patches": (
         "col2im",
-        SMALL,
+        UNGROUPED,
         named("FoldTiles", staging=True),
         50,
         3,
         {"padding": 1, "stride": 2, **ROWS},
     ),
-    "small-pixels": ("col2im", SMALL, lambda schedule: schedule.depth and schedule.run == 2, 2, 2, LAST),
+    "small-pixels": ("col2im", UNGROUPED, lambda schedule: schedule.depth and schedule.run == 2, 2, 2, LAST),
     "merge-planes": ("col2im", SMALL, transposes("plane"), 11, 2, {"padding": 1, "channels_last": True}),
     "merge-phases": ("col2im", SMALL, transposes(None), 1, (2, 9), {"stride": (1, 7), "padding": 4}),
     "shifts": ("col2im", FLAT, named("FoldPhases"), 2, (3, 13), {"stride": (2, 6), "padding": (3, 7)}),
@@ -417,6 +434,64 @@ def test_longer_runs_of_rows_are_summed_where_they_lie(level, dtype, kernel, str
             plan = pf.plan(shape, kernel, stride=stride, padding=padding, **options)
             check(plan.col2im, random_values(plan.cols_shape, dtype), random_values(shape, dtype))
     assert any(map(named("FoldDirect", patches=True, stage=False), schedules))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fold"),
+    [
+        ("float32", {}),
+        ("float16", {"reduce": "mean"}),
+        (ml_dtypes.bfloat16, {}),
+        (ml_dtypes.bfloat16, {"reduce": "max"}),
+        ("uint8", {"reduce": "mean"}),
+        (">i2", {}),
+        ("float64", {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "options"),
+    [
+        ((3, 7, 7), (2, 4, 4), (1, 3, 3), ROWS),
+        ((5, 5), (3, 1), ((0, 7), (6, 2)), ROWS),
+        ((2, 2), 1, 0, ROWS),
+        ((8,), 5, 0, ROWS),
+        ((5, 7), 2, 3, {"pad_mode": "reflect", **ROWS}),
+        ((4, 3), 2, 1, LAST),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled
+def test_short_runs_are_summed_in_groups(level, dtype, fold, kernel, stride, padding, options):
+    """A row ends in a whole group, a shorter one or single windows, and the tiles cut every axis or none."""
+    schedules = []
+    for fixed_row, channels, *sizes in [
+        (64, 1, 3, 9, 13),
+        (0, 2, 7, 23, 16),
+        (0, 2, 5, 11, 131),
+        (0, 1, 3, 6, 2500),
+    ]:
+        sizes = sizes[-len(kernel) :]
+        shape = (2, *sizes, channels) if options is LAST else (2, channels, *sizes)
+        plan = pf.plan(shape, kernel, stride=stride, padding=padding, **options)
+        cols, old = random_values(plan.cols_shape, dtype), random_values(shape, dtype)
+        with forced(SMALL._replace(fixed_row=fixed_row, fixed_sizes=2**40, thin_border=0)) as ran:
+            check(functools.partial(plan.col2im, **fold, **({"fill": 0} if fold else {})), cols, old)
+        schedules += [getattr(each, "padded", each) for each in ran]
+    assert any(map(named("FoldTiles", group=True), schedules))
+
+
+@pytest.mark.parametrize("before", range(5))
+@pytest.mark.parametrize("options", [ROWS, LAST], ids=str)
+def test_carried_rows_go_round_their_ring_wherever_the_windows_start(options, before):
+    """The tiles have less than a stride of rows, one stride or several. The widest rows are cut."""
+    with forced(SMALL) as schedules:
+        for width in (9, 20, 60, 150, 900):
+            shape = (2, 83, width, 7) if options is LAST else (2, 2, 83, width)
+            plan = pf.plan(shape, (9, 5), stride=(4, 3), padding=((before, 3), (1, 1)), **options)
+            check(plan.col2im, random_values(plan.cols_shape, "float32"), random_values(shape, "float32"))
+    rings = list(filter(named("FoldTiles", carry=True, recycles=True), schedules))
+    assert {each.prefetching.pace.jumps for each in rings if each.prefetching.pace} == {True, False}
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,37 @@ class ReadAhead:
         for at in b.loop(self.cursor.get(), address, step):
             first = (at & -BLOCK_BYTES) + (at & (BLOCK_BYTES - 1)) // _STREAMS
             for stream in range(_STREAMS):
-                b.prefetch(first + (BLOCK_BYTES + stream * BLOCK_BYTES // _STREAMS))
+                b.prefetch(self._address(first + (BLOCK_BYTES + stream * BLOCK_BYTES // _STREAMS)))
             self.cursor.set(at + step)
+
+    def _address(self, position: Index) -> Index:
+        return position
+
+
+class RangesAhead(ReadAhead):
+    """Reads ahead from the end of one range into the next, as if they were one stream.
+
+    read        [ range n       ]       ...       [ range n + 1   ]
+    prefetched        [ ------->|                 |------> ]
+    """
+
+    def __init__(self, b: VectorBuilder) -> None:
+        super().__init__(b)
+        # A position in the stream is an address plus the shift of its range.
+        self.shift, self.next_shift, self.end = (b.variable(b.value(0)) for _ in range(3))
+
+    def begin(self, end: Index, following: Index) -> None:
+        """The range that is read now stops at ``end``, and the next one starts at ``following``."""
+        shift = self.next_shift.get()
+        self.shift.set(shift)
+        self.end.set(shift + end)
+        self.next_shift.set(shift + end - following)
+
+    def reach(self, address: Index) -> None:
+        super().reach(self.shift.get() + address)
+
+    def _address(self, position: Index) -> Index:
+        return position - self.b.select(self.end.get() > position, self.shift.get(), self.next_shift.get())
 
 
 class Prefetcher:

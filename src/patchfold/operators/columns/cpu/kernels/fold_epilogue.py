@@ -99,9 +99,27 @@ class RowEpilogue:
         plane_loop = schedule.store_along or (schedule.reorder and schedule.reorder.across)
         across = [dimensions.pop(plane_loop)] if plane_loop else []
         *around, (count, steps) = self._inner(along_row, across)
-        for outer in self._rows(list(dimensions.values()), row):
+        for outer in self._rows_of_tile(tile, dimensions, row):
             for each in self._rows(around, self._reordered(tile, outer, across)):
                 self._finish_run(count, each, steps)
+            if schedule.recycles:
+                self._clear(tile, outer.totals)
+
+    def _rows_of_tile(self, tile: Tile, dimensions: dict[Loop, _Dimension], first: _Row) -> Iterator[_Row]:
+        for at in self.b.nest([count for count, _ in dimensions.values()]):
+            row = first
+            for index, (loop, (_, steps)) in zip(at, dimensions.items(), strict=True):
+                place = index if loop.role == "plane" else self.schedule.place(self.b, tile, loop.dim, index)
+                row = row.advanced(index, steps)._replace(totals=row.totals + place * steps.totals)
+            yield row
+
+    def _clear(self, tile: Tile, totals: Index) -> None:
+        """A row of totals with its halo, while they are still in the L1 cache."""
+        b, schedule, cells = self.b, self.schedule, tile.cells[self.schedule.row_axis]
+        if schedule.phases == 1:
+            totals = totals - (cells.first - cells.origin) * schedule.axes[schedule.row_axis].pitch
+        identity = b.constant(self.folder.identity, self.folder.kind)
+        memory.fill(b, totals, schedule.phases * schedule.scratch.phase_pitch, identity)
 
     def _inner(self, row: _Dimension, across: list[_Dimension]) -> list[_Dimension]:
         """The row and the plane across it, if any, as they are finished: the run comes last."""

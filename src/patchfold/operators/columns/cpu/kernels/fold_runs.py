@@ -14,7 +14,7 @@ from typing import NamedTuple
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece
-from patchfold.codegen.cpu.readahead import PIECE_BYTES, Prefetcher, ReadAhead
+from patchfold.codegen.cpu.readahead import PIECE_BYTES, Prefetcher, RangesAhead, ReadAhead
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Condition, Index, Value, ceil_power_of_two
@@ -41,11 +41,21 @@ class RunAdder:
         self.itemsize = folder.kind.bits // 8
         self.lanes = b.lanes_of(self.itemsize)
         pace, distance, _, cached = schedule.prefetching
-        self.ahead, self.prefetcher = None if pace is None else ReadAhead(b), Prefetcher(b, distance, cached)
+        self.ahead = None if pace is None else RangesAhead(b) if pace.jumps else ReadAhead(b)
+        self.prefetcher = Prefetcher(b, distance, cached)
         self._paced_outside = pace is not None and pace.loop in schedule.loops[: -schedule.run]
 
     def begin(self, tile: Tile) -> None:
         """Prepare for a tile."""
+
+    def ends(self, tile: Tile) -> tuple[Index, Index]:
+        """The addresses of the first patch that is added to a tile, and of the last one's last entry."""
+        first = last = Cursor(self.frame.cols, 0, 0, {})
+        for loop in self.schedule.loops:
+            taps = self.schedule.axes[loop.dim].shape.kernel if loop.role == "tap" else 0
+            start, stop = (0, taps) if taps else self._range(loop, tile, first)
+            first, last = self._advanced(first, loop, start, tile), self._advanced(last, loop, stop - 1, tile)
+        return first.cols, last.cols
 
     def add(self, tile: Tile, totals: Index, for_divisor: bool) -> None:
         """Add every entry that lands on the tile; with ``for_divisor``, its share of one plane's divisors."""
@@ -131,7 +141,7 @@ class RunAdder:
             cols, cell = cols + index * axis.window, index * axis.shape.stride
         if loop.dim not in cells:
             return Cursor(cols, totals, weight, {**cells, loop.dim: cell})
-        cell = cell + cells[loop.dim] - tile.cells[loop.dim].origin
+        cell = schedule.place(self.b, tile, loop.dim, cell + cells[loop.dim] - tile.cells[loop.dim].origin)
         if loop.dim == schedule.row_axis and schedule.phases > 1:
             totals = totals + cell % schedule.phases * schedule.scratch.phase_pitch
             cell = cell // schedule.phases

@@ -55,7 +55,7 @@ class Carry(NamedTuple):
     """Tiles follow each other along an axis, and each hands the next the rows that its last windows reach."""
 
     dim: int
-    rows: int  # as many as a window reaches past its first
+    rows: Index  # as many as those reach past it
 
 
 class Pace(NamedTuple):
@@ -64,6 +64,7 @@ class Pace(NamedTuple):
     loop: Loop
     step: Index
     lead: Index = 0
+    jumps: bool = False  # each tile's columns are one range, and the next tile's lie elsewhere
 
 
 class Prefetching(NamedTuple):
@@ -84,6 +85,17 @@ class WindowStage(NamedTuple):
     entries: Index  # of a whole patch
     micro: MicroTile
     pitch: Index  # in scratch, between two entries of a patch
+
+
+class WindowGroup(NamedTuple):
+    """The runs of a few windows in a row are summed in registers."""
+
+    windows: int
+    run: int  # its entries
+    pitch: int  # the entries from one window to the next
+    step: int  # and the totals
+    part_loops: int  # how many of the loops over a patch cut it into parts, each with its own prefetches
+    part_bytes: int
 
 
 class Reorder(NamedTuple):
@@ -112,6 +124,8 @@ class FoldSchedule(NamedTuple):
     fused: ReadableRange | None  # taps along a row are summed in registers
     transposes: bool  # patches are added across the depth
     staging: WindowStage | None
+    group: WindowGroup | None
+    recycles: bool  # each row of totals is cleared once it is finished, and carried rows stay where they are
     disjoint: bool  # no element has more than one entry
     reorder: Reorder | None
     store_along: Loop | None  # a plane along which the image is denser than along a row
@@ -124,6 +138,13 @@ class FoldSchedule(NamedTuple):
 
     def tiling(self, loop: Loop) -> Tiling:
         return (self.planes if loop.role == "plane" else self.axes)[loop.dim].tiling
+
+    def place(self, b: Builder, tile: "Tile", dim: int, row: Index) -> Index:
+        """Where among the totals a tile has a row."""
+        if tile.turn is None or self.carry is None or self.carry.dim != dim:
+            return row
+        place, ring = tile.turn + row, self.axes[dim].tiling.most + self.carry.rows
+        return b.select(place < ring, place, place - ring)
 
 
 class Cells(NamedTuple):
@@ -141,6 +162,7 @@ class Tile(NamedTuple):
     # Whether the totals already hold all the windows that start before the tile. Unless it is None, the
     # tile's last windows are added whole, for the next tile's sake.
     continues: Value | None = None
+    turn: "Index | None" = None  # if the rows of the carried axis are a ring, where in it the tile starts
 
     @staticmethod
     def of(b: Builder, schedule: FoldSchedule, pieces: dict[Loop, Piece]) -> "Tile":

@@ -14,11 +14,12 @@ from collections.abc import Sequence
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import locate
-from patchfold.codegen.cpu.readahead import Prefetcher
+from patchfold.codegen.cpu.readahead import Prefetcher, RangesAhead
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.values import U32, Condition, Index, Value, Variable, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.kernels.fold_epilogue import RowEpilogue
+from patchfold.operators.columns.cpu.kernels.fold_groups import GroupAdder
 from patchfold.operators.columns.cpu.kernels.fold_patches import PatchAdder
 from patchfold.operators.columns.cpu.kernels.fold_runs import RunAdder
 from patchfold.operators.columns.cpu.kernels.fold_schedule import Carry, FoldSchedule, Tile
@@ -35,7 +36,7 @@ class FoldTiles(FoldSchedule):
         adder = self.adder(b, frame, folder)
         epilogue = RowEpilogue(b, frame, self, folder)
         last_places = [b.variable(b.value(-(2**63))) for _ in self.axes]
-        last_item = b.variable(b.value(-2))
+        last_item, turn = b.variable(b.value(-2)), b.variable(b.value(0))
         for item in frame.claimed(b):
             tile = self._tile(b, item)
             if self.prefetching.next_tile:
@@ -53,24 +54,35 @@ class FoldTiles(FoldSchedule):
             identity = b.constant(folder.identity, folder.kind)
             if self.carry is None:
                 # Lone entries replace those of the last tile, and the gaps between them stay as they are.
-                with b.when(moved if self.disjoint else True):
+                with b.when(last_item.get() < 0 if self.recycles else moved if self.disjoint else True):
                     memory.fill(b, totals, self.scratch.tile_bytes, identity)
             else:
                 follows = last_item.get().equals(item - 1) & (tile.elements[self.carry.dim].start > 0)
-                tile = tile._replace(continues=follows)
-                last_item.set(item)
+                tile = tile._replace(continues=follows, turn=turn.get() if self.recycles else None)
                 self._start_from_carry(b, self.carry, totals, follows, identity)
+                turn.set(self.place(b, tile, self.carry.dim, self.axes[self.carry.dim].tiling.most))
+            last_item.set(item)
+            if isinstance(adder.ahead, RangesAhead):
+                adder.ahead.begin(adder.ends(tile)[1], adder.ends(self._following(b, item))[0])
             adder.add(tile, totals, for_divisor=False)
             epilogue.finish(tile)
         epilogue.close()
 
     def adder(self, b: VectorBuilder, frame: ColumnsFrame, folder: Folder) -> RunAdder:
+        if self.group is not None:
+            return GroupAdder(b, frame, self, folder)
         in_place = TapAdder if self.fused else PatchAdder if self.transposes else RunAdder
         return (StagingAdder if self.staging else in_place)(b, frame, self, folder)
 
     def _tile(self, b: VectorBuilder, item: Index) -> Tile:
         pieces = locate(b, item, [self.tiling(loop) for loop in self.tile_order])
         return Tile.of(b, self, dict(zip(self.tile_order, pieces, strict=True)))
+
+    def _following(self, b: VectorBuilder, item: Index) -> Tile:
+        """The next tile, as it will be if it falls to this thread too."""
+        assert self.carry is not None
+        tile = self._tile(b, item + 1)
+        return tile._replace(continues=b.value(tile.elements[self.carry.dim].start) > 0)
 
     def offset(self, tile: Tile) -> Index:
         """Roughly where a tile's entries start in the columns."""
@@ -84,6 +96,10 @@ class FoldTiles(FoldSchedule):
         self, b: VectorBuilder, carry: Carry, totals: Index, follows: Value, identity: Value
     ) -> None:
         """Start each plane's totals from the rows that the last tile left below its own, if it follows."""
+        if self.recycles:  # They are where they belong, and all others are clear.
+            with b.when(follows.equals(0)):
+                memory.fill(b, totals, self.scratch.tile_bytes, identity)
+            return
         axis = self.axes[carry.dim]
         own, kept = axis.tiling.most * axis.pitch, b.select(follows, carry.rows * axis.pitch, 0)
         for plane in b.loop(0, self.scratch.tile_bytes, self.scratch.plane_bytes):

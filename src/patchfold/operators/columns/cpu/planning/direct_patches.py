@@ -14,6 +14,7 @@ from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_direct import FoldDirect, PatchesAhead, PatchStage
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.direct_sums import VECTORS, SumsPlanner, suits
+from patchfold.operators.columns.cpu.planning.fold_tile_size import CARRIED_EXTENT
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, padded_pitch, round_up, ruled_out
 from patchfold.operators.columns.narrowing import most_contributions
 from patchfold.operators.columns.problem import Plane, Problem
@@ -27,6 +28,8 @@ _MOST_STAGED_ENTRIES = 4
 # A run is loaded once for each vector that it lies on. Beyond so many loads for a vector of the result,
 # FoldTiles is the faster: it loads each run once.
 _MOST_RUN_LOADS = 5.5
+# So it is beyond so many entries for each element, if its tile can hold whole patches and sum them in groups.
+_GROUPED_ENTRIES, _GROUPED_PATCH_BYTES = 2, 2560
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
@@ -35,6 +38,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     objections = {
         'the columns are neither contiguous "rows" nor "columns"': not _is_dense(problem),
         "the patches are not in the processor's byte order": not problem.cols.dtype.isnative,
+        "FoldTiles is faster on small patches that overlap much": _suits_groups(problem, tuning),
     }
     if ruled_out("FoldDirect", objections):
         return None
@@ -63,6 +67,18 @@ def _is_dense(problem: Problem) -> bool:
     counts = [loops.count_of(problem, loop) for loop in nested]
     strides = zip(nested, counts, contiguous_strides(counts, problem.cols.dtype.itemsize), strict=True)
     return all(count == 1 or loops.cols_stride(problem, loop) == stride for loop, count, stride in strides)
+
+
+def _suits_groups(problem: Problem, tuning: Tuning) -> bool:
+    first, row, channels = problem.spans[0].axis, problem.spans[-1].axis, problem.planes[-1]
+    return (
+        len(problem.spans) > 1
+        and first.stride < first.extent <= CARRIED_EXTENT
+        and row.stride < row.kernel == row.extent
+        and _MOST_STAGED_RUN_BYTES <= row.kernel * problem.cols.dtype.itemsize <= tuning.grouped_run
+        and channels.size * channels.cols <= _GROUPED_PATCH_BYTES
+        and problem.cols_elements > _GROUPED_ENTRIES * problem.image_elements
+    )
 
 
 def _pays_to_stage(problem: Problem) -> bool:

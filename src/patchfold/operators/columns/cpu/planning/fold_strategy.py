@@ -1,4 +1,4 @@
-"""Choose the loop order of `FoldTiles` and its inner loop: runs, fused taps, patches or staged windows."""
+"""Choose the loop order of `FoldTiles` and its inner loop: runs, fused taps, groups, patches or a stage."""
 
 import itertools
 import math
@@ -44,6 +44,12 @@ _MANY_PLANES = 16
 _STALLING_PATCH, _STALLING_PIXELS = 16, 24
 # Transposing fewer bytes of channels than this fills only part of the narrowest vector.
 _LEAST_BYTE_CHANNELS = 16
+# Each vector of each run in a group has its own code.
+_MOST_GROUPED_ENTRIES = 32
+# Runs of so few entries are better transposed than summed in groups.
+_TRANSPOSED_RUN = 4
+# But not onto rows this narrow, which are slow to transpose back.
+_NARROW_ROW = 16
 
 
 def _gathered_row(problem: Problem) -> int:
@@ -53,7 +59,7 @@ def _gathered_row(problem: Problem) -> int:
 
 
 class Strategy:
-    """``fused`` selects `TapAdder`, ``transposes`` `PatchAdder`, and ``stages`` `StagingAdder`."""
+    """``fused``, ``groups``, ``transposes`` and ``stages`` each select an adder: see `FoldTiles.adder`."""
 
     def __init__(self, problem: Problem, target: Target, tuning: Tuning, may_transpose: bool = True) -> None:
         (self.problem, self.nest), self.target = nest_of(problem, _gathered_row(problem)), target
@@ -67,6 +73,9 @@ class Strategy:
         self.disjoint = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
         self.stages = self._can_stage(tuning) and self._pays_to_stage(patch_axes > 0, may_transpose)
+        self.groups = self._can_group(tuning) and not ((self.stages or patch_axes) and self._has_few_lanes())
+        if self.groups:
+            self.stages, patch_axes = False, 0
         if self.stages:
             *outer, windows = self.cols_order[: -len(self.patch)]
             self.nest = Nest((*outer, *self.patch, windows), None, windows)
@@ -114,6 +123,28 @@ class Strategy:
     @property
     def _last_window(self) -> Loop:
         return self.cols_order[-len(self.patch) - 1]
+
+    def _can_group(self, tuning: Tuning) -> bool:
+        """Whether the innermost loops are a row of windows, whose dense patches have short runs."""
+        major, itemsize = self.nest.major, self.types.cols.itemsize
+        if not tuning.is_large(self.problem) or major.role != "tap" or self.disjoint or self.problem.weights:
+            return False
+        span = self.problem.spans[major.dim]
+        return (
+            self._last_window.dim == major.dim
+            and self._is_dense(self.patch)
+            and (span.axis.dilation == 1 if self.nest.depth is None else self._merges())
+            and span.axis.stride < span.axis.kernel
+            and span.axis.kernel * span.tap <= min(tuning.grouped_run, _MOST_GROUPED_ENTRIES * itemsize)
+            and span.window > 0
+            and span.window % itemsize == 0
+        )
+
+    def _has_few_lanes(self) -> bool:
+        """Whether a group would fill so little of each vector that transposing is the faster."""
+        span, itemsize = self.problem.spans[self.nest.major.dim], self.types.cols.itemsize
+        tiny = span.axis.kernel * span.tap <= _TRANSPOSED_RUN * itemsize
+        return tiny and span.axis.size > _NARROW_ROW and (span.axis.stride == 1 or itemsize < self.itemsize)
 
     def _can_stage(self, tuning: Tuning) -> bool:
         """Whether each row of windows is a matrix that there is room to transpose."""
@@ -224,7 +255,8 @@ class Strategy:
             return (*(loop for loop in order[:-1] if loop not in taps), *taps, order[-1]), 2
         run = 2 if whole_depth and self._merges() else 1
         planes = [loop for loop in self.patch[:-run] if loop.role == "plane"]
-        if planes and self.with_halo and math.prod(map(self.count, order[-run:])) < _SHORT_RUN:
+        short = math.prod(map(self.count, order[-run:])) < _SHORT_RUN
+        if planes and self.with_halo and short and not self.groups:
             # Within a window the order is free, so the long loop over the planes goes around the run.
             order.remove(planes[-1])
             order.insert(-run, planes[-1])

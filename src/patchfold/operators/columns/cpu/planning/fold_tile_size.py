@@ -15,7 +15,11 @@ from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, padded_pitch, round_up, scratch_offsets
 
 # Taller windows have long enough rows of taps to be clipped, and would not fit a tile.
-_CARRIED_EXTENT = 16
+CARRIED_EXTENT = 16
+# Each plane of a tile is written as one piece, and shorter ones lose too much to the lines that they share.
+_RING_PIECE = 1536
+# A run of fewer bytes, if it is added by itself, is slowed by finding its row in a ring.
+_RING_RUN = 128
 # Among so many tiles in a row, the few at its ends do not count.
 _MANY_TILES = 32
 # Up to this many phases are merged by shuffling whole vectors.
@@ -28,6 +32,7 @@ class TilePlanner:
     def __init__(self, strategy: Strategy, tuning: Tuning, carries: bool) -> None:
         self.strategy, self.tuning, self.problem = strategy, tuning, strategy.problem
         self.carries = carries  # whether a tile may hand rows on to the next
+        self.recycles = carries and self._recycles()
         # Tiles follow the columns: an axis stands where its window loop does.
         kept = (loop for loop in strategy.nest.order if loop.role != "tap")
         self.order = tuple(Loop("element", loop.dim) if loop.role == "window" else loop for loop in kept)
@@ -41,6 +46,14 @@ class TilePlanner:
     def is_whole(self, loop: Loop | None) -> bool:
         return loop is None or self.sizes[loop] == self.counts[loop]
 
+    def _recycles(self) -> bool:
+        """Whether the epilogue is to clear the totals. It can if it goes through them a row at a time."""
+        strategy = self.strategy
+        by_rows = strategy.store_along == strategy.depth and not (strategy.transposes or strategy.disjoint)
+        run = strategy.row_span.axis.kernel * abs(strategy.row_span.tap)
+        short = strategy.nest.major.role == "tap" and run < _RING_RUN and not strategy.groups
+        return by_rows and not short and self.tuning.is_large(self.problem)
+
     def _cut(self, apart: list[Loop]) -> None:
         strategy, tuning = self.strategy, self.tuning
 
@@ -48,6 +61,10 @@ class TilePlanner:
             return max(self.pitches()[1] / budget, self.traffic / tuning.tile_traffic, self.stage.excess())
 
         costs.cut(self.sizes, excess, self._cost, self.problem, strategy.nest, tuning)
+        first, span = Loop("element", 0), self.problem.spans[0]
+        if strategy.groups and self.recycles and self._may_carry():  # The ring is then best kept in L1.
+            rows = round_up(math.ceil(_RING_PIECE / max(1, abs(span.image))), span.axis.stride)
+            self.sizes[first] = min(self.sizes[first], rows)
         for loop in loops.loops_of(self.problem, "element"):
             # Tiles that start alike share their divisors, and fused taps need them to start in one phase.
             stride, size = self.problem.spans[loop.dim].axis.stride, self.sizes[loop]
@@ -56,7 +73,6 @@ class TilePlanner:
         if strategy.transposes:  # Channels go in whole vectors.
             depth = strategy.patch[0]
             self.sizes[depth] = min(self.counts[depth], round_up(self.sizes[depth], strategy.run_lanes(())))
-        first = Loop("element", 0)
         if self.carry() is not None:  # Tiles that hand rows on follow each other.
             if not all(map(self.is_whole, self.order[self.order.index(first) + 1 :])):
                 self.order = (*(loop for loop in self.order if loop != first), first)
@@ -80,13 +96,13 @@ class TilePlanner:
 
     def entries(self) -> dict[Loop, float]:
         """The rounds that each loop over the columns makes for a tile, on average."""
-        strategy, order, carry = self.strategy, self.strategy.cols_order, self.carry()
+        strategy, order, carried = self.strategy, self.strategy.cols_order, self._carried_rows()
         rounds: dict[Loop, float] = {loop: size for loop, size in self.sizes.items() if loop.role == "plane"}
         for dim, span in enumerate(self.problem.spans):
             axis, size = span.axis, self.sizes[Loop("element", dim)]
             tap, window = Loop("tap", dim), Loop("window", dim)
             own = axis.windows * size / axis.size
-            if size == axis.size or order.index(tap) < order.index(window) or (carry and carry.dim == dim):
+            if size == axis.size or order.index(tap) < order.index(window) or (carried and dim == 0):
                 reaching = max(own, 1)
             else:
                 reaching = max(1, min(axis.windows, own + max(0, axis.extent / axis.stride - 1)))
@@ -108,9 +124,14 @@ class TilePlanner:
             taps_at_once = strategy.row_shape.most_taps if strategy.fused else 1
             runs += math.prod(entries.values()) / (max(1, entries[major]) * depth * taps_at_once)
         # Only what a halo adds to scratch: the rest is the same for every tile.
-        each_tile += costs.SCRATCH * (self.pitches()[1] - math.prod(sizes.values()) * strategy.itemsize)
+        each_tile += costs.SCRATCH * (self._cleared_bytes() - math.prod(sizes.values()) * strategy.itemsize)
         share = math.prod(sizes.values()) / problem.image_elements
         return (each_tile + costs.RUN * runs) / share / (problem.image_bytes + problem.cols_bytes)
+
+    def _cleared_bytes(self) -> float:
+        """Of scratch, that each tile clears or moves. The carried rows of a ring cost nothing."""
+        own, size = self.sizes[Loop("element", 0)], self.pitches()[1]
+        return size * own / (own + self._carried_rows()) if self.recycles else size
 
     def _finished_run(self) -> int:
         """How many elements of the image are written in one loop."""
@@ -178,15 +199,29 @@ class TilePlanner:
 
     def carry(self) -> Carry | None:
         """Clipping windows to a tile would read "rows" in slivers, so they are added whole and handed on."""
-        first, order, axis = Loop("element", 0), self.strategy.nest.order, self.problem.spans[0].axis
-        carries = (
+        return Carry(0, self.strategy.baking.size(rows)) if (rows := self._carried_rows()) else None
+
+    def follows_on(self) -> bool:
+        """Whether the columns of each tile start where those of the last one end."""
+        inner = self.order[self.order.index(Loop("element", 0)) + 1 :]
+        return self.carry() is not None and bool(inner) and all(map(self.is_whole, inner))
+
+    def _carried_rows(self) -> int:
+        first, axis = Loop("element", 0), self.problem.spans[0].axis
+        if self.is_whole(first) or not self._may_carry():
+            return 0
+        # A tile of whole strides always ends so many rows after the start of its last window.
+        strides = self.sizes[first] >= axis.stride and not self.strategy.transposes
+        return axis.extent - 1 - strides * ((axis.before - 1) % axis.stride)
+
+    def _may_carry(self) -> bool:
+        order, axis = self.strategy.nest.order, self.problem.spans[0].axis
+        return (
             self.carries
-            and self.strategy.row != first
+            and self.strategy.row.dim > 0
             and order.index(Loop("window", 0)) < order.index(Loop("tap", 0))
-            and axis.stride < axis.extent <= _CARRIED_EXTENT
-            and not self.is_whole(first)
+            and axis.stride < axis.extent <= CARRIED_EXTENT
         )
-        return Carry(0, axis.extent - 1) if carries else None
 
     def _cells(self, loop: Loop, carried: int = 0) -> int:
         """How many of a plane or an axis scratch holds."""
@@ -204,17 +239,17 @@ class TilePlanner:
 
     def pitches(self) -> tuple[dict[Loop, int], int]:
         """The totals' pitches and size. From the inside: depth, the row's axis, other axes, other planes."""
-        strategy, depth, carry = self.strategy, self.strategy.depth, self.carry()
+        strategy, depth = self.strategy, self.strategy.depth
         pitches = {} if depth is None else {depth: strategy.itemsize}
         pitches[strategy.row] = strategy.itemsize * (1 if depth is None else self.sizes[depth])
         size = pitches[strategy.row] * self._phase_cells() * strategy.phases
         for loop in reversed(loops.loops_of(self.problem, "plane", "element")):
             if loop in pitches:
                 continue
-            carried = carry.rows if carry and loop == Loop("element", carry.dim) else 0
+            carried = self._carried_rows() if loop == Loop("element", 0) else 0
             # Planes stay evenly spaced, so that one loop can visit them all.
             around_a_plane = any(inner.role == "plane" and inner != depth for inner in pitches)
-            aligned = round_up(size, LINE) if carried else size
+            aligned = round_up(size, LINE) if carried or self.recycles or strategy.groups else size
             pitches[loop] = size if around_a_plane else padded_pitch(aligned)
             size = pitches[loop] * self._cells(loop, carried)
         return pitches, size

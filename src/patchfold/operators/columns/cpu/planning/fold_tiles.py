@@ -20,6 +20,7 @@ from patchfold.operators.columns.cpu.kernels.fold_schedule import (
     TiledPlane,
 )
 from patchfold.operators.columns.cpu.kernels.fold_tiles import FoldTiles
+from patchfold.operators.columns.cpu.planning import fold_groups
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
 from patchfold.operators.columns.cpu.planning.fold_tile_size import TilePlanner
 from patchfold.operators.columns.cpu.planning.tuning import Tuning, contiguous_bytes
@@ -29,6 +30,8 @@ from patchfold.operators.columns.problem import Problem
 _PREFETCH_BYTES = 512
 # Short pieces are prefetched so many bytes of work ahead, which covers the wait for memory.
 _PREFETCHED_PIECES = 4096
+# Windows that are read side by side are prefetched at least a group ahead.
+_PREFETCHED_WINDOWS = 16
 # The columns of a tile are prefetched whole if they take no more of the L2 cache than so many tiles.
 _PREFETCHED_TILES = 2
 # Pieces that lie apart have to be so many times as long for reading ahead to pay.
@@ -72,6 +75,8 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
         fused=ReadableRange(RuntimeArg(lowest), RuntimeArg(end)) if strategy.fused else None,
         transposes=strategy.transposes,
         staging=tiles.stage.staging(order),
+        group=fold_groups.plan(strategy, run) if strategy.groups and tiles.is_whole(strategy.depth) else None,
+        recycles=tiles.recycles,
         disjoint=strategy.disjoint,
         reorder=tiles.reorder(),
         store_along=strategy.store_along,
@@ -95,12 +100,12 @@ def _prefetching(tiles: TilePlanner, order: tuple[Loop, ...]) -> Prefetching:
         return Prefetching(distance=RuntimeArg(tiles.short_plane_bytes))
     read = [(count, strategy.cols(loop)) for loop, count in entries.items()]
     piece, _ = cut_up(read, strategy.types.cols.itemsize, LINE - 1)
-    if piece >= tuning.stream:
+    if piece >= tuning.stream and not strategy.groups:
         return Prefetching(distance=tuning.stream_lead)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
         return Prefetching(next_tile=True)
-    if strategy.stages:  # Some windows on.
-        windows = math.ceil(_PREFETCHED_PIECES / piece)
+    if strategy.stages or strategy.groups:  # Some windows on.
+        windows = max(math.ceil(_PREFETCHED_PIECES / piece), _PREFETCHED_WINDOWS * strategy.groups)
         return Prefetching(distance=RuntimeArg(windows * strategy.row_span.window))
     return Prefetching(distance=_some_rounds_on(strategy, order, entries, piece))
 
@@ -130,11 +135,13 @@ def _pace_in_order(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
     inward = [(strategy.count(x), math.ceil(rounds[x]), abs(strategy.cols(x))) for x in cols_order[::-1]]
     piece = max(contiguous_bytes(inward, strategy.types.cols.itemsize), default=0)
     several = tiles.traffic >= 2 * piece  # Reading ahead then runs past each into what is not needed yet.
-    if piece < tiles.tuning.read_ahead * (_LONGER_PIECES if several else 1):
+    if piece < tiles.tuning.read_ahead * (_LONGER_PIECES if several else 1) and not tiles.follows_on():
         return None
-
-    if strategy.stages:
-        return Pace(strategy.nest.major, strategy.baking.step(strategy.row_span.window))
+    jumps = tiles.carry() is not None and not (several or tiles.follows_on())
+    if strategy.stages or strategy.groups:
+        return Pace(
+            Loop("window", strategy.row.dim), strategy.baking.step(strategy.row_span.window), 0, jumps
+        )
 
     def ascends(loop: Loop) -> bool:
         return loop.role != "tap" or cols_order.index(Loop("window", loop.dim)) < cols_order.index(loop)
@@ -142,7 +149,7 @@ def _pace_in_order(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
     unmoved = (x for x, y in zip(order, cols_order, strict=True) if x == y and strategy.count(x) > 1)
     for loop in itertools.takewhile(ascends, unmoved):
         if 0 < strategy.cols(loop) <= 3 * PIECE_BYTES:
-            return Pace(loop, strategy.baking.step(strategy.cols(loop)))
+            return Pace(loop, strategy.baking.step(strategy.cols(loop)), 0, jumps)
     return None
 
 
