@@ -44,8 +44,8 @@ _MANY_PLANES = 16
 _STALLING_PATCH, _STALLING_PIXELS = 16, 24
 # Transposing fewer bytes of channels than this fills only part of the narrowest vector.
 _LEAST_BYTE_CHANNELS = 16
-# Each vector of each run in a group has its own code.
-_MOST_GROUPED_ENTRIES = 32
+# Runs that need few masks still gain from groups when they are so many times as long.
+_LONGER_RUNS = 4
 # Runs of so few entries are better transposed than summed in groups.
 _TRANSPOSED_RUN = 4
 # But not onto rows this narrow, which are slow to transpose back.
@@ -130,12 +130,16 @@ class Strategy:
         if not tuning.is_large(self.problem) or major.role != "tap" or self.disjoint or self.problem.weights:
             return False
         span = self.problem.spans[major.dim]
+        run, step = span.axis.kernel * span.tap, span.axis.stride * span.tap
+        # Then a long run is mostly whole vectors, and a group needs no more windows than the least.
+        aligned = 2 * step % (self.lanes * itemsize) == 0
         return (
             self._last_window.dim == major.dim
             and self._is_dense(self.patch)
             and (span.axis.dilation == 1 if self.nest.depth is None else self._merges())
             and span.axis.stride < span.axis.kernel
-            and span.axis.kernel * span.tap <= min(tuning.grouped_run, _MOST_GROUPED_ENTRIES * itemsize)
+            and run <= min(tuning.grouped_run * (_LONGER_RUNS if aligned else 1), _HALO_EXTENT * itemsize)
+            and span.tap <= LINE
             and span.window > 0
             and span.window % itemsize == 0
         )
