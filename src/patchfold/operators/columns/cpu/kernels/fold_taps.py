@@ -20,6 +20,8 @@ from patchfold.operators.columns.cpu.kernels.fold_schedule import Tile
 
 # Taps in one pass over a row. Each is a stream of its own, and hardware prefetchers follow about nine.
 TAPS_PER_PASS = 8
+# Up to so many in a row, each phase has its own code, and so takes one pass however many taps it has.
+_UNROLLED_TAPS = 16
 
 
 class _Tap(NamedTuple):
@@ -101,7 +103,8 @@ class TapAdder(RunAdder):
     def _passes(self) -> Iterator[tuple[Index, list[_Tap]]]:
         """Each phase, with its taps from the last. A wide kernel has the code of one pass, and of one tap."""
         b, shape = self.b, self.schedule.axes[self.schedule.row_axis].shape
-        narrow, phases = shape.kernel <= TAPS_PER_PASS, min(shape.tap_step, shape.kernel)
+        narrow = shape.most_taps <= TAPS_PER_PASS and shape.kernel <= _UNROLLED_TAPS
+        phases = min(shape.tap_step, shape.kernel)
         for lowest in b.loop(0, phases, unroll=phases if narrow else 1):
             cell = lowest * shape.dilation + (shape.stride - self.schedule.skew)
             phase, count = cell % shape.stride, b.ceil_div(shape.kernel - lowest, shape.tap_step)
