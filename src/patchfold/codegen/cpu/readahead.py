@@ -107,23 +107,27 @@ class Prefetcher:
 class PiecesAhead:
     """Prefetches evenly spaced pieces, a few lines at each step of the work that comes before their use.
 
-    A kernel that first transposes a tile and then sums it thus keeps the memory busy during both.
+    A kernel that first transposes a tile and then sums it thus keeps the memory busy during both. The pieces
+    are shared out among ``streams``, which advance together.
     """
 
-    def __init__(self, b: VectorBuilder, length: Index, pitch: Index) -> None:
+    def __init__(self, b: VectorBuilder, length: Index, pitch: Index, streams: int) -> None:
         self.b, self.length, self.pitch = b, length + LINE, pitch  # A piece may start anywhere in a line.
-        self.piece, self.offset, self.end = (b.variable(b.value(0)) for _ in range(3))
+        self.streams = streams
+        self.piece, self.offset, self.end, self.apart = (b.variable(b.value(0)) for _ in range(4))
 
     def start(self, address: Index, count: Index) -> None:
+        self.apart.set(self.b.ceil_div(count, self.streams) * self.pitch)
         self.piece.set(address)
         self.offset.set(0)
-        self.end.set(address + count * self.pitch)
+        self.end.set(address + self.apart.get())
 
     def advance(self, lines: Index) -> None:
         b = self.b
         with b.when(self.piece.get() < self.end.get()):
-            for _ in b.loop(0, lines):
-                b.prefetch(self.piece.get() + self.offset.get())
+            for _ in b.loop(0, lines, self.streams):
+                for stream in range(self.streams):
+                    b.prefetch(self.piece.get() + self.offset.get() + stream * self.apart.get())
                 more = self.offset.get() + LINE < self.length
                 self.piece.set(self.piece.get() + b.select(more, 0, self.pitch))
                 self.offset.set(b.select(more, self.offset.get() + LINE, 0))

@@ -23,8 +23,9 @@ from patchfold.codegen.cpu.transposing import Matrix, MicroTile, store_transpose
 from patchfold.codegen.cpu.writer import BUFFER_BYTES, BurstWriter
 from patchfold.codegen.values import Condition, Index, Kind, Value, Variable, dot, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
+from patchfold.operators.columns.cpu.kernels.finishing import CpuFolder
 from patchfold.operators.columns.cpu.kernels.fold_taps import fill_masks, most_shift
-from patchfold.operators.columns.folding import Folder, FoldTypes
+from patchfold.operators.columns.folding import FoldTypes
 
 MASKS_OFFSET = BUFFER_BYTES
 # Up to this many phases are interleaved by shuffling whole vectors, and more by transposing.
@@ -60,7 +61,7 @@ class Summer:
     def __init__(self, b: VectorBuilder, frame: ColumnsFrame, schedule: DirectSums) -> None:
         self.b, self.frame, self.schedule, self.types = b, frame, schedule, schedule.types
         *self.outer, self.row = schedule.axes
-        self.folder, self.writer = Folder(b, self.types), BurstWriter(b, frame.scratch, schedule.streaming)
+        self.folder, self.writer = CpuFolder(b, self.types), BurstWriter(b, frame.scratch, schedule.streaming)
         self.prefetcher = Prefetcher(b, schedule.distance)
         shape = self.row.shape
         self.first_window, self.skew = divmod(cast("int", shape.before), shape.stride)

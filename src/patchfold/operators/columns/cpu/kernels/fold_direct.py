@@ -7,7 +7,7 @@ It reads "columns" in place, and the longer runs of "rows". The shortest runs ar
                                                                -------->      entry 1   a1 b1 c1 ..
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from patchfold.codegen.cpu.builder import VectorBuilder
@@ -39,12 +39,14 @@ class PatchesAhead(NamedTuple):
     piece_bytes: Index  # the next tile is prefetched in such pieces
     piece_pitch: Index
     lines: Index  # so many at each step of the sums
+    streams: int  # in so many places at once
 
 
 class PatchStage(NamedTuple):
     offset: Index  # in scratch
     pitch: Index  # there, between two entries of a patch
     taps: int
+    channels: Index  # so many are transposed at once
     micro: MicroTile
     lines: Index  # of the next tile, that are prefetched for each micro-tile
 
@@ -87,7 +89,7 @@ class FoldDirect(NamedTuple):
     def _fold_patches(
         self, b: VectorBuilder, frame: ColumnsFrame, summer: Summer, spec: PatchesAhead
     ) -> None:
-        ahead, stage = PiecesAhead(b, spec.piece_bytes, spec.piece_pitch), self.stage
+        ahead = PiecesAhead(b, spec.piece_bytes, spec.piece_pitch, spec.streams)
         row_bytes = product(axis.shape.windows for axis in self.sums.axes[1:]) * spec.patch_bytes
         for item in frame.claimed(b):
             planes, box = self._tile(b, item + 1)
@@ -96,19 +98,40 @@ class FoldDirect(NamedTuple):
             ahead.start(following, b.ceil_div(count * row_bytes, spec.piece_pitch))
             planes, box = self._tile(b, item)
             cols: Index = frame.cols + self._offset(planes, "cols")
-            each = self.planes[-1].cols
-            if stage is not None:
-                first, count = self._windows(b, box[0])
-                patches = Matrix(cols + first * row_bytes, spec.patch_bytes, self.sums.types.cols)
-                staged = patches._replace(address=frame.scratch + stage.offset, pitch=stage.pitch)
-                counts = count * row_bytes // spec.patch_bytes, planes[-1].size * stage.taps
-                transpose(
-                    b, stage.micro, counts, patches, staged, True, 1, lambda *_: ahead.advance(stage.lines)
+            channels = planes[-1].size
+            if self.stage is None:
+                sources = (
+                    (channel, cols + channel * self.planes[-1].cols) for channel in b.loop(0, channels)
                 )
-                cols, each = staged.address - first * self.sums.axes[0].window, stage.taps * stage.pitch
-            for channel in b.loop(0, planes[-1].size):
+            else:
+                sources = self._staged(b, frame, cols, channels, self._windows(b, box[0]), ahead)
+            for channel, entries in sources:
                 image = frame.image + self._offset(planes, "image") + channel * self.planes[-1].image
-                summer.fold(cols + channel * each, image, box, lambda: ahead.advance(spec.lines))
+                summer.fold(entries, image, box, lambda: ahead.advance(spec.lines))
+
+    def _staged(
+        self,
+        b: VectorBuilder,
+        frame: ColumnsFrame,
+        cols: Index,
+        channels: Index,
+        rows: Piece,
+        ahead: PiecesAhead,
+    ) -> Iterator[tuple[Index, Index]]:
+        """Transpose some rows of windows, a few channels at a time. Yields each with its address in scratch."""
+        assert self.stage is not None and self.patches is not None
+        stage, pitch, dtype = self.stage, self.patches.patch_bytes, self.sums.types.cols
+        in_row = product(axis.shape.windows for axis in self.sums.axes[1:])
+        staged = Matrix(frame.scratch + stage.offset, stage.pitch, dtype)
+        origin = staged.address - rows.start * self.sums.axes[0].window
+        for start in b.loop(0, channels, stage.channels):
+            stop = b.minimum(start + stage.channels, channels)
+            first = b.maximum(stop - stage.channels, 0)  # The last few overlap, to fill a micro-tile.
+            patches = Matrix(cols + rows.start * in_row * pitch + first * self.planes[-1].cols, pitch, dtype)
+            counts = rows.size * in_row, (stop - first) * stage.taps
+            transpose(b, stage.micro, counts, patches, staged, True, 1, lambda *_: ahead.advance(stage.lines))
+            for channel in b.loop(start, stop):
+                yield channel, origin + (channel - first) * stage.taps * stage.pitch
 
     def _offset(self, planes: Sequence[Piece], side: str) -> Index:
         return dot([piece.start for piece in planes], [getattr(plane, side) for plane in self.planes])

@@ -18,6 +18,7 @@ from patchfold.codegen.cpu.readahead import Prefetcher, RangesAhead
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.values import U32, Condition, Index, Value, Variable, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
+from patchfold.operators.columns.cpu.kernels.finishing import CpuFolder
 from patchfold.operators.columns.cpu.kernels.fold_epilogue import RowEpilogue
 from patchfold.operators.columns.cpu.kernels.fold_groups import GroupAdder
 from patchfold.operators.columns.cpu.kernels.fold_patches import PatchAdder
@@ -32,7 +33,7 @@ class FoldTiles(FoldSchedule):
     __slots__ = ()
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
-        folder = Folder(b, self.types)
+        folder = CpuFolder(b, self.types)
         adder = self.adder(b, frame, folder)
         epilogue = RowEpilogue(b, frame, self, folder)
         last_places = [b.variable(b.value(-(2**63))) for _ in self.axes]

@@ -25,6 +25,10 @@ _MOST_STAGED_RUN_BYTES = 12
 _COPIED_RUN_BYTES = 8
 # Beyond so many entries for each element, FoldTiles transposes less, or keeps what it transposes in L1.
 _MOST_STAGED_ENTRIES = 4
+# A large tile is transposed so many channels at a time, which fill whole micro-tiles and stay in L1.
+_STAGED_CHANNELS = 8
+# Overlapping runs are read so far out of order that only the prefetches make streams. One would not be enough.
+_STREAMS = 4
 # A run is loaded once for each vector that it lies on. Beyond so many loads for a vector of the result,
 # FoldTiles is the faster: it loads each run once.
 _MOST_RUN_LOADS = 5.5
@@ -125,10 +129,18 @@ class _Planner:
 
     def cut(self, stages: bool) -> bool:
         """Whether there is a tile that fits, and is worth using."""
-        # A tile is in L2 beside the next one, and beside its own transposed copy.
-        budgets = [self.tuning.tile // share for share in ((4, 2) if stages else (4, 2, 1))]
-        poor = costs.fit(self.tile, budgets, self._excess, self._cost) > self.tuning.poor_tile
+        # A tile is in L2 beside the next one. If it is transposed, only whole patches are worth the most room.
+        budgets = [self.tuning.tile // share for share in (4, 2, 1)]
+        cost = costs.fit(self.tile, budgets, self._excess, self._cost)
+        if stages and self._is_large() and self._fields * self.itemsize < self.patch_bytes:
+            self.tile.update(self.whole)
+            cost = costs.fit(self.tile, budgets[:2], self._excess, self._cost)
+        poor = cost > self.tuning.poor_tile
         return not ruled_out("FoldDirect", {"no tile that fits the cache moves long enough runs": poor})
+
+    def _is_large(self) -> bool:
+        """Whether the tile leaves no room for a transposed copy of all of it."""
+        return self._excess(self.tuning.tile // 2) > 1
 
     @property
     def _windows(self) -> int:
@@ -176,7 +188,9 @@ class _Planner:
 
     def staged(self) -> CpuJob:
         """Half of the next tile is prefetched while this one is transposed, and half while it is summed."""
-        windows, fields = self._windows, self._fields
+        windows, channels = self._windows, self.tile[self.channels]
+        at_once = min(channels, _STAGED_CHANNELS) if self._is_large() else channels
+        fields = at_once * self.taps
         pitch = padded_pitch(round_up(windows * self.itemsize, LINE))
         sums = self._sums(_as_columns(self.problem, pitch), runs=False)
         made, row = sums.made(None, None), sums.row
@@ -186,9 +200,11 @@ class _Planner:
         offset = round_up(sums.scratch_bytes, LINE) + margin
         whole = fields * self.itemsize == self.patch_bytes
         micro = MicroTile.of(windows, fields, self.itemsize, self.target.vector_bytes, whole) or SCALAR
-        steps = -(-windows // micro.records) * -(-fields // micro.fields)
+        steps = -(-windows // micro.records) * -(-fields // micro.fields) * -(-channels // at_once)
         lines = math.ceil(self._lines / 2 / steps)
-        stage = PatchStage(RuntimeArg(offset), RuntimeArg(pitch), self.taps, micro, RuntimeArg(lines))
+        stage = PatchStage(
+            RuntimeArg(offset), RuntimeArg(pitch), self.taps, RuntimeArg(at_once), micro, RuntimeArg(lines)
+        )
         ahead = self._ahead(sums.steps(made), lines * steps)
         schedule = FoldDirect(made, sums.planes(self.problem), patches=ahead, stage=stage)
         return CpuJob(schedule, tile_count(sums.counts, sums.tiles), offset + fields * pitch + margin)
@@ -209,4 +225,8 @@ class _Planner:
     def _ahead(self, steps_in_plane: int, prefetched: int) -> PatchesAhead:
         steps = steps_in_plane * self.tile[self.channels] * self._rows / self.first.size
         lines = math.ceil(max(0, self._lines - prefetched) / steps)
-        return PatchesAhead(self.patch_bytes, *map(RuntimeArg, (*self._pieces[:2], lines)))
+        length, pitch, count = self._pieces
+        streams = _STREAMS if not prefetched and most_contributions(self.problem) > 1 else 1
+        if count == 1:  # Then each stream takes a part of it.
+            length = pitch = -(-length // streams)
+        return PatchesAhead(self.patch_bytes, *map(RuntimeArg, (length, pitch, lines)), streams)
