@@ -15,7 +15,7 @@ class CpuFolder(Folder):
     ) -> Value:
         """A plain sum of bfloat16 is rounded with no test for NaN.
 
-        A CPU's sum is NaN only as one of its terms or as the default, whose low halves are 0 and so round down.
+        A CPU's NaN is one of the terms or the default. Their low halves are 0, so they round down.
         """
         types = self.types
         plain = all(x is None for x in (divisor, bias, old, types.weights)) and not self.arithmetic.saturate

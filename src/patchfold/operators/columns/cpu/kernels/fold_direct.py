@@ -118,8 +118,9 @@ class FoldDirect(NamedTuple):
         rows: Piece,
         ahead: PiecesAhead,
     ) -> Iterator[tuple[Index, Index]]:
-        """Transpose some rows of windows, a few channels at a time. Yields each with its address in scratch."""
-        assert self.stage is not None and self.patches is not None
+        """Transpose rows of windows, some channels at a time. Yields each with its address in scratch."""
+        assert self.stage is not None
+        assert self.patches is not None
         stage, pitch, dtype = self.stage, self.patches.patch_bytes, self.sums.types.cols
         in_row = product(axis.shape.windows for axis in self.sums.axes[1:])
         staged = Matrix(frame.scratch + stage.offset, stage.pitch, dtype)

@@ -27,7 +27,7 @@ _COPIED_RUN_BYTES = 8
 _MOST_STAGED_ENTRIES = 4
 # A large tile is transposed so many channels at a time, which fill whole micro-tiles and stay in L1.
 _STAGED_CHANNELS = 8
-# Overlapping runs are read so far out of order that only the prefetches make streams. One would not be enough.
+# Overlapping runs are read so far out of order that only the prefetches make streams, of which one is slow.
 _STREAMS = 4
 # A run is loaded once for each vector that it lies on. Beyond so many loads for a vector of the result,
 # FoldTiles is the faster: it loads each run once.
@@ -129,7 +129,7 @@ class _Planner:
 
     def cut(self, stages: bool) -> bool:
         """Whether there is a tile that fits, and is worth using."""
-        # A tile is in L2 beside the next one. If it is transposed, only whole patches are worth the most room.
+        # A tile is in L2 beside the next one. If it is transposed, only whole patches earn the most room.
         budgets = [self.tuning.tile // share for share in (4, 2, 1)]
         cost = costs.fit(self.tile, budgets, self._excess, self._cost)
         if stages and self._is_large() and self._fields * self.itemsize < self.patch_bytes:

@@ -73,7 +73,8 @@ class Strategy:
         self.disjoint = most_contributions(self.problem) == 1
         patch_axes = self._transposed_axes(tuning)
         self.stages = self._can_stage(tuning) and self._pays_to_stage(patch_axes > 0, may_transpose)
-        self.groups = self._can_group(tuning) and not ((self.stages or patch_axes) and self._has_few_lanes())
+        has_rival = may_transpose and (self.stages or patch_axes > 0)
+        self.groups = self._can_group(tuning) and not (has_rival and self._has_few_lanes())
         if self.groups:
             self.stages, patch_axes = False, 0
         if self.stages:
@@ -148,7 +149,9 @@ class Strategy:
         """Whether a group would fill so little of each vector that transposing is the faster."""
         span, itemsize = self.problem.spans[self.nest.major.dim], self.types.cols.itemsize
         tiny = span.axis.kernel * span.tap <= _TRANSPOSED_RUN * itemsize
-        return tiny and span.axis.size > _NARROW_ROW and (span.axis.stride == 1 or itemsize < self.itemsize)
+        # Entries that need no widening cost a group less. It then wins on a stride, and in a volume.
+        close = itemsize == self.itemsize and (span.axis.stride > 1 or len(self.problem.spans) > 2)
+        return tiny and span.axis.size > _NARROW_ROW and not close
 
     def _can_stage(self, tuning: Tuning) -> bool:
         """Whether each row of windows is a matrix that there is room to transpose."""

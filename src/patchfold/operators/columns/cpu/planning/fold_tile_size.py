@@ -129,9 +129,9 @@ class TilePlanner:
         return (each_tile + costs.RUN * runs) / share / (problem.image_bytes + problem.cols_bytes)
 
     def _cleared_bytes(self) -> float:
-        """Of scratch, that each tile clears or moves. The carried rows of a ring cost nothing."""
+        """Of scratch, that count against a tile. Groups keep to a few rows of their ring, however large."""
         own, size = self.sizes[Loop("element", 0)], self.pitches()[1]
-        return size * own / (own + self._carried_rows()) if self.recycles else size
+        return size * own / (own + self._carried_rows()) if self.recycles and self.strategy.groups else size
 
     def _finished_run(self) -> int:
         """How many elements of the image are written in one loop."""
@@ -200,6 +200,11 @@ class TilePlanner:
     def carry(self) -> Carry | None:
         """Clipping windows to a tile would read "rows" in slivers, so they are added whole and handed on."""
         return Carry(0, self.strategy.baking.size(rows)) if (rows := self._carried_rows()) else None
+
+    def breaks_up_patches(self) -> bool:
+        """Whether the tile cuts a patch's channels, or clips it along an axis between the first and the last."""
+        between = loops.loops_of(self.problem, "element")[1:-1]
+        return not all(map(self.is_whole, [*(x for x in self.strategy.patch if x.role == "plane"), *between]))
 
     def follows_on(self) -> bool:
         """Whether the columns of each tile start where those of the last one end."""

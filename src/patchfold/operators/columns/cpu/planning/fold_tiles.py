@@ -34,6 +34,8 @@ _PREFETCHED_PIECES = 4096
 _PREFETCHED_WINDOWS = 16
 # The columns of a tile are prefetched whole if they take no more of the L2 cache than so many tiles.
 _PREFETCHED_TILES = 2
+# Reading short runs in the columns' own order is worth so many times the usual room in L2.
+_ROOMY_TILES = 2
 # Pieces that lie apart have to be so many times as long for reading ahead to pay.
 _LONGER_PIECES = 8
 
@@ -45,10 +47,19 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
 
 
 def tiles_of(problem: Problem, target: Target, tuning: Tuning, carries: bool = True) -> TilePlanner:
-    tiles = TilePlanner(Strategy(problem, target, tuning), tuning, carries)
+    tiles = _sized(Strategy(problem, target, tuning), tuning, carries)
     if tiles.strategy.transposes and not tiles.is_whole(tiles.strategy.depth):
         # Patches would be read in slivers, and the halos of their tile would crowd out its own rows.
-        return TilePlanner(Strategy(problem, target, tuning, may_transpose=False), tuning, carries)
+        return _sized(Strategy(problem, target, tuning, may_transpose=False), tuning, carries)
+    return tiles
+
+
+def _sized(strategy: Strategy, tuning: Tuning, carries: bool) -> TilePlanner:
+    tiles = TilePlanner(strategy, tuning, carries)
+    in_order = (strategy.groups or strategy.transposes) and carries and tuning.is_large(strategy.problem)
+    if in_order and tiles.breaks_up_patches():
+        roomy = TilePlanner(strategy, tuning._replace(tile=_ROOMY_TILES * tuning.tile), carries)
+        return roomy if all(roomy.is_whole(x) for x in strategy.patch if x.role == "plane") else tiles
     return tiles
 
 
