@@ -202,7 +202,7 @@ class TilePlanner:
         return Carry(0, self.strategy.baking.size(rows)) if (rows := self._carried_rows()) else None
 
     def breaks_up_patches(self) -> bool:
-        """Whether the tile cuts a patch's channels, or clips it along an axis between the first and the last."""
+        """Whether the tile cuts their channels, or clips them along an axis between the first and last."""
         between = loops.loops_of(self.problem, "element")[1:-1]
         return not all(map(self.is_whole, [*(x for x in self.strategy.patch if x.role == "plane"), *between]))
 
