@@ -27,6 +27,8 @@ from patchfold.operators.columns.cpu.kernels.unfold_stage import ImageStage, Loo
 
 # Loops are written out while their body stays within this many vector copies.
 _UNROLLED_COPIES = 64
+# A loop takes longer over a round than a store does, so it makes this many lone copies in each.
+_LONE_COPIES = 4
 
 
 class UnfoldTiles(NamedTuple):
@@ -124,7 +126,7 @@ class _Copier:
             for start in self.b.loop(0, counts[first - 1], group):
                 rounds = self.b.minimum(group, counts[first - 1] - start)
                 with writer.burst(place + lowest + start * size, rounds * size) as burst:
-                    for at in self.b.loop(0, rounds):
+                    for at in self._rounds(rounds, counts[first:]):
                         offset = self.levels[first - 1].source_offset(start + at)
                         self._copy_short_runs(counts, rows + offset, burst - lowest + at * size)
 
@@ -167,6 +169,14 @@ class _Copier:
     def _copies(self, length: Index) -> int:
         return -(-length // self.lanes) if isinstance(length, int) else _UNROLLED_COPIES
 
+    def _rounds(self, count: Index, inside: list[Index]) -> Iterator[Index]:
+        """A loop in a burst, around levels of those counts. Around a lone copy it is partly written out."""
+        lone = len(inside) == self.schedule.run and self._copies(product(inside)) == 1
+        whole = count & -_LONE_COPIES if lone and self.schedule.stage is not None else 0
+        for first in self.b.loop(0, whole, _LONE_COPIES):
+            yield from (first + at for at in range(_LONE_COPIES))
+        yield from self.b.loop(whole, count)
+
     def _loops(
         self, counts: list[Index], which: range, source: Index, target: Index, copies: int
     ) -> Iterator[tuple[Index, Index]]:
@@ -177,7 +187,12 @@ class _Copier:
         level, count = self.levels[which[0]], counts[which[0]]
         inside = product(counts[at] for at in which[1:])
         unroll = _UNROLLED_COPIES // (inside * copies) if isinstance(inside, int) else 0
-        for rounds in self.b.loop(0, count, unroll=max(1, unroll)):
+        is_last = self.schedule.burst and which[0] == len(counts) - self.schedule.run - 1
+        if is_last and not isinstance(count, int):
+            loop = self._rounds(count, counts[which[0] + 1 :])
+        else:
+            loop = self.b.loop(0, count, unroll=max(1, unroll))
+        for rounds in loop:
             index = count - 1 - rounds if level.backward else rounds
             yield from self._loops(
                 counts, which[1:], source + level.source_offset(index), target + index * level.cols, copies

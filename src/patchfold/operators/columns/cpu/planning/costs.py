@@ -24,6 +24,8 @@ _RECORD, _RECORD_BYTES = 4, 16
 _FAIR, _FAIR_IF_SMALL = 1.15, 2.5
 # A tile that takes longer than this gains from more of the cache.
 _GOOD = 1.25
+# What a tile costs beyond this is the work of its loops, which is the same in either cache.
+_MEMORY_COST = 2
 # Beyond so many entries for each element, the time goes to the columns.
 _OVERLAPPING = 3
 # A tile of fewer rows is mostly halo.
@@ -62,7 +64,8 @@ def cut(
     if in_l2 > 1 and small != whole and small_cost > fair:
         tiles.update(whole)
         shrink_cheaply(tiles, functools.partial(excess, tuning.tile), cost, fair)
-        if cost() * in_l2 > small_cost:
+        large_cost = cost()
+        if large_cost + (in_l2 - 1) * min(large_cost, _MEMORY_COST) > small_cost:
             tiles.update(small)
 
 
