@@ -456,6 +456,7 @@ def test_longer_runs_of_rows_are_summed_where_they_lie(level, dtype, kernel, str
         ((5, 5), (3, 1), ((0, 7), (6, 2)), ROWS),
         ((2, 2), 1, 0, ROWS),
         ((8,), 5, 0, ROWS),
+        ((2, 24), (1, 8), (0, 8), ROWS),
         ((5, 7), 2, 3, {"pad_mode": "reflect", **ROWS}),
         ((4, 3), 2, 1, LAST),
     ],
@@ -481,8 +482,38 @@ def test_short_runs_are_summed_in_groups(level, dtype, fold, kernel, stride, pad
     assert any(map(named("FoldTiles", group=True), schedules))
 
 
+@pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("channels", [16, 21])
+def test_a_large_tile_of_whole_patches_is_transposed_a_few_channels_at_a_time(channels, dtype):
+    plan = pf.plan((2, channels, 41, 256), 3, stride=2, padding=1, **ROWS)
+    row_of_windows = 128 * channels * 9 * np.dtype(dtype).itemsize
+    with forced(DIRECT._replace(poor_tile=10**4, tile=5 * row_of_windows)) as schedules:
+        check(plan.col2im, random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype))
+    assert schedules[-1].stage.channels < schedules[-1].planes[-1].tiling.tile == channels
+
+
+@pytest.mark.parametrize("tuning", [SMALL, DIRECT], ids=["tiles", "direct"])
+def test_sums_of_every_bfloat16_are_rounded_as_the_reference_does(level, tuning):
+    """NaNs with all their bits set stay NaN, and so do sums of opposite infinities."""
+    plan = pf.plan((1, 1, 2**16 + 1), (2,))
+    every = np.arange(2**16, dtype=np.uint16)
+    for others in (every[::-1], every ^ 0x8000, every - 0x0400):
+        cols = np.stack([np.roll(every, -1), others])[None].view(ml_dtypes.bfloat16)
+        with forced(tuning):
+            check(plan.col2im, cols, np.zeros(plan.shape, cols.dtype))
+
+
+@pytest.mark.parametrize("channels", [3, 4, 37, 401])
+def test_lone_copies_of_a_burst_are_made_several_at_a_time(channels):
+    plan = pf.plan((2, channels, 45), (3,), stride=2, padding=1, **ROWS)
+    with forced(SMALL) as schedules:
+        check(plan.im2col, random_values(plan.shape, "float16"), random_values(plan.cols_shape, "float16"))
+    assert named("UnfoldTiles", burst=True, stage=True)(schedules[-1])
+
+
 @pytest.mark.parametrize("before", range(5))
 @pytest.mark.parametrize("options", [ROWS, LAST], ids=str)
+@pytest.mark.sampled
 def test_carried_rows_go_round_their_ring_wherever_the_windows_start(options, before):
     """The tiles have less than a stride of rows, one stride or several. The widest rows are cut."""
     with forced(SMALL) as schedules:

@@ -99,6 +99,7 @@ class FoldDirect(NamedTuple):
             planes, box = self._tile(b, item)
             cols: Index = frame.cols + self._offset(planes, "cols")
             channels = planes[-1].size
+            sources: Iterator[tuple[Index, Index]]
             if self.stage is None:
                 sources = (
                     (channel, cols + channel * self.planes[-1].cols) for channel in b.loop(0, channels)

@@ -7,6 +7,9 @@
 
 Each tile has one owner and sees its contributions in ascending window order, so the bits do not depend on the
 tiling or the threads. A stride along the rows splits them into phases, which makes every run contiguous.
+
+The last windows of a tile may be added whole, onto rows that are *carried* to the next tile. They are copied
+to its top; or, if the epilogue clears each row that it finishes, the rows are a *ring* and stay in place.
 """
 
 from collections.abc import Sequence
@@ -55,7 +58,8 @@ class FoldTiles(FoldSchedule):
             identity = b.constant(folder.identity, folder.kind)
             if self.carry is None:
                 # Lone entries replace those of the last tile, and the gaps between them stay as they are.
-                with b.when(last_item.get() < 0 if self.recycles else moved if self.disjoint else True):
+                dirty = moved if self.disjoint else True
+                with b.when(last_item.get() < 0 if self.recycles else dirty):
                     memory.fill(b, totals, self.scratch.tile_bytes, identity)
             else:
                 follows = last_item.get().equals(item - 1) & (tile.elements[self.carry.dim].start > 0)

@@ -229,4 +229,6 @@ class _Planner:
         streams = _STREAMS if not prefetched and most_contributions(self.problem) > 1 else 1
         if count == 1:  # Then each stream takes a part of it.
             length = pitch = -(-length // streams)
-        return PatchesAhead(self.patch_bytes, *map(RuntimeArg, (length, pitch, lines)), streams)
+        return PatchesAhead(
+            self.patch_bytes, RuntimeArg(length), RuntimeArg(pitch), RuntimeArg(lines), streams
+        )

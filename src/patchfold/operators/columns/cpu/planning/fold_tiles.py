@@ -55,6 +55,7 @@ def tiles_of(problem: Problem, target: Target, tuning: Tuning, carries: bool = T
 
 
 def _sized(strategy: Strategy, tuning: Tuning, carries: bool) -> TilePlanner:
+    """With more room than usual, if that keeps the patches of a large problem together."""
     tiles = TilePlanner(strategy, tuning, carries)
     in_order = (strategy.groups or strategy.transposes) and carries and tuning.is_large(strategy.problem)
     if in_order and tiles.breaks_up_patches():
@@ -150,9 +151,8 @@ def _pace_in_order(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
         return None
     jumps = tiles.carry() is not None and not (several or tiles.follows_on())
     if strategy.stages or strategy.groups:
-        return Pace(
-            Loop("window", strategy.row.dim), strategy.baking.step(strategy.row_span.window), 0, jumps
-        )
+        step = strategy.baking.step(strategy.row_span.window)
+        return Pace(Loop("window", strategy.row.dim), step, jumps=jumps)
 
     def ascends(loop: Loop) -> bool:
         return loop.role != "tap" or cols_order.index(Loop("window", loop.dim)) < cols_order.index(loop)
@@ -160,7 +160,7 @@ def _pace_in_order(tiles: TilePlanner, order: tuple[Loop, ...]) -> Pace | None:
     unmoved = (x for x, y in zip(order, cols_order, strict=True) if x == y and strategy.count(x) > 1)
     for loop in itertools.takewhile(ascends, unmoved):
         if 0 < strategy.cols(loop) <= 3 * PIECE_BYTES:
-            return Pace(loop, strategy.baking.step(strategy.cols(loop)), 0, jumps)
+            return Pace(loop, strategy.baking.step(strategy.cols(loop)), jumps=jumps)
     return None
 
 
