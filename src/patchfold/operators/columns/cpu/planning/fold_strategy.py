@@ -66,7 +66,7 @@ class Strategy:
         self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem, tuning)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
-        self.cols_order = self.nest.order
+        self.cols_order, self.large = self.nest.order, tuning.is_large(self.problem)
         # The loops inside the last window loop.
         inward = itertools.takewhile(lambda loop: loop.role != "window", self.cols_order[::-1])
         self.patch = list(inward)[::-1]
@@ -128,7 +128,7 @@ class Strategy:
     def _can_group(self, tuning: Tuning) -> bool:
         """Whether the innermost loops are a row of windows, whose dense patches have short runs."""
         major, itemsize = self.nest.major, self.types.cols.itemsize
-        if not tuning.is_large(self.problem) or major.role != "tap" or self.disjoint or self.problem.weights:
+        if not self.large or major.role != "tap" or self.disjoint or self.problem.weights:
             return False
         span = self.problem.spans[major.dim]
         run, step = span.axis.kernel * span.tap, span.axis.stride * span.tap
@@ -157,7 +157,7 @@ class Strategy:
         """Whether each row of windows is a matrix that there is room to transpose."""
         patch = self.patch
         taps = {loop for loop in loops.loops_of(self.problem, "tap") if self.count(loop) > 1}
-        if not (tuning.is_large(self.problem) and patch and self._is_dense(patch) and taps <= set(patch)):
+        if not (self.large and patch and self._is_dense(patch) and taps <= set(patch)):
             return False
         axis = self.problem.spans[self._last_window.dim].axis
         # A plane's patch is staged whole, for a run of windows and those that overlap it.

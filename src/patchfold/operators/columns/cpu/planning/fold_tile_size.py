@@ -32,7 +32,7 @@ class TilePlanner:
     def __init__(self, strategy: Strategy, tuning: Tuning, carries: bool) -> None:
         self.strategy, self.tuning, self.problem = strategy, tuning, strategy.problem
         self.carries = carries  # whether a tile may hand rows on to the next
-        self.recycles = carries and self._recycles()
+        self.recycles = carries and strategy.large and self._recycles()
         # Tiles follow the columns: an axis stands where its window loop does.
         kept = (loop for loop in strategy.nest.order if loop.role != "tap")
         self.order = tuple(Loop("element", loop.dim) if loop.role == "window" else loop for loop in kept)
@@ -52,7 +52,7 @@ class TilePlanner:
         by_rows = strategy.store_along == strategy.depth and not (strategy.transposes or strategy.disjoint)
         run = strategy.row_span.axis.kernel * abs(strategy.row_span.tap)
         short = strategy.nest.major.role == "tap" and run < _RING_RUN and not strategy.groups
-        return by_rows and not short and self.tuning.is_large(self.problem)
+        return by_rows and not short
 
     def _cut(self, apart: list[Loop]) -> None:
         strategy, tuning = self.strategy, self.tuning
@@ -170,7 +170,7 @@ class TilePlanner:
         micro = MicroTile.of(cells, fields, word, strategy.target.vector_bytes, packed)
         pitch = (fields if across is None else planes) * word
         # Compiled in, it saves a register for each record of a micro-tile.
-        known = joins or (self.tuning.is_large(self.problem) and self.is_whole(across))
+        known = joins or (strategy.large and self.is_whole(across))
         pitch = pitch if known else strategy.baking.step(pitch)
         return Reorder(across, micro or SCALAR, pitch, finished, planes if joins else None)
 
@@ -186,7 +186,7 @@ class TilePlanner:
         """One plane's columns, if they are contiguous and each tap has too few for a stream, or 0."""
         problem, strategy = self.problem, self.strategy
         in_place = strategy.fused and not strategy.stages
-        if not (problem.planes and in_place and self.tuning.is_large(problem)):
+        if not (problem.planes and in_place and strategy.large):
             return 0
         per_plane = problem.cols_bytes // math.prod(plane.size for plane in problem.planes)
         per_tap = per_plane // math.prod(span.axis.kernel for span in problem.spans)
@@ -245,13 +245,14 @@ class TilePlanner:
     def pitches(self) -> tuple[dict[Loop, int], int]:
         """The totals' pitches and size. From the inside: depth, the row's axis, other axes, other planes."""
         strategy, depth = self.strategy, self.strategy.depth
+        first, carried_rows = Loop("element", 0), self._carried_rows()
         pitches = {} if depth is None else {depth: strategy.itemsize}
         pitches[strategy.row] = strategy.itemsize * (1 if depth is None else self.sizes[depth])
         size = pitches[strategy.row] * self._phase_cells() * strategy.phases
         for loop in reversed(loops.loops_of(self.problem, "plane", "element")):
             if loop in pitches:
                 continue
-            carried = self._carried_rows() if loop == Loop("element", 0) else 0
+            carried = carried_rows if loop == first else 0
             # Planes stay evenly spaced, so that one loop can visit them all.
             around_a_plane = any(inner.role == "plane" and inner != depth for inner in pitches)
             aligned = round_up(size, LINE) if carried or self.recycles or strategy.groups else size

@@ -57,7 +57,7 @@ def tiles_of(problem: Problem, target: Target, tuning: Tuning, carries: bool = T
 def _sized(strategy: Strategy, tuning: Tuning, carries: bool) -> TilePlanner:
     """With more room than usual, if that keeps the patches of a large problem together."""
     tiles = TilePlanner(strategy, tuning, carries)
-    in_order = (strategy.groups or strategy.transposes) and carries and tuning.is_large(strategy.problem)
+    in_order = (strategy.groups or strategy.transposes) and carries and strategy.large
     if in_order and tiles.breaks_up_patches():
         roomy = TilePlanner(strategy, tuning._replace(tile=_ROOMY_TILES * tuning.tile), carries)
         return roomy if all(roomy.is_whole(x) for x in strategy.patch if x.role == "plane") else tiles
@@ -104,7 +104,7 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
 
 def _prefetching(tiles: TilePlanner, order: tuple[Loop, ...]) -> Prefetching:
     strategy, tuning, entries = tiles.strategy, tiles.tuning, tiles.entries()
-    if not tuning.is_large(tiles.problem):
+    if not strategy.large:
         return Prefetching(distance=_PREFETCH_BYTES, cached=True)
     if pace := _pace_in_order(tiles, order) or _pace_by_planes(tiles, order):
         return Prefetching(pace)
@@ -200,7 +200,7 @@ def _next_row(tiles: TilePlanner) -> RuntimeArg | None:
     strategy, problem = tiles.strategy, tiles.problem
     scattered = strategy.depth is not None and strategy.store_along is None
     row, step = strategy.row, strategy.row_span.image
-    if not (scattered and tiles.tuning.is_large(problem) and step == problem.image.dtype.itemsize):
+    if not (scattered and strategy.large and step == problem.image.dtype.itemsize):
         return None
     return RuntimeArg(problem.spans[row.dim - 1].image if row.dim else tiles.sizes[row] * step)
 
