@@ -9,6 +9,7 @@ from support import effort, gpu_tools, kinds
 
 import patchfold as pf
 from patchfold import devices
+from patchfold.codegen.cpu.target import runnable_levels
 from patchfold.devices.gpu import launch
 from patchfold.operators.columns import fixed_sizes
 from patchfold.runtime import cache
@@ -73,6 +74,14 @@ def replan():
     yield cache.clear
     cache.clear()
     pf.set_num_threads(threads)
+
+
+@pytest.fixture(params=["native", "avx2", "sse2"])
+def level(request, monkeypatch):
+    if request.param not in ("native", *runnable_levels()):
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setenv("PATCHFOLD_CPU", request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.cases import random_values
+from support.cpu_schedules import check, forced, named
 from support.memory import assert_same_bits
-from test_cpu_schedules import check, forced, level, named  # noqa: F401 (a fixture)
 
 import patchfold as pf
 from patchfold.codegen import runtime_args

@@ -1,6 +1,5 @@
 """Every CPU schedule, on every vector width, at sizes around its tiles, between guard pages."""
 
-import contextlib
 import functools
 import itertools
 import random
@@ -10,9 +9,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
-from support import cases, effort, memory
-from support.caching import uncached
+from support import cases, effort
 from support.cases import examples, geometries, random_values
+from support.cpu_schedules import check, forced, named
 from support.memory import assert_same_bits, guarded_array
 
 import patchfold as pf
@@ -47,54 +46,6 @@ DIRECT = UNGROUPED._replace(direct_taps=32)
 FLAT = SMALL._replace(poor_tile=10**4)
 CACHED = SMALL._replace(streaming=2**40)
 GENERAL = Tuning(elementwise=True)
-
-
-@pytest.fixture(params=["native", "avx2", "sse2"])
-def level(request, monkeypatch):
-    if request.param not in ("native", *target.runnable_levels()):
-        pytest.skip(f"this processor has no {request.param}")
-    monkeypatch.setenv("PATCHFOLD_CPU", request.param)
-    return request.param
-
-
-@contextlib.contextmanager
-def forced(tuning):
-    """Plan with ``tuning`` and always use three threads. Yields the schedules that run."""
-    schedules, run = [], cpu.CpuLaunch.__call__
-
-    def scratch(size):
-        guarded = memory.guarded(np.full(size, memory.POISON, np.uint8), True, target.LINE)
-        return guarded, guarded.ctypes.data
-
-    def recorded(part, *arrays):
-        schedules.append(part.schedule)
-        run(part, *arrays)
-
-    with (
-        mock.patch.object(backend, "TUNING", tuning),
-        mock.patch.multiple(cpu, BYTES_PER_THREAD=1, _scratch=scratch),
-        mock.patch.object(cpu.CpuLaunch, "__call__", recorded),
-        mock.patch.object(cpu.threads, "_chosen", 3),
-        uncached(),
-    ):
-        yield schedules
-
-
-def check(call, values, old):
-    """Once against the page after the arrays, and once against the page before."""
-    expected = call(values, out=old.copy(), backend="reference")
-    for at_end in (True, False):
-        got = call(guarded_array(values, at_end), out=guarded_array(old, at_end), backend="cpu")
-        assert_same_bits(got, expected, nans_alike=True)
-
-
-def named(name, **facts):
-    def matches(schedule):
-        return type(schedule).__name__ == name and all(
-            bool(getattr(schedule, key)) == value for key, value in facts.items()
-        )
-
-    return matches
 
 
 def transposes(across):
