@@ -175,6 +175,22 @@ def test_a_guarded_call_checks_its_other_arrays(replan):
         pf.col2im(cols, 3, 2)
 
 
+def test_a_guarded_call_notices_an_array_that_comes_or_goes(replan):
+    torch = pytest.importorskip("torch")
+    cols, two = torch.ones(2, 2), torch.tensor(2.0)
+    calls = [
+        ({}, [1, 2, 1]),
+        ({"bias": two}, [3, 4, 3]),
+        ({"bias": torch.nn.Parameter(two, requires_grad=False)}, [3, 4, 3]),
+        ({"bias": torch._neg_view(two)}, [-1, 0, -1]),
+        ({"bias": two.numpy()}, [3, 4, 3]),
+        ({"bias": 2}, [3, 4, 3]),
+        ({"weights": two.repeat(2)}, [2, 4, 2]),
+    ]
+    for arrays, expected in calls * 4:
+        assert pf.col2im(cols, 3, 2, **arrays).tolist() == expected
+
+
 def test_one_tensor_may_be_passed_twice(replan):
     x, y = pytest.importorskip("torch").rand(2, 1, 4, 6, 6)
     for other in (x, x, x, y, y.mT, y.mT, y.mT, x):

@@ -49,11 +49,6 @@ empty_on_cpu: Callable[..., Any] = _private(
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
 TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
-# Inside `__torch_dispatch__`, a guard does not see that a view is lazily negated or conjugated.
-hides_lazy_views: Callable[[], bool] = functools.partial(
-    _private("_C._dispatch_tls_is_dispatch_key_excluded", lambda key: True),
-    _private("DispatchKey.Negative", None),
-)
 increment_versions: Callable[[tuple[Any, ...]], None] = _private(
     "_C._increment_version", torch.autograd.graph.increment_version
 )
