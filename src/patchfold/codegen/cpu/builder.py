@@ -290,7 +290,8 @@ class VectorBuilder(Builder):
         self._call(name, ir.VoidType(), value.handle, pointer, alignment, mask.handle)
 
     def prefetch(self, address: Index, into_l1: bool = False) -> None:
-        """From memory the L2 cache is the better goal: L1 would hold one of its few buffers all the way."""
+        """From memory, L2 is mostly the better goal: L1 would hold one of its few buffers all the way."""
+        into_l1 = into_l1 or self.target.prefetches_into_l1
         for_reading, level, data = (ir.Constant(_type(I32), flag) for flag in (0, 3 if into_l1 else 2, 1))
         self._call(
             "llvm.prefetch.p0", ir.VoidType(), self._pointer(address, ir.IntType(8)), for_reading, level, data

@@ -23,6 +23,8 @@ class Target(NamedTuple):
     converts_halves: bool
     # Compile in under half the time, at the price of some slower short loops.
     quick: bool = False
+    # Zen 5 has buffers enough to prefetch from memory straight into L1, which gains it about 5%.
+    prefetches_into_l1: bool = False
 
     @property
     def is_x86(self) -> bool:
@@ -40,7 +42,8 @@ def native() -> Target:
     triple, features = llvm.get_process_triple(), _host_features()
     width = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
     halves = bool(features.get("f16c")) or triple.startswith(("aarch64", "arm64"))
-    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), width, halves)
+    cpu = llvm.get_host_cpu_name()
+    return Target(triple, cpu, features.flatten(), width, halves, prefetches_into_l1=cpu == "znver5")
 
 
 def current() -> Target:
@@ -53,7 +56,7 @@ def current() -> Target:
             f"PATCHFOLD_CPU={level!r} is not a level of this processor; "
             f"use {one_of(['native', *runnable_levels()])}"
         )
-    return x86(level, native().triple)
+    return x86(level, native().triple)._replace(prefetches_into_l1=native().prefetches_into_l1)
 
 
 def runnable_levels() -> list[str]:

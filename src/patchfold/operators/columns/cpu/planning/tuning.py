@@ -73,9 +73,12 @@ class Tuning(NamedTuple):
     def of(cpu: str) -> "Tuning":
         """Zen reads short pieces slowly even if they are prefetched, so larger tiles in L2 are the faster.
 
-        Far prefetches crowd out its loads. The defaults were measured on Intel's servers, and these on Zen 3.
+        Before Zen 5, far prefetches crowd out its loads. The defaults were measured on Intel's servers, and
+        these on Zen 3 and Zen 5.
         """
-        return Tuning(stream_lead=256, sweeps_in_l2=1, stage_tiles=6) if cpu.startswith("znver") else Tuning()
+        if not cpu.startswith("znver"):
+            return Tuning()
+        return Tuning(stream_lead=1024 if cpu == "znver5" else 256, sweeps_in_l2=1, stage_tiles=6)
 
     @property
     def stage(self) -> int:
