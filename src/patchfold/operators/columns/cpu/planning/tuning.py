@@ -41,6 +41,8 @@ class Tuning(NamedTuple):
     stream: int = 8 * 2**10
     # Longer ones are prefetched this far ahead, several at once.
     stream_lead: int = 2048
+    # In im2col, starting to read a piece of the image takes as long as moving so many bytes.
+    image_piece: int = 128
     # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
     sweeps_in_l2: float = 1.2
     # Transposed columns should stay in L1, where only a row of totals is in use beside them. In small tiles:
@@ -78,7 +80,8 @@ class Tuning(NamedTuple):
         """
         if not cpu.startswith("znver"):
             return Tuning()
-        return Tuning(stream_lead=1024 if cpu == "znver5" else 256, sweeps_in_l2=1, stage_tiles=6)
+        zen = Tuning(stream_lead=256, sweeps_in_l2=1, stage_tiles=6)
+        return zen._replace(stream_lead=1024, image_piece=1024) if cpu == "znver5" else zen
 
     @property
     def stage(self) -> int:

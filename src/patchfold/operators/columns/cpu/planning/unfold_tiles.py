@@ -183,7 +183,7 @@ class _Planner:
         rows = math.prod(count for count, _ in read) / splits[-1].cells
         rows += math.prod(tiles.values()) / tiles[self.nest.major]
         runs = rows / (1 if self.nest.depth is None else tiles[self.nest.depth])
-        each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, costs.READ_PIECE)
+        each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, self.tuning.image_piece)
         each_tile += costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
         share = math.prod(tile / self.counts[x] for x, tile in tiles.items())
         return each_tile / share / (problem.image_bytes + problem.cols_bytes)
