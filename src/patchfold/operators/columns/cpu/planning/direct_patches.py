@@ -32,6 +32,8 @@ _STREAMS = 4
 # A run is loaded once for each vector that it lies on. Beyond so many loads for a vector of the result,
 # FoldTiles is the faster: it loads each run once.
 _MOST_RUN_LOADS = 5.5
+# A wider vector counts as one of this size. FoldTiles gains no more from its width than FoldDirect does.
+_COUNTED_BYTES = 32
 # So it is beyond so many entries for each element, if its tile can hold whole patches and sum them in groups.
 _GROUPED_ENTRIES, _GROUPED_PATCH_BYTES = 2, 2560
 
@@ -94,7 +96,8 @@ def _pays_to_stage(problem: Problem) -> bool:
 
 def _pays_in_place(sums: SumsPlanner) -> bool:
     problem, row = sums.problem, sums.row
-    loads = problem.cols_elements / problem.image_elements * (sums.lanes + row.kernel - 1) / row.kernel
+    lanes = min(sums.lanes, _COUNTED_BYTES // sums.itemsize)
+    loads = problem.cols_elements / problem.image_elements * (lanes + row.kernel - 1) / row.kernel
     fits = sums.vectors <= VECTORS and sums.group * problem.image.dtype.itemsize <= BURST_BYTES
     objections = {
         "the runs of one axis are long enough for FoldTiles": len(problem.spans) < 2,
