@@ -48,7 +48,7 @@ class Function:
             generation, number = divmod(next(_loads), _LOADS_PER_LINKER)
             loaded = library.link(_linker(generation), f"kernel{number}")
         weakref.finalize(self, _unload, loaded).atexit = False
-        self.source, self.target, self.address = source, target, loaded[ENTRY]
+        self.source, self.address = source, loaded[ENTRY]
         self.call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameters)(self.address)
 
 

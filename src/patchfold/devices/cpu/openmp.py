@@ -15,8 +15,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from patchfold.codegen.cpu import target
 from patchfold.codegen.cpu.builder import VectorBuilder
-from patchfold.codegen.cpu.target import Target
 from patchfold.codegen.values import I32, I64
 from patchfold.devices.cpu import jit
 
@@ -55,7 +55,7 @@ class Team:
         scratch follows the last one's by ``pitch``.
         """
         numbers = kernel.address, self._thread_number, workers, pitch, least, most, *arguments
-        member = _member(kernel.target, len(arguments))
+        member = _member(len(arguments))
         # Always the whole team: a smaller one would end the other threads, for PyTorch to start them again.
         self._parallel(member.address, (ctypes.c_int64 * len(numbers))(*numbers), 0, 0)
 
@@ -81,9 +81,10 @@ def _loaded() -> Team | None:
 
 
 @functools.cache
-def _member(target: Target, count: int) -> jit.Function:
+def _member(count: int) -> jit.Function:
     """What each thread of the team runs. As in the pool, its shares shrink so that all finish together."""
-    b = VectorBuilder(target, 1)
+    chosen = target.native()._replace(quick=True)  # It has no vectors, so one serves every kernel.
+    b = VectorBuilder(chosen, 1)
     numbers = [b.load(b.parameters[0] + 8 * at, I64) for at in range(_HEADER + count)]
     kernel, thread_number, workers, pitch, least, most = numbers[:_HEADER]
     *arrays, scratch, runtime_args, items, counter = numbers[_HEADER:]
@@ -95,4 +96,4 @@ def _member(target: Target, count: int) -> jit.Function:
                 chunk = b.maximum(least, b.minimum(most, left // (workers * 2)))
                 own = scratch + number * pitch
                 b.call(kernel, [*arrays, own, runtime_args, items, counter, chunk, 1])
-    return jit.Function(b.finish(), target, 1)
+    return jit.Function(b.finish(), chosen, 1)
