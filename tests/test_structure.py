@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.processes import run_alone
 
 import patchfold as pf
 
@@ -95,6 +96,20 @@ def test_importing_loads_no_framework_and_no_compiler():
         "dask",
         "tqdm",
     } & set(loaded)
+
+
+def register_operators_only_when_asked():
+    torch = importlib.import_module("torch")
+    assert pf.col2im(pf.im2col(torch.arange(4.0), 2), 4, 2).tolist() == [0, 2, 4, 3]
+    assert not hasattr(torch.ops.patchfold, "im2col")
+    importlib.import_module("patchfold.torch")
+    for line in (Path(__file__).parent / "data/operators.txt").read_text().splitlines():
+        assert hasattr(torch.ops.patchfold, line.partition("(")[0].removeprefix("patchfold::"))
+
+
+def test_a_plain_call_registers_no_operator_and_the_torch_module_registers_all():
+    pytest.importorskip("torch")
+    run_alone(register_operators_only_when_asked)
 
 
 def test_bfloat16_works_before_anyone_imports_ml_dtypes():

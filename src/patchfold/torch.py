@@ -29,7 +29,7 @@ from patchfold.core import parsing
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.parsing import Ints
 from patchfold.core.window import Shape, WindowOptions
-from patchfold.frameworks.torch import dispatch, guarded
+from patchfold.frameworks.torch import dispatch, entries, guarded
 from patchfold.frameworks.torch.library import FOLD, UNFOLD
 from patchfold.operators.columns.definition import COL2IM, IM2COL
 from patchfold.operators.columns.options import FoldOptions, UnfoldOptions
@@ -94,7 +94,7 @@ def _first_call(operator: Any, translate: Any, own: Any, given: _Given, arrays: 
     try:
         options = translate(_shape_of(tensor), tensor, *listed)
         if not (is_out_of_reach(tensor) and _pytorch_takes(tensor, *sizes)):
-            result = dispatch.call(operator, options, arrays)
+            result = entries.call(operator, options, arrays)
             if private.is_quiet(tensor):
                 warm.remember(own, given, arrays, warm.find(operator, options, arrays))
             return result

@@ -20,10 +20,10 @@ def route(array: Any) -> Any:
         return calls
     if (torch := sys.modules.get("torch")) is not None and isinstance(array, getattr(torch, "Tensor", ())):
         if not torch.compiler.is_dynamo_compiling():
-            return forking.load("patchfold.frameworks.torch")
-        import patchfold.frameworks.torch  # `torch.compile` follows only a statement.
+            return forking.load("patchfold.frameworks.torch.entries")
+        import patchfold.frameworks.torch.entries  # `torch.compile` follows only a statement.
 
-        return patchfold.frameworks.torch
+        return patchfold.frameworks.torch.entries
     if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
         return forking.load("patchfold.frameworks.jax")
     return forking.load("patchfold.frameworks.dask") if is_lazy(array) else None if is_proxy(array) else calls

@@ -1,8 +1,7 @@
-"""PyTorch. Importing this package registers the operators ``torch.ops.patchfold.*``."""
+"""PyTorch. `entries` takes any call. `guarded` takes the plainest, which need no registered operator."""
 
-from patchfold.frameworks.torch.attention import biased
-from patchfold.frameworks.torch.convolution import convolve, pack
-from patchfold.frameworks.torch.dispatch import call
-from patchfold.frameworks.torch.padding import is_variable, padded
+import torch
 
-__all__ = ["biased", "call", "convolve", "is_variable", "pack", "padded"]
+from patchfold.frameworks import versions
+
+versions.check(torch)

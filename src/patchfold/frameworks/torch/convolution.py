@@ -26,7 +26,8 @@ from patchfold.core.operator import Arrays, Operator
 from patchfold.core.tiles import boxes, shrink
 from patchfold.core.view import ArrayType
 from patchfold.frameworks.torch import native_convolution
-from patchfold.frameworks.torch.dispatch import TORCH, as_tensor, in_graph, is_direct
+from patchfold.frameworks.torch.direct import is_direct
+from patchfold.frameworks.torch.dispatch import TORCH, as_tensor, in_graph
 from patchfold.frameworks.torch.registration import Registered, autocast
 from patchfold.operators.columns.definition import COL2IM
 from patchfold.operators.columns.options import FoldOptions

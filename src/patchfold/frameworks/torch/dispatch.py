@@ -15,10 +15,11 @@ from patchfold.core.errors import BackendError, DTypeError
 from patchfold.core.operator import Arrays, CompiledOperator, Spelled
 from patchfold.frameworks.torch import guarded
 from patchfold.frameworks.torch.autograd import Node, Outline, returned
+from patchfold.frameworks.torch.direct import are_plain, is_direct
 from patchfold.frameworks.torch.library import TorchLibrary
 from patchfold.frameworks.torch.registration import Registered, new_like
 from patchfold.runtime import calls, warm
-from patchfold.runtime.arguments import host_copy, is_out_of_reach
+from patchfold.runtime.arguments import host_copy
 
 _registered: dict[str, Registered] = {}
 
@@ -26,7 +27,7 @@ _registered: dict[str, Registered] = {}
 class _Torch(TorchLibrary):
     def apply(self, name: str, options: Any, *inputs: Any, like: Any = None) -> Any:
         registered = _registered[name]
-        out = like.new_gradient() if type(like) is Outline and like.strides and _are_plain(*inputs) else None
+        out = like.new_gradient() if type(like) is Outline and like.strides and are_plain(*inputs) else None
         arrays = inputs + (registered.no_outs if out is None else (out,))
         return call(registered.operator, options, arrays, casts=False)
 
@@ -112,7 +113,7 @@ def in_graph(module: str, function: str, *arguments: Any) -> Any:
 
 
 def _constant(number: Any, name: str) -> Any:
-    if isinstance(number, torch.Tensor) and not _are_plain(number):
+    if isinstance(number, torch.Tensor) and not are_plain(number):
         reason = "needs a gradient" if needs_gradient(number) else "is being traced"
         raise BackendError(f"{name} {reason}, but must be a constant; pass a Python number")
     return present_value(number)
@@ -123,21 +124,6 @@ def present_value(number: Any) -> Any:
     if isinstance(number, torch.SymFloat):
         return float(number)
     return int(number) if isinstance(number, torch.SymInt) else number
-
-
-def is_direct(backend: Any, inputs: Arrays, outs: Arrays = ()) -> bool:
-    """Whether a call goes straight to a backend, past the registered operators."""
-    if backend is None and is_out_of_reach(inputs[0]):
-        return False
-    # An operator cannot write to another library's array, and being profiled must not make a call fail.
-    if private.is_profiled() and all(out is None or isinstance(out, torch.Tensor) for out in outs):
-        return False
-    return _are_plain(*inputs, *outs)
-
-
-def _are_plain(*arrays: Any) -> bool:
-    tensors = [each for each in arrays if isinstance(each, torch.Tensor)]
-    return all(map(can_bypass_dispatcher, tensors)) and not any(map(needs_gradient, tensors))
 
 
 def as_tensor(values: Any, name: str) -> Any:

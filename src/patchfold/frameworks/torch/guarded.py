@@ -16,14 +16,18 @@ from patchfold.arrays.torch import ADAPTER
 from patchfold.arrays.torch_private import TensorGuards, is_quiet, may_autocast
 from patchfold.core.operator import Arrays
 from patchfold.core.view import MAX_ALIGNMENT
-from patchfold.runtime import cache, warm
+from patchfold.frameworks.torch.direct import is_direct
+from patchfold.runtime import cache, calls, warm
 
 # Calls that share their options and their first shape are tried in turn. Any more of them take the long way.
 _MOST_VARIANTS = 8
 
 
 def call(operator: Any, options: Any, arrays: Arrays) -> Any:
-    """As `warm.call`, but the options may be `Spelled`. None also if more than autograd is watching."""
+    """As `warm.call`, but the options may be `Spelled`. None also if more than autograd is watching.
+
+    A first call with such options runs here too if it is direct, since registering the operators takes 20 ms.
+    """
     first, is_spelled = arrays[0], type(options) is tuple
     if not is_quiet(first) or (is_spelled and operator.autocasts and may_autocast()):
         return None
@@ -40,7 +44,8 @@ def call(operator: Any, options: Any, arrays: Arrays) -> Any:
     options = operator.named(options) if is_spelled else options
     if len(variants) < _MOST_VARIANTS and _can_guard(arrays):
         if not (compiled := warm.find(operator, options, arrays)):
-            return None
+            is_first = is_spelled and is_direct(options.backend, arrays)
+            return calls.by_views(operator, options, arrays) if is_first else None
         cache.store(key, (*variants, (_recogniser(arrays), compiled.run)))
     return warm.call(operator, options, arrays)
 

@@ -13,12 +13,11 @@ from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError, GeometryError
 from patchfold.core.library import Library
 from patchfold.core.operator import Arrays, Operator
-from patchfold.frameworks import batching, versions
+from patchfold.frameworks import batching
 from patchfold.frameworks.torch.autograd import Node, returned
 from patchfold.frameworks.torch.schema import Schema
 from patchfold.runtime.arguments import host_copy, is_out_of_reach
 
-versions.check(torch)
 LIBRARY = torch.library.Library("patchfold", "DEF")
 
 
