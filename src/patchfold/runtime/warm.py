@@ -4,8 +4,8 @@ A small call costs more in Python than in its kernel. So all that follows from t
 arrays' shapes, strides and types is settled by the first call, and later ones need only addresses.
 """
 
-from collections.abc import Hashable
-from operator import itemgetter
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from patchfold.arrays import IDENTIFIERS
@@ -15,6 +15,7 @@ from patchfold.core.protocols import Arguments, Launch, WarmAdapter
 from patchfold.core.view import ArrayType
 from patchfold.runtime import cache
 from patchfold.runtime.arguments import cannot_allocate
+from patchfold.runtime.scripts import Script
 
 # Not a plain array, or options that cannot be a key. The full checks then say what is wrong, if anything is.
 NOT_PLAIN = (KeyError, RuntimeError, TypeError, ValueError)
@@ -71,41 +72,51 @@ class CompiledCall:
     """``signatures`` are those of the inputs and results, and ``outs`` the results that were passed."""
 
     def __init__(self, launch: Launch, adapter: WarmAdapter, signatures: Signatures, outs: Arguments) -> None:
-        present = {at: each for at, each in enumerate(signatures) if each}
-        self.launch, self.device = launch.by_address(), (device := present[0].device)
-        first_result = len(signatures) - len(outs)
-        self.returned = itemgetter(*range(first_result, len(signatures)))
-        self.stream = adapter.stream_finder(device)
-        self.outs = [(at, out.adapter.written) for at, out in enumerate(outs, first_result) if out]
-        new = [at for at, out in enumerate(outs, first_result) if not out]
-        self.types = {at: ArrayType(present[at].shape, present[at].dtype) for at in new}
-        self.has_workspace = launch.workspace is not None
-        if launch.workspace:
-            self.types[len(signatures)] = launch.workspace
-        self.allocators = [(at, adapter.allocator(*each, device)) for at, each in self.types.items()]
-        extents = {at: byte_extent(each) for at, each in present.items() if at not in new}
-        # For each array that is written and each other one: the distances at which they might overlap.
-        self.hazards = [
-            (out, other, low - extents[out][1], end - extents[out][0])
-            for out, _ in self.outs
-            for other, (low, end) in extents.items()
-            if other != out and present[other].device == present[out].device
-        ]
+        self.launch, self.adapter, self.count = launch, adapter, len(signatures)
+        self.present = {at: each for at, each in enumerate(signatures) if each}
+        self.results = range(self.count - len(outs), self.count)
+        self.outs = {at: out.adapter for at, out in zip(self.results, outs, strict=True) if out}
+        self._run: Callable[[Arrays, list[int]], Any] | None = None
 
-    def run(self, arrays: Arrays, addresses: list[int]) -> Any:
-        for out, other, least, most in self.hazards:
-            if least < addresses[out] - addresses[other] < most:
-                return None  # Interleaved arrays need the exact test.
-        results = [*arrays]
-        if self.has_workspace:
-            results.append(None)
-            addresses.append(0)
-        for at, allocate in self.allocators:
-            try:
-                results[at], addresses[at] = allocate(arrays[0])
-            except MemoryError:
-                raise cannot_allocate(*self.types[at], self.device) from None
-        self.launch(addresses, self.stream())
-        for at, written in self.outs:
-            written(arrays[at])
-        return self.returned(results)
+    @property  # Before Python 3.12, `cached_property` holds a lock, which a forked child could inherit.
+    def run(self) -> Callable[[Arrays, list[int]], Any]:
+        """Of the arrays and their addresses, to which it adds those of the new ones."""
+        if self._run is None:
+            script, names = Script("arrays", "addresses"), [f"x{at}" for at in range(self.count)]
+            script.add(f"[{', '.join(names)}] = arrays")
+            self.write(script, names)
+            self._run = script.function()
+        return self._run
+
+    def write(self, script: Script, arrays: Sequence[str]) -> None:
+        """The steps of `run`, on the variables that hold the arrays and on ``addresses``."""
+        device, name = self.present[0].device, script.name
+        for out, other, least, most in self._hazards():  # Interleaved arrays need the exact test.
+            distance = f"addresses[{out}] - addresses[{other}]"
+            script.add(f"if {name(least)} < {distance} < {name(most)}: return None")
+        new = {at: ArrayType(self.present[at].shape, self.present[at].dtype) for at in self._new()}
+        if self.launch.workspace:
+            script.add("addresses.append(0)")
+            arrays, new[self.count] = [*arrays, "workspace"], self.launch.workspace
+        for at, kind in new.items():
+            allocate = name(self.adapter.allocator(*kind, device))
+            refusal = name(functools.partial(cannot_allocate, *kind, device))
+            script.add(f"try: {arrays[at]}, addresses[{at}] = {allocate}({arrays[0]})")
+            script.add(f"except MemoryError: raise {refusal}() from None")
+        launch, stream = name(self.launch.by_address()), name(self.adapter.stream_finder(device))
+        script.add(f"{launch}(addresses, {stream}())")
+        script.add(*(f"{name(adapter.written)}({arrays[at]})" for at, adapter in self.outs.items()))
+        script.add(f"return {', '.join(arrays[at] for at in self.results)}")
+
+    def _new(self) -> list[int]:
+        return [at for at in self.results if at not in self.outs]
+
+    def _hazards(self) -> list[tuple[int, int, int, int]]:
+        """For each array that is written and each other one: the distances at which they might overlap."""
+        extents = {at: byte_extent(each) for at, each in self.present.items() if at not in self._new()}
+        return [
+            (out, other, low - extents[out][1], end - extents[out][0])
+            for out in self.outs
+            for other, (low, end) in extents.items()
+            if other != out and self.present[other].device == self.present[out].device
+        ]

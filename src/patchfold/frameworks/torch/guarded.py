@@ -4,11 +4,9 @@
 call's time, and more on autograd's thread, whose caches are cold.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from marshal import dumps
-from types import CodeType
-from typing import Any, cast
+from typing import Any
 
 from torch import is_grad_enabled
 
@@ -18,6 +16,7 @@ from patchfold.core.operator import Arrays
 from patchfold.core.view import MAX_ALIGNMENT
 from patchfold.frameworks.torch.direct import is_direct
 from patchfold.runtime import cache, calls, warm
+from patchfold.runtime.scripts import Script
 
 # Calls that share their options and their first shape are tried in turn. Any more of them take the long way.
 _MOST_VARIANTS = 8
@@ -33,20 +32,18 @@ def call(operator: Any, options: Any, arrays: Arrays) -> Any:
         return None
     try:
         key = operator, dumps(options, 2) if is_spelled else options.key(), first.shape
-        variants, addresses = cache.find(key, ()), None
-        for variant in variants:
-            if addresses := variant[0](*arrays):
-                break
+        variants = cache.find(key, ())
     except (AttributeError, *warm.NOT_PLAIN):
         return None
-    if addresses:
-        return variant[1](arrays, addresses)
+    for variant in variants:
+        if (result := variant(*arrays)) is not False:
+            return result
     options = operator.named(options) if is_spelled else options
     if len(variants) < _MOST_VARIANTS and _can_guard(arrays):
         if not (compiled := warm.find(operator, options, arrays)):
             is_first = is_spelled and is_direct(options.backend, arrays)
             return calls.by_views(operator, options, arrays) if is_first else None
-        cache.store(key, (*variants, (_recogniser(arrays), compiled.run)))
+        cache.store(key, (*variants, _variant(arrays, compiled)))
     return warm.call(operator, options, arrays)
 
 
@@ -55,25 +52,27 @@ def _can_guard(arrays: Arrays) -> bool:
     return are_plain and TensorGuards is not None
 
 
-def _recogniser(arrays: Arrays) -> Callable[..., list[int] | None]:
-    """A function of arrays that gives their addresses if they are like these, and otherwise something false.
-
-    It is written out for each array, because loops over them would take an eighth of a small call's time.
-    """
-    tensors = {f"x{at}": each for at, each in enumerate(arrays) if each is not None}
+def _variant(arrays: Arrays, compiled: Any) -> Callable[..., Any]:
+    """A function of arrays: False unless they are like these, and otherwise what ``compiled.run`` gives."""
     names = [f"x{at}" for at in range(len(arrays))]
-    conditions = [f"{name} is None" for name in names if name not in tensors] + [*_conditions(tensors)]
-    addresses = ", ".join(f"{name}_address" if name in tensors else "0" for name in names)
-    source = f"lambda {', '.join(names)}: {' and '.join(conditions)} and [{addresses}]"
-    scope = {f"{name}_type": type(each) for name, each in tensors.items()}
-    scope |= {"matches": _guard(*tensors.values()), "is_grad_enabled": is_grad_enabled}
-    return cast("Callable[..., list[int] | None]", eval(_compiled(source), scope))
+    script, given = Script(*names), dict(zip(names, arrays, strict=True))
+    script.add(f"try: alike = {' and '.join(_conditions(script, given))}")
+    script.add(f"except {script.name(warm.NOT_PLAIN)}: return False", "if not alike: return False")
+    addresses = ("0" if each is None else f"{name}_address" for name, each in given.items())
+    script.add(f"addresses = [{', '.join(addresses)}]")
+    if type(compiled) is warm.CompiledCall:
+        compiled.write(script, names)
+    else:
+        script.add(f"return {script.name(compiled.run)}(({', '.join(names)},), addresses)")
+    return script.function()
 
 
-def _conditions(tensors: dict[str, Any]) -> Iterator[str]:
+def _conditions(script: Script, arrays: dict[str, Any]) -> Iterator[str]:
+    tensors = {name: each for name, each in arrays.items() if each is not None}
+    yield from (f"{name} is None" for name in arrays if name not in tensors)
     for name, tensor in tensors.items():
         address, found = tensor.data_ptr(), f"({name}_address := {name}.data_ptr())"
-        yield f"type({name}) is {name}_type"
+        yield f"type({name}) is {script.name(type(tensor))}"
         yield found if address else f"not {found}"  # Some tensors have no memory.
         yield f"{name}_address % {MAX_ALIGNMENT} == {address % MAX_ALIGNMENT}"
         # Inside `__torch_dispatch__`, a guard does not see that a view is lazily negated or conjugated.
@@ -81,13 +80,8 @@ def _conditions(tensors: dict[str, Any]) -> Iterator[str]:
     # A guard that asks a nested tensor for its strides aborts the process. The first one has shown a shape.
     yield from (f"not {name}.is_nested" for name in [*tensors][1:])
     if any(tensor.requires_grad for tensor in tensors.values()):
-        yield f"is_grad_enabled() is {is_grad_enabled()}"
-    yield f"matches({', '.join(tensors)})"
-
-
-@functools.cache
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<patchfold guard>", "eval")
+        yield f"{script.name(is_grad_enabled)}() is {is_grad_enabled()}"
+    yield f"{script.name(_guard(*tensors.values()))}({', '.join(tensors)})"
 
 
 def _guard(*tensors: Any) -> Any:
