@@ -39,8 +39,6 @@ _FEW_TAPS = 5
 _LEAST_LANES = 8
 # Each lane of a transposed vector has a store of its own in the code.
 _MOST_LANES = 16
-# A shorter row of windows leaves most of any vector empty.
-_LEAST_WINDOWS = 4
 # The table of masks is as long as a window's extent, and stays in L1 beside the passing streams.
 _MOST_EXTENT = 1024
 
@@ -65,7 +63,8 @@ def suits(problem: Problem, tuning: Tuning, runs: bool = False) -> bool:
         'the columns are not in the order of "columns"': not ordered,
         "the rows of the image or of the windows are not contiguous": not dense,
         "the image is not aligned": problem.alignment("image") < types.image.itemsize,
-        f"a row has fewer than {_LEAST_WINDOWS} windows": axis.windows < _LEAST_WINDOWS and not runs,
+        # Even two leave most of a vector empty, but they are still several times as fast as in a tile.
+        "a row has only one window": axis.windows == 1 and not runs,
         f"a row has more than {tuning.direct_taps} taps": axis.kernel > tuning.direct_taps,
         f"the stride along a row is more than {_MOST_PHASES}": axis.stride > _MOST_PHASES,
         "the padding is negative": any(span.axis.before < 0 for span in problem.spans),

@@ -13,12 +13,14 @@ from patchfold.operators.columns.cpu.kernels.unfold_flat import FlatAxis, Unfold
 from patchfold.operators.columns.cpu.pad_value import PadValue
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.flat_windows import FlatWindows
-from patchfold.operators.columns.cpu.planning.tuning import Tuning, round_up, ruled_out
+from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, round_up, ruled_out
 from patchfold.operators.columns.problem import Plane, Problem
 
 # The tiled schedule has one pass fewer, and stages overlapping windows only once. It is the faster unless a
 # row has so few windows that it fills no vector; or this many, and they do not overlap.
 _VERY_FEW_WINDOWS, _FEW_WINDOWS = 8, 24
+# It is also the faster with fewer windows than this, if they overlap at a stride of no more bytes.
+_LEAST_WINDOWS, _NARROW_STRIDE_BYTES = 4, 32
 # Or unless it would transpose such small pixels, one from each stride of so many.
 _SMALL_PIXEL_BYTES, _SPARSE_STRIDE = 8, 8
 _WINDOWS, _FIELDS = Loop("window", 0), Loop("tap", -1)
@@ -39,6 +41,8 @@ def _pays(problem: Problem, channels: int) -> bool:
     else:
         most = _FEW_WINDOWS if all(x.kernel <= x.stride for x in (*outer, row)) else _VERY_FEW_WINDOWS
         objections = {f"a row of more than {most} windows fills its vectors already": row.windows > most}
+        narrow = row.stride < row.kernel and row.stride * problem.image.dtype.itemsize <= _NARROW_STRIDE_BYTES
+        objections["too little would be transposed at once"] = narrow and row.windows < _LEAST_WINDOWS
         objections["with one axis, the windows are one range already"] = not outer
     return not ruled_out("UnfoldFlat", objections)
 
@@ -131,16 +135,18 @@ class _Planner:
 
     def _axis(self, dim: int, taps: int) -> FlatAxis:
         span, axis = self.problem.spans[dim], self.axes[dim]
-        known = int if dim == len(self.axes) - 1 else RuntimeArg
+        sized = Baking(self.tuning.fixes_sizes).size
+        is_whole = self.tuning.fixes_sizes and self.matrix[_WINDOWS] == axis.windows
+        known = int if dim == len(self.axes) - 1 else sized
         return FlatAxis(
-            size=RuntimeArg(axis.size),
-            before=RuntimeArg(axis.before),
+            size=sized(axis.size),
+            before=sized(axis.before),
             stride=axis.stride,
             dilation=axis.dilation,
             near=self.problem.pad_mode != "constant" and axis.near,
-            windows=Tiling(RuntimeArg(axis.windows), None if dim else RuntimeArg(self.matrix[_WINDOWS])),
-            taps=Tiling(axis.kernel, RuntimeArg(taps)),
+            windows=Tiling(sized(axis.windows), None if dim or is_whole else sized(self.matrix[_WINDOWS])),
+            taps=Tiling(axis.kernel, sized(taps)),
             image=known(span.image),
-            tap=RuntimeArg(span.tap),
+            tap=sized(span.tap),
             window=known(self.windows[dim]),
         )
