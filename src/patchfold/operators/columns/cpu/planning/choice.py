@@ -12,6 +12,9 @@ from patchfold.operators.columns.narrowing import without_idle_taper
 from patchfold.operators.columns.problem import Problem
 from patchfold.operators.columns.simplify import simplify
 
+# Windows. A small problem with longer rows gains too little from UnfoldFlat to repay planning it.
+_SHORT_ROW = 8
+
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
@@ -46,7 +49,7 @@ def _unfold(problem: Problem, target: Target, tuning: Tuning) -> CpuJob:
         return elementwise.unfold(problem)
     from patchfold.operators.columns.cpu.planning import unfold_tiles
 
-    if not tuning.is_too_small(problem, "UnfoldFlat"):
+    if not tuning.is_too_small(problem, "UnfoldFlat", _SHORT_ROW):
         from patchfold.operators.columns.cpu.planning import unfold_flat
 
         if flat := unfold_flat.plan(problem, target, tuning):

@@ -11,6 +11,9 @@ from patchfold.operators.columns.folding import FoldTypes
 from patchfold.operators.columns.narrowing import as_bit_copy, narrowed, with_int16_sums, with_mean_as_shift
 from patchfold.operators.columns.problem import Problem
 
+# Windows. A small problem with longer rows gains too little from FoldDirect to repay compiling it.
+_SHORT_ROW = 24
+
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     classic = {f'algorithm="{problem.algorithm}" asks for a classic kernel': problem.algorithm != "auto"}
@@ -28,11 +31,14 @@ def _fold(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Proble
         return [(problem, elementwise.fold(problem))]
     if blocks := fold_blocks.plan(problem, tuning):
         return [(problem, blocks)]
-    if not tuning.is_too_small(problem, "FoldDirect", "FoldPhases"):
-        from patchfold.operators.columns.cpu.planning import fold_direct, fold_phases
+    if not tuning.is_too_small(problem, "FoldDirect", _SHORT_ROW):
+        from patchfold.operators.columns.cpu.planning import fold_direct
 
         if direct := fold_direct.plan(problem, target, tuning):
             return [(problem, direct)]
+    if not tuning.is_too_small(problem, "FoldPhases"):
+        from patchfold.operators.columns.cpu.planning import fold_phases
+
         if wide := fold_phases.plan(problem, target, tuning):
             return [(problem, wide)]
     return [(problem, fold_tiles.plan(problem, target, tuning))]

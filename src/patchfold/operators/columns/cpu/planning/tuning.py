@@ -25,6 +25,8 @@ class Tuning(NamedTuple):
     tile_traffic: int = 4 * 2**20
     # From this much traffic on, a result would not still be in the last-level cache when it is next read.
     streaming: int = 16 * 2**20
+    # Tiles are several times too slow for short rows of windows, so those get other schedules from this much.
+    short_rows: int = 2 * 2**20
     # A streamed piece starts and ends in a shared line; a shorter one would have few lines of its own.
     streamed_piece: int = 128
     # Or this long, if the next piece is far away: the rows of a tile that is summed across its channels.
@@ -90,11 +92,17 @@ class Tuning(NamedTuple):
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
 
-    def is_too_small(self, problem: Problem, *schedules: str) -> bool:
-        """For schedules that only a large problem gains from; they are turned down if so."""
-        for schedule in () if (large := self.is_large(problem)) else schedules:
-            turn_down(schedule, f"the image and the columns total less than {self.streaming >> 20} MiB")
-        return not large
+    def is_too_small(self, problem: Problem, schedule: str, few_windows: int = 0) -> bool:
+        """For a schedule that takes longer to plan and compile; it is turned down if so.
+
+        It pays sooner for "columns" with up to ``few_windows`` in a row.
+        """
+        itemsize = problem.cols.dtype.itemsize
+        is_short = any(x.window == itemsize and x.axis.windows <= few_windows for x in problem.spans[-1:])
+        least = min(self.streaming, self.short_rows) if is_short else self.streaming
+        if is_small := problem.image_bytes + problem.cols_bytes < least:
+            turn_down(schedule, f"the image and the columns total less than {least >> 20} MiB")
+        return is_small
 
     def has_short_rows(self, problem: Problem, major: Loop) -> bool:
         windows = problem.spans[major.dim].axis.windows

@@ -19,8 +19,8 @@ from patchfold.operators.columns.problem import Plane, Problem
 # The tiled schedule has one pass fewer, and stages overlapping windows only once. It is the faster unless a
 # row has so few windows that it fills no vector; or this many, and they do not overlap.
 _VERY_FEW_WINDOWS, _FEW_WINDOWS = 8, 24
-# It is also the faster with fewer windows than this, if they overlap at a stride of no more bytes.
-_LEAST_WINDOWS, _NARROW_STRIDE_BYTES = 4, 32
+# It is also the faster with fewer windows in all than this, if they overlap at a stride of no more bytes.
+_LEAST_WINDOWS, _NARROW_STRIDE_BYTES = 16, 32
 # Or unless it would transpose such small pixels, one from each stride of so many.
 _SMALL_PIXEL_BYTES, _SPARSE_STRIDE = 8, 8
 _WINDOWS, _FIELDS = Loop("window", 0), Loop("tap", -1)
@@ -41,8 +41,9 @@ def _pays(problem: Problem, channels: int) -> bool:
     else:
         most = _FEW_WINDOWS if all(x.kernel <= x.stride for x in (*outer, row)) else _VERY_FEW_WINDOWS
         objections = {f"a row of more than {most} windows fills its vectors already": row.windows > most}
+        in_all = math.prod(x.windows for x in (*outer, row))
         narrow = row.stride < row.kernel and row.stride * problem.image.dtype.itemsize <= _NARROW_STRIDE_BYTES
-        objections["too little would be transposed at once"] = narrow and row.windows < _LEAST_WINDOWS
+        objections["too little would be transposed at once"] = narrow and in_all < _LEAST_WINDOWS
         objections["with one axis, the windows are one range already"] = not outer
     return not ruled_out("UnfoldFlat", objections)
 
