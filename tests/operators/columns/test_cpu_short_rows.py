@@ -31,7 +31,7 @@ def test_two_or_three_windows_in_a_row_are_summed_in_registers(
     sides = [(windows - 1) * stride + kernel - 2 * padding for windows in (2, 3)]
     with forced(Tuning(streaming=0, fixed_row=fixed_row)) as schedules:
         for spatial in (sides, sides[::-1]):
-            check_both((3, 5, *spatial), dtype, kernel, stride, padding)
+            check_both((3, 17, *spatial), dtype, kernel, stride, padding)
             assert named("FoldDirect")(schedules[-1])
 
 
