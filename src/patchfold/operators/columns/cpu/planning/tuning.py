@@ -43,7 +43,7 @@ class Tuning(NamedTuple):
     stream: int = 8 * 2**10
     # Longer ones are prefetched this far ahead, several at once.
     stream_lead: int = 2048
-    # In im2col, starting to read a piece of the image takes as long as moving so many bytes.
+    # Where im2col copies long runs in place, starting a piece of the image costs as much as so many bytes.
     image_piece: int = 128
     # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
     sweeps_in_l2: float = 1.2

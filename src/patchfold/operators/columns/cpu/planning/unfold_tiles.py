@@ -97,7 +97,9 @@ class _Planner:
     def _cut(self, direct: bool, large: bool) -> None:
         if large or not direct:
             excess = functools.partial(self._excess, direct)
-            costs.cut(self.tiles, excess, self._cost, self.problem, self.nest, self.tuning)
+            is_copy = direct and self.counts[self.nest.order[-1]] * self.itemsize >= _DIRECT_RUN_BYTES
+            cost = functools.partial(self._cost, self.tuning.image_piece if is_copy else costs.READ_PIECE)
+            costs.cut(self.tiles, excess, cost, self.problem, self.nest, self.tuning)
         # Even a call that is only just worth its threads should have tiles for all of them.
         traffic = min(
             self.tuning.tile_traffic, max(self.problem.cols_bytes // 32, self.tuning.tile_traffic // 8)
@@ -172,7 +174,7 @@ class _Planner:
         """Read in place, a tile is only how far to prefetch, and a part of L2 is far enough."""
         return self.staging.size() / (self.tuning.tile // 4 if direct else budget)
 
-    def _cost(self) -> float:
+    def _cost(self, read_piece: int) -> float:
         """The time that the present tiles take, over that of moving both arrays once."""
         problem, tiles, splits = self.problem, self.tiles, self.staging.splits()
         read = [(tile, problem.planes[x.dim].image) for x, tile in tiles.items() if x.role == "plane"]
@@ -183,7 +185,7 @@ class _Planner:
         rows = math.prod(count for count, _ in read) / splits[-1].cells
         rows += math.prod(tiles.values()) / tiles[self.nest.major]
         runs = rows / (1 if self.nest.depth is None else tiles[self.nest.depth])
-        each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, self.tuning.image_piece)
+        each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, read_piece)
         each_tile += costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
         share = math.prod(tile / self.counts[x] for x, tile in tiles.items())
         return each_tile / share / (problem.image_bytes + problem.cols_bytes)
