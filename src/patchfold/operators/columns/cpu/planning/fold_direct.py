@@ -20,6 +20,8 @@ from patchfold.operators.columns.simplify import interleaved
 # Where a plane is too large to prefetch whole, each tap is a stream of its own. With more than these,
 # FoldTiles is the faster, since it reads a few at a time; later for narrow elements, which cost it more work.
 _MOST_STREAMS, _MOST_NARROW_STREAMS = 16, 32
+# The hardware follows so many streams well.
+_FEW_STREAMS = 9
 # So far ahead in each stream, which covers the wait for memory.
 _PREFETCH_BYTES = 512
 # A plane is prefetched whole if it is no larger than so many tiles: two, and the read-ahead, then fit L2.
@@ -41,14 +43,15 @@ def _in_place(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None
     if not suits(problem, tuning):
         return None
     sums, itemsize = SumsPlanner(problem, target, tuning), problem.cols.dtype.itemsize
-    small, last = sums.plane_bytes <= _PLANE_TILES * tuning.tile, Loop("element", len(problem.spans) - 1)
+    streams = sums.row.kernel * math.prod(axis.most_taps for axis in sums.axes[:-1])
+    most = _MOST_STREAMS if itemsize >= 4 else _MOST_NARROW_STREAMS
+    tiles = tuning.crowded_plane if _FEW_STREAMS < streams <= most else _PLANE_TILES
+    small, last = sums.plane_bytes <= tiles * tuning.tile, Loop("element", len(problem.spans) - 1)
     cuts = [(x, sums.group if x == last else 1) for x in sums.tiles if x.role == "plane" or not small]
     elements = tuning.tile * problem.image_elements / problem.cols_bytes
     shrink(sums.tiles, cuts, lambda: math.prod(sums.tiles.values()) <= elements)
     sums.tiles[last] = min(sums.counts[last], round_up(sums.tiles[last], sums.group))
     reads_ahead = small and bool(problem.planes) and problem.planes[-1].cols == sums.plane_bytes
-    streams = sums.row.kernel * math.prod(axis.most_taps for axis in sums.axes[:-1])
-    most = _MOST_STREAMS if itemsize >= 4 else _MOST_NARROW_STREAMS
     objections = {
         f"a large plane has over {most} taps to read at once": streams > most and not reads_ahead,
         "the image's rows are short and lie apart": sums.piece < tuning.scattered_piece,

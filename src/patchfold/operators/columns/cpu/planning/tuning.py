@@ -45,6 +45,8 @@ class Tuning(NamedTuple):
     stream_lead: int = 2048
     # Where im2col copies long runs in place, starting a piece of the image costs as much as so many bytes.
     image_piece: int = 128
+    # A plane with many taps to read at once is prefetched whole up to so many tiles. Two of them must fit L2.
+    crowded_plane: float = 1.3
     # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
     sweeps_in_l2: float = 1.2
     # Transposed columns should stay in L1, where only a row of totals is in use beside them. In small tiles:
@@ -83,7 +85,7 @@ class Tuning(NamedTuple):
         if not cpu.startswith("znver"):
             return Tuning()
         zen = Tuning(stream_lead=256, sweeps_in_l2=1, stage_tiles=6)
-        return zen._replace(stream_lead=1024, image_piece=1024) if cpu == "znver5" else zen
+        return zen._replace(stream_lead=1024, image_piece=1024, crowded_plane=3) if cpu == "znver5" else zen
 
     @property
     def stage(self) -> int:
