@@ -32,6 +32,8 @@ _TRAFFIC_TILES = 2
 _MOST_SHIFTS = 8
 # A tile of this cost reads pieces of about 256 bytes. Longer ones gain less than a farther prefetch loses.
 _GOOD = 1.6
+# Transposing 512-bit vectors takes longer than transposing their halves.
+_VECTOR_BYTES = 32
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
@@ -149,11 +151,16 @@ class _Planner:
     def _micro_tile(self) -> MicroTile:
         itemsize, fields = self.types.cols.itemsize, self._box()[-1][1]
         records, uncut = self._staged_bytes() // (fields * itemsize), fields == self.axes[-1].stride
-        return MicroTile.of(records, fields, itemsize, self.target.vector_bytes, packed=uncut) or SCALAR
+        return (
+            MicroTile.of(
+                records, fields, itemsize, min(self.target.vector_bytes, _VECTOR_BYTES), packed=uncut
+            )
+            or SCALAR
+        )
 
     def _frames(self) -> Frames | None:
         (axis, *others), (cells, fields) = self.axes, self._box()[0]
-        micro = MicroTile.of(cells, fields, self.itemsize, self.target.vector_bytes)
+        micro = MicroTile.of(cells, fields, self.itemsize, min(self.target.vector_bytes, _VECTOR_BYTES))
         upward = self.problem.spans[0].tap >= self.windows[0]
         if others or self.channels > 1 or not (micro and upward) or axis.kernel > _MOST_SHIFTS * axis.stride:
             return None

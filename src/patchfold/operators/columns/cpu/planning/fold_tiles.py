@@ -113,7 +113,7 @@ def _prefetching(tiles: TilePlanner, order: tuple[Loop, ...]) -> Prefetching:
     read = [(count, strategy.cols(loop)) for loop, count in entries.items()]
     piece, _ = cut_up(read, strategy.types.cols.itemsize, LINE - 1)
     if piece >= tuning.stream and not strategy.groups:
-        return Prefetching(distance=tuning.stream_lead)
+        return Prefetching(distance=tuning.stream_lead if strategy.fused else tuning.lone_lead)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:
         return Prefetching(next_tile=True)
     if strategy.stages or strategy.groups:  # Some windows on.

@@ -41,8 +41,9 @@ class Tuning(NamedTuple):
     fresh_tile: int = 2 * 2**20
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
-    # Longer ones are prefetched this far ahead, several at once.
+    # Longer ones are prefetched this far ahead if several are read at once, and this far if only one is.
     stream_lead: int = 2048
+    lone_lead: int = 2048
     # Where im2col copies long runs in place, starting a piece of the image costs as much as so many bytes.
     image_piece: int = 128
     # A plane with many taps to read at once is prefetched whole up to so many tiles. Two of them must fit L2.
@@ -84,8 +85,10 @@ class Tuning(NamedTuple):
         """
         if not cpu.startswith("znver"):
             return Tuning()
-        zen = Tuning(stream_lead=256, sweeps_in_l2=1, stage_tiles=6)
-        return zen._replace(stream_lead=1024, image_piece=1024, crowded_plane=3) if cpu == "znver5" else zen
+        zen = Tuning(stream_lead=256, lone_lead=256, sweeps_in_l2=1, stage_tiles=6)
+        if cpu != "znver5":
+            return zen
+        return zen._replace(stream_lead=1024, lone_lead=4096, image_piece=1024, crowded_plane=3)
 
     @property
     def stage(self) -> int:
