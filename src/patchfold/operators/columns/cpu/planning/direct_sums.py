@@ -38,7 +38,7 @@ _FEW_TAPS = 5
 # A short row takes a narrower vector, which some processors load and add in half the time.
 _LEAST_LANES = 8
 # Each lane of a transposed vector has a store of its own in the code.
-_MOST_LANES = 16
+_LEAST_TRANSPOSED_LANES, _MOST_LANES = 4, 16
 # The table of masks is as long as a window's extent, and stays in L1 beside the passing streams.
 _MOST_EXTENT = 1024
 
@@ -96,7 +96,8 @@ class SumsPlanner:
         in_burst = floor_power_of_two(BURST_BYTES // (self.phases * self.types.image.itemsize))
         lanes = min(target.vector_bytes // self.itemsize, in_burst)
         lanes = min(lanes, _MOST_LANES) if self.phases > SHUFFLED_PHASES else lanes
-        return min(lanes, max(_LEAST_LANES, ceil_power_of_two(self.row.kernel if self.runs else self.cells)))
+        least = _LEAST_TRANSPOSED_LANES if self.phases > SHUFFLED_PHASES else _LEAST_LANES
+        return min(lanes, max(least, ceil_power_of_two(self.row.kernel if self.runs else self.cells)))
 
     def _vectors(self) -> int:
         """The widest group among those that waste least of a row."""
