@@ -1,5 +1,7 @@
 """The CPU's schedules for "columns" with only a few windows in a row, as late feature maps have."""
 
+import functools
+
 import ml_dtypes
 import pytest
 from support.cases import random_values
@@ -33,6 +35,23 @@ def test_two_or_three_windows_in_a_row_are_summed_in_registers(
         for spatial in (sides, sides[::-1]):
             check_both((3, 17, *spatial), dtype, kernel, stride, padding)
             assert named("FoldDirect")(schedules[-1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("float16", {}), ("uint8", {"reduce": "mean", "weights": "hann"}), ("float32", {})]
+)
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(64, 48, 0), (43, 41, 0), (56, 35, 40), (33, 40, 0)]
+)
+@pytest.mark.sampled
+def test_a_few_large_windows_are_transposed_along_their_taps(level, dtype, options, kernel, stride, padding):
+    with forced(Tuning(streaming=0, poor_tile=10**4)) as schedules:
+        for windows in ((1, 3), (2, 3), (3, 3)):
+            sides = [max(1, (count - 1) * stride + kernel - 2 * padding) for count in windows]
+            plan = pf.plan((1, 2, *sides), kernel, stride=stride, padding=padding)
+            fold = functools.partial(plan.col2im, dtype=dtype, fill=0, **options)
+            check(fold, random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype))
+    assert any(map(named("FoldPhases", by_taps=True), schedules))
 
 
 def test_flat_windows_compile_in_their_first_sizes():

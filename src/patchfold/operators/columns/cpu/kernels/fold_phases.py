@@ -20,12 +20,15 @@ from patchfold.codegen.cpu.readahead import Prefetcher
 from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.cpu.transposing import Matrix, transpose
 from patchfold.codegen.cpu.writer import RunWriter
-from patchfold.codegen.values import U32, Index, Value, dot, total
+from patchfold.codegen.values import U32, Index, Value, dot, floor_power_of_two, total
 from patchfold.core import dtypes
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.kernels.fold_frames import FrameAdder
 from patchfold.operators.columns.cpu.kernels.phases_schedule import PhasesSchedule
 from patchfold.operators.columns.folding import Folder
+
+# With so many phases, a loop over each window's last few taps costs less than adding the zeros after them.
+_LONG_CELL = 32
 
 
 class _Tile(NamedTuple):
@@ -160,7 +163,17 @@ class _Adder:
             for at in b.nest([piece.size for piece in windows[:-1]]):
                 source = staged + dot(at, pitches)
                 target = totals + dot(at, [axis.cell_pitch for axis in axes])
-                self._add_row(windows[-1].size * self.row.phases.most, source, target, for_divisor)
+                for first, count in self._runs(windows[-1].size, fields, partial):
+                    run = source + first * self.entry_size, target + first * self.itemsize
+                    self._add_row(count, *run, for_divisor)
+
+    def _runs(self, windows: Index, fields: Index, partial: bool) -> Iterator[tuple[Index, Index]]:
+        """The start and length of each part of a staged row that is added."""
+        phases = self.row.phases.most
+        if partial and isinstance(phases, int) and phases >= _LONG_CELL:
+            yield from ((first, fields) for first in self.b.loop(0, windows * phases, phases))
+        else:
+            yield 0, windows * phases
 
     def _stage(self, cols: Index, windows: Piece, fields: Index, partial: bool) -> Index:
         b, schedule, dtype = self.b, self.schedule, self.schedule.types.cols
@@ -169,9 +182,15 @@ class _Adder:
             with b.when(self.partial_fields.get().differs(fields)):
                 self.partial_fields.set(fields)
                 memory.fill(b, staged, schedule.scratch.staged_bytes, b.constant(0, U32))
-        micro, pitch = schedule.micro, self.row.tap
         step = schedule.axes[0].window
-        source, length = cols + windows.start * step, windows.size * step
+        taps = Matrix(cols + windows.start * step, self.row.tap, dtype)
+        runs = Matrix(staged, self.row.phases.most * self.entry_size, dtypes.native(dtype))
+        (self._split_taps if schedule.by_taps else self._merge_taps)(taps, fields, windows.size * step, runs)
+        return staged
+
+    def _merge_taps(self, taps: Matrix, fields: Index, length: Index, runs: Matrix) -> None:
+        """Each of so many taps has ``length`` bytes of windows, and is loaded in vectors."""
+        b, micro, (source, pitch, _) = self.b, self.schedule.micro, taps
 
         def prefetch(record: Index, field: Index) -> None:
             along, width = record * self.entry_size, micro.records * self.entry_size
@@ -182,10 +201,19 @@ class _Adder:
                 with apart:
                     self.prefetcher.rows(source + field * pitch, micro.fields, pitch, along, width, length)
 
-        records = Matrix(staged, self.row.phases.most * self.entry_size, dtypes.native(dtype))
-        counts = length // self.entry_size, fields
-        transpose(b, micro, counts, records, Matrix(source, pitch, dtype), False, 1, prefetch)
-        return staged
+        transpose(b, micro, (length // self.entry_size, fields), runs, taps, False, 1, prefetch)
+
+    def _split_taps(self, taps: Matrix, count: Index, length: Index, runs: Matrix) -> None:
+        """The same the other way round: each window's run is stored in vectors."""
+        micro, (source, pitch, _) = self.schedule.micro, taps
+        if isinstance(count, int):  # The last shift may have few taps.
+            micro = micro._replace(records=max(micro.fields, min(micro.records, floor_power_of_two(count))))
+
+        def prefetch(tap: Index, window: Index) -> None:
+            along, width = window * self.entry_size, micro.fields * self.entry_size
+            self.prefetcher.rows(source + tap * pitch, micro.records, pitch, along, width, length)
+
+        transpose(self.b, micro, (count, length // self.entry_size), taps, runs, True, 1, prefetch)
 
     def _fill_table(self, weights: Index, first_tap: Index, fields: Index) -> None:
         """The weight of each phase, or 1, and 0 for those with no tap; repeated for a few cells."""

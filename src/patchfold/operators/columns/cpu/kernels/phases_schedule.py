@@ -50,6 +50,7 @@ class PhasesSchedule(NamedTuple):
     axes: tuple[PhasedAxis, ...]
     channels: int  # in the last axis
     micro: MicroTile
+    by_taps: bool  # its records are the taps, because there are too few windows to fill a vector
     period: int  # of the table of weights, in elements: a few cells
     streaming: bool
     scratch: PhasedScratch

@@ -61,8 +61,8 @@ class _Planner:
     """In ``sizes``, an axis's "window" stands for its cells and its "tap" for its phases."""
 
     def __init__(self, flat: FlatWindows, target: Target, tuning: Tuning) -> None:
-        (problem, self.channels, self.windows), self.target, self.tuning = flat, target, tuning
-        self.problem = problem
+        (problem, self.channels, self.windows), self.tuning = flat, tuning
+        self.problem, self.vector_bytes = problem, min(target.vector_bytes, _VECTOR_BYTES)
         self.types, self.axes = FoldTypes.of(problem), [span.axis for span in problem.spans]
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.cells = [-(-(axis.before % axis.stride + axis.size) // axis.stride) for axis in self.axes]
@@ -113,13 +113,14 @@ class _Planner:
         pitches = contiguous_strides([count for pair in box for count in pair], self.itemsize)
         fields = box[-1][1]
         period = fields * -(-_TABLE // fields)
-        scratch, scratch_bytes = self._scratch(period)
+        (scratch, scratch_bytes), (micro, by_taps) = self._scratch(period), self._micro_tile()
         schedule = FoldPhases(
             types=self.types,
             planes=tuple(Plane(*map(RuntimeArg, plane[:3])) for plane in problem.planes),
             axes=tuple(self._axis(dim, pitches[2 * dim : 2 * dim + 2]) for dim in range(len(box))),
             channels=self.channels,
-            micro=self._micro_tile(),
+            micro=micro,
+            by_taps=by_taps,
             period=period,
             streaming=self._streams(),
             scratch=scratch,
@@ -148,19 +149,17 @@ class _Planner:
             phase_pitch=known(pitches[1]),
         )
 
-    def _micro_tile(self) -> MicroTile:
-        itemsize, fields = self.types.cols.itemsize, self._box()[-1][1]
-        records, uncut = self._staged_bytes() // (fields * itemsize), fields == self.axes[-1].stride
-        return (
-            MicroTile.of(
-                records, fields, itemsize, min(self.target.vector_bytes, _VECTOR_BYTES), packed=uncut
-            )
-            or SCALAR
-        )
+    def _micro_tile(self) -> tuple[MicroTile, bool]:
+        """And whether its records are the taps."""
+        itemsize, (_, taps) = self.types.cols.itemsize, self._box()[-1]
+        windows, uncut = self._staged_bytes() // (taps * itemsize), taps == self.axes[-1].stride
+        micro = MicroTile.of(windows, taps, itemsize, self.vector_bytes, packed=uncut) or SCALAR
+        turned = MicroTile.of(taps, windows, itemsize, self.vector_bytes)
+        return (turned, True) if turned and turned.records > micro.records else (micro, False)
 
     def _frames(self) -> Frames | None:
         (axis, *others), (cells, fields) = self.axes, self._box()[0]
-        micro = MicroTile.of(cells, fields, self.itemsize, min(self.target.vector_bytes, _VECTOR_BYTES))
+        micro = MicroTile.of(cells, fields, self.itemsize, self.vector_bytes)
         upward = self.problem.spans[0].tap >= self.windows[0]
         if others or self.channels > 1 or not (micro and upward) or axis.kernel > _MOST_SHIFTS * axis.stride:
             return None
