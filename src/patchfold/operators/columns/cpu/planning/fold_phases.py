@@ -32,6 +32,8 @@ _TRAFFIC_TILES = 2
 _MOST_SHIFTS = 8
 # A tile of this cost reads pieces of about 256 bytes. Longer ones gain less than a farther prefetch loses.
 _GOOD = 1.6
+# Pieces that are too short to stream cost so many times as much, since their lines are read first.
+_UNSTREAMED = 2
 # Transposing 512-bit vectors takes longer than transposing their halves.
 _VECTOR_BYTES = 32
 
@@ -102,7 +104,8 @@ class _Planner:
             written += [(min(cells, axis.size / axis.stride), span.image * axis.stride), (phases, span.image)]
         shifts = math.prod(max(1, axis.kernel / axis.stride) for axis in self.axes)
         each_tile = costs.TILE + shifts * costs.access(read, self.types.cols.itemsize, costs.READ_PIECE)
-        each_tile += costs.access(written, self.types.image.itemsize, costs.WRITTEN_PIECE)
+        passes = 1 if self._piece() >= self.tuning.scattered_piece else _UNSTREAMED
+        each_tile += passes * costs.access(written, self.types.image.itemsize, costs.WRITTEN_PIECE)
         rows, (cells, fields) = math.prod(cells * phases for cells, phases in box[:-1]), box[-1]
         each_tile += costs.RUN * rows * (shifts + (1 if fields == self.axes[-1].stride else cells))
         tiles = math.prod(plane.size for plane in problem.planes) * tile_count(self.counts, self.sizes)
@@ -166,15 +169,19 @@ class _Planner:
         _, end = byte_span(*self.problem.dimensions("cols"), self.types.cols.itemsize)
         return Frames(micro, RuntimeArg(end - micro.records * self.types.cols.itemsize))
 
-    def _streams(self) -> bool:
+    def _piece(self) -> int:
+        """The bytes of the image that a tile writes in one range."""
         problem, itemsize, box = self.problem, self.types.image.itemsize, self._box()
         inward = []
         for span, (cells, phases) in zip(problem.spans[::-1], box[::-1], strict=True):
             whole = phases == span.axis.stride
             size = span.axis.size
             inward.append((size, min(size, cells * phases if whole else phases), span.image))
-        piece = contiguous_bytes(inward, itemsize)[-1]
-        aligned = problem.alignment("image") >= itemsize
+        return contiguous_bytes(inward, itemsize)[-1]
+
+    def _streams(self) -> bool:
+        problem, piece = self.problem, self._piece()
+        aligned = problem.alignment("image") >= problem.image.dtype.itemsize
         return aligned and piece >= self.tuning.scattered_piece and self.tuning.streams(problem, piece)
 
     def _scratch(self, period: int) -> tuple[PhasedScratch, int]:
