@@ -1,4 +1,4 @@
-"""Plan `FoldDirect`: a large plain sum whose planes or patches are small, or whose taps are few."""
+"""Plan `FoldDirect`: a plain sum whose planes or patches are small, or whose taps are few."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Plan `UnfoldFlat`: a large im2col to "columns" with a wide stride and few windows in a row."""
+"""Plan `UnfoldFlat`: im2col to "columns" with a wide stride and few windows in a row."""
 
 import math
 
