@@ -94,4 +94,4 @@ def test_explain_says_why_other_schedules_were_turned_down_every_time(backend):
     plan, x = pf.plan((9, 9), 3), np.ones((9, 9), np.float32)
     plan.im2col(x, backend=kinds.require(backend))
     for _ in range(2):
-        assert re.search(r"\nnot (UnfoldFlat|Tiled.*): .*16 MiB", plan.explain(x, backend=backend))
+        assert re.search(r"\nnot (UnfoldFlat: .* 2|Tiled.* 16) MiB", plan.explain(x, backend=backend))
