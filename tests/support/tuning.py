@@ -31,14 +31,16 @@ def random_thresholds(rng):
         "thin_border": rng.choice([0, 0, 2**40]),
         "poor_tile": rng.choice([0, 10**4, 10**4]),
         "stream": rng.choice([64, 64, 8192]),
-        "image_piece": rng.choice([128, 1024]),
-        "crowded_plane": rng.choice([1.3, 3]),
+        "slow_starts": rng.choice([1, 8]),
+        "wide_stride": rng.choice([0, 0, 256]),
+        "crowded_plane": rng.choice([1, 2.3]),
         "read_ahead": rng.choice([64, 64, 2**15]),
         "direct_taps": rng.choice([0, 32, 32]),
         # Rarely, since each size then compiles; and with no cap, so that no case depends on those before it.
         "fixed_row": rng.choice([0] * 15 + [64]),
         "fixed_sizes": 2**40,
         "fresh_tile": rng.choice([0, 2**21]),
+        "streams_columns": rng.random() < 0.5,
         "plain": rng.random() < 0.7,
     }
 

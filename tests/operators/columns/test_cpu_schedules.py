@@ -477,6 +477,29 @@ def test_carried_rows_go_round_their_ring_wherever_the_windows_start(options, be
 
 
 @pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float32", {}),
+        ("float32", {"padding": 50, "flip": True}),
+        ("float16", {"padding": [(3, 90)], "pad_mode": "reflect"}),
+        ("uint8", {"padding": 64, "pad_value": 7}),
+    ],
+)
+@pytest.mark.parametrize(("kernel", "stride"), [(100, 40), (128, 32), (38, 37)])
+@pytest.mark.sampled
+def test_frames_are_transposed_once_for_all_their_shifts(level, dtype, options, kernel, stride):
+    """The second size of tile cuts the phases too."""
+    plan = pf.plan((2, 1, 4001), (kernel,), stride=stride, **options)
+    image, old = random_values(plan.shape, dtype), random_values(plan.cols_shape, dtype)
+    for tile in (2**15, 600):
+        with forced(SMALL._replace(tile=tile, small_tile=tile, wide_stride=0)) as schedules:
+            check(plan.im2col, image, old)
+        shifts = schedules[-1].shifts
+        assert (shifts.kernel, shifts.stride) == (kernel, stride)
+    assert schedules[-1].levels[shifts.level].tiling.tile is not None
+
+
+@pytest.mark.parametrize(
     ("dtype", "fold"),
     [
         ("float32", {}),

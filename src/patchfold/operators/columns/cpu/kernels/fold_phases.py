@@ -68,16 +68,20 @@ class FoldPhases(PhasesSchedule):
         epilogue.writer.close()
 
     def _tile(self, b: VectorBuilder, item: Index) -> _Tile:
-        """Tiles follow the image; but planes that can share their divisors follow each other."""
+        """Tiles follow the image; but planes that can share their divisors follow each other.
+
+        The phases of a row change last. The next tile then has the same taps, so all of them are prefetched.
+        """
         planes = [Tiling(plane.size, 1) for plane in self.planes]
-        place = [tiling for axis in self.axes for tiling in (axis.cells, axis.phases)]
+        *place, row_phases = (tiling for axis in self.axes for tiling in (axis.cells, axis.phases))
+        place.insert(0, row_phases)
         if self.types.needs_divisor:
             pieces = locate(b, item, place + planes)
             at, which = pieces[: len(place)], pieces[len(place) :]
         else:
             pieces = locate(b, item, planes + place)
             at, which = pieces[len(planes) :], pieces[: len(planes)]
-        return _Tile(which, at[::2], at[1::2])
+        return _Tile(which, at[1::2], [*at[2::2], at[0]])
 
     def _offset(self, tile: _Tile) -> Index:
         """Roughly where a tile's entries start in the columns."""
@@ -91,6 +95,7 @@ class _Adder:
         self.b, self.frame, self.schedule, self.folder = b, frame, schedule, folder
         self.row, self.prefetcher = schedule.axes[-1], Prefetcher(b, None)
         self.itemsize, self.entry_size = folder.kind.bits // 8, schedule.types.cols.itemsize
+        self.adds_zeros = not isinstance(self.row.phases.most, int) or self.row.phases.most < _LONG_CELL
         self.partial_fields = b.variable(b.value(0))  # of what is staged between zeros
 
     def sum(self, tile: _Tile, totals: Index, for_divisor: bool) -> None:
@@ -170,7 +175,7 @@ class _Adder:
     def _runs(self, windows: Index, fields: Index, partial: bool) -> Iterator[tuple[Index, Index]]:
         """The start and length of each part of a staged row that is added."""
         phases = self.row.phases.most
-        if partial and isinstance(phases, int) and phases >= _LONG_CELL:
+        if partial and not self.adds_zeros:
             yield from ((first, fields) for first in self.b.loop(0, windows * phases, phases))
         else:
             yield 0, windows * phases
@@ -178,7 +183,7 @@ class _Adder:
     def _stage(self, cols: Index, windows: Piece, fields: Index, partial: bool) -> Index:
         b, schedule, dtype = self.b, self.schedule, self.schedule.types.cols
         staged = self.frame.scratch + (schedule.scratch.partial if partial else schedule.scratch.whole)
-        if partial:
+        if partial and self.adds_zeros:
             with b.when(self.partial_fields.get().differs(fields)):
                 self.partial_fields.set(fields)
                 memory.fill(b, staged, schedule.scratch.staged_bytes, b.constant(0, U32))

@@ -31,10 +31,19 @@ _UNROLLED_COPIES = 64
 _LONE_COPIES = 4
 
 
+class Shifts(NamedTuple):
+    """A level whose tiles cut only the first stride of taps. Each also takes the taps whole strides later."""
+
+    level: int
+    kernel: int
+    stride: int
+
+
 class UnfoldTiles(NamedTuple):
     image: DType
     cols: DType
     levels: tuple[LoopLevel, ...]
+    shifts: Shifts | None
     run: int  # how many of the last levels make one run
     streaming: bool
     burst: int  # if runs are too short to stream one by one, how many of the last levels go together
@@ -55,9 +64,21 @@ class UnfoldTiles(NamedTuple):
             else:
                 loops = (level.loop for level in self.levels)
                 source = stager.stage(dict(zip(loops, pieces, strict=True)), prefetcher)
-            offsets = (piece.start * level.cols for piece, level in zip(pieces, self.levels, strict=True))
-            copier.copy(pieces, source, frame.cols + total(offsets))
+            for box, offset in self._shifted(b, pieces):
+                offsets = (piece.start * level.cols for piece, level in zip(box, self.levels, strict=True))
+                copier.copy(box, source + offset, frame.cols + total(offsets))
         copier.close()
+
+    def _shifted(self, b: VectorBuilder, pieces: list[Piece]) -> Iterator[tuple[list[Piece], Index]]:
+        """Loop over the boxes of the result that a tile has, and their offsets in what was staged."""
+        if self.shifts is None:
+            yield pieces, 0
+            return
+        at, kernel, stride = self.shifts
+        for tap in b.loop(pieces[at].start, kernel, stride):
+            taps = Piece(tap, b.minimum(pieces[at].size, kernel - tap))
+            offset = self.levels[at].source_offset(tap - pieces[at].start)
+            yield [*pieces[:at], taps, *pieces[at + 1 :]], offset
 
     def _locate(self, b: VectorBuilder, item: Index) -> tuple[list[Piece], Index]:
         """A tile, and its offset in the image if there were no padding."""

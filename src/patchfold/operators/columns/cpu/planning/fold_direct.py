@@ -45,7 +45,7 @@ def _in_place(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None
     sums, itemsize = SumsPlanner(problem, target, tuning), problem.cols.dtype.itemsize
     streams = sums.row.kernel * math.prod(axis.most_taps for axis in sums.axes[:-1])
     most = _MOST_STREAMS if itemsize >= 4 else _MOST_NARROW_STREAMS
-    tiles = tuning.crowded_plane if _FEW_STREAMS < streams <= most else _PLANE_TILES
+    tiles = _PLANE_TILES * (tuning.crowded_plane if _FEW_STREAMS < streams <= most else 1)
     small, last = sums.plane_bytes <= tiles * tuning.tile, Loop("element", len(problem.spans) - 1)
     cuts = [(x, sums.group if x == last else 1) for x in sums.tiles if x.role == "plane" or not small]
     elements = tuning.tile * problem.image_elements / problem.cols_bytes

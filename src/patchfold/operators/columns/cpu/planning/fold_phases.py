@@ -34,6 +34,8 @@ _MOST_SHIFTS = 8
 _GOOD = 1.6
 # Pieces that are too short to stream cost so many times as much, since their lines are read first.
 _UNSTREAMED = 2
+# If they are only part of a stride, each line is also visited again by other tiles. That adds this cost.
+_SLIVERS = 0.3
 # Transposing 512-bit vectors takes longer than transposing their halves.
 _VECTOR_BYTES = 32
 
@@ -109,7 +111,8 @@ class _Planner:
         rows, (cells, fields) = math.prod(cells * phases for cells, phases in box[:-1]), box[-1]
         each_tile += costs.RUN * rows * (shifts + (1 if fields == self.axes[-1].stride else cells))
         tiles = math.prod(plane.size for plane in problem.planes) * tile_count(self.counts, self.sizes)
-        return each_tile * tiles / (problem.image_bytes + problem.cols_bytes)
+        slivers = passes > 1 and fields < self.axes[-1].stride
+        return each_tile * tiles / (problem.image_bytes + problem.cols_bytes) + _SLIVERS * slivers
 
     def job(self) -> CpuJob:
         problem, box = self.problem, self._box()

@@ -39,15 +39,19 @@ class Tuning(NamedTuple):
     fresh_span: int = 8 * 2**20
     # The most of an image that is staged at once so that a fresh result is written in order.
     fresh_tile: int = 2 * 2**20
+    # Whether "columns" are streamed even into fresh pages, which leaves the caches to the staged planes.
+    streams_columns: bool = False
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
     # Longer ones are prefetched this far ahead if several are read at once, and this far if only one is.
     stream_lead: int = 2048
     lone_lead: int = 2048
-    # Where im2col copies long runs in place, starting a piece of the image costs as much as so many bytes.
-    image_piece: int = 128
-    # A plane with many taps to read at once is prefetched whole up to so many tiles. Two of them must fit L2.
-    crowded_plane: float = 1.3
+    # Where im2col copies long runs in place, starting a piece of the image costs so many times the usual.
+    slow_starts: int = 1
+    # From this stride on, a tile of "columns" with every tap would have too few windows for long pieces.
+    wide_stride: int = 256
+    # A plane with many taps to read at once is prefetched whole up to so many times the usual size.
+    crowded_plane: float = 1
     # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
     sweeps_in_l2: float = 1.2
     # Transposed columns should stay in L1, where only a row of totals is in use beside them. In small tiles:
@@ -88,7 +92,9 @@ class Tuning(NamedTuple):
         zen = Tuning(stream_lead=256, lone_lead=256, sweeps_in_l2=1, stage_tiles=6)
         if cpu != "znver5":
             return zen
-        return zen._replace(stream_lead=1024, lone_lead=4096, image_piece=1024, crowded_plane=3)
+        return zen._replace(
+            stream_lead=1024, lone_lead=4096, slow_starts=8, crowded_plane=2.3, streams_columns=True
+        )
 
     @property
     def stage(self) -> int:

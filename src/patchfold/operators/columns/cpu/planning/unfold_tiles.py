@@ -16,7 +16,7 @@ from patchfold.core.tiles import shrink, tile_count
 from patchfold.core.view import byte_span
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.unfold_stage import STAGE_OFFSET, LoopLevel
-from patchfold.operators.columns.cpu.kernels.unfold_tiles import UnfoldTiles
+from patchfold.operators.columns.cpu.kernels.unfold_tiles import Shifts, UnfoldTiles
 from patchfold.operators.columns.cpu.nest import nest_of
 from patchfold.operators.columns.cpu.planning import costs
 from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning, contiguous_bytes
@@ -52,8 +52,23 @@ class _Planner:
             problem.cols.dtype.itemsize,
         )
         self.counts = {loop: loops.count_of(self.problem, loop) for loop in self.nest.order}
+        self.shifts, self.shift_count = self._shifts(), 1
+        if self.shifts is not None:
+            level, kernel, stride = self.shifts
+            self.counts[self.nest.order[level]], self.shift_count = stride, -(-kernel // stride)
         self.tiles = dict(self.counts)
-        self.staging = ImageStagePlanner(self.problem, self.nest, self.tiles, target, tuning)
+        self.staging = ImageStagePlanner(
+            self.problem, self.nest, self.tiles, self.shift_count, target, tuning
+        )
+
+    def _shifts(self) -> Shifts | None:
+        """Taps a stride apart read the same elements, so a tile that has them all transposes those once."""
+        major, axis = self.nest.major, self.problem.spans[self.nest.major.dim].axis
+        is_wide = self.tuning.wide_stride <= axis.stride * self.itemsize and axis.stride < axis.kernel
+        is_plain = major.role == "window" and self.nest.depth is None and axis.dilation == 1
+        if not (is_wide and is_plain and self.tuning.is_large(self.problem)):
+            return None
+        return Shifts(self.nest.order.index(Loop("tap", major.dim)), axis.kernel, axis.stride)
 
     def job(self) -> CpuJob:
         large = self.tuning.is_large(self.problem)
@@ -72,7 +87,8 @@ class _Planner:
         ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
         ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
         spread = self._span() > max(self.tuning.fresh_span, pieces[-1])
-        streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread)
+        swept = self.tuning.streams_columns and self.nest.major.role == "window"
+        streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread or swept)
         short = streaming and pieces[run - 1] < LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
         extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
@@ -83,6 +99,7 @@ class _Planner:
             image=self.problem.image.dtype,
             cols=self.problem.cols.dtype,
             levels=levels,
+            shifts=self.shifts,
             run=run,
             streaming=streaming,
             burst=burst,
@@ -98,21 +115,29 @@ class _Planner:
         if large or not direct:
             excess = functools.partial(self._excess, direct)
             is_copy = direct and self.counts[self.nest.order[-1]] * self.itemsize >= _DIRECT_RUN_BYTES
-            cost = functools.partial(self._cost, self.tuning.image_piece if is_copy else costs.READ_PIECE)
+            cost = functools.partial(
+                self._cost, costs.READ_PIECE * (self.tuning.slow_starts if is_copy else 1)
+            )
             costs.cut(self.tiles, excess, cost, self.problem, self.nest, self.tuning)
         # Even a call that is only just worth its threads should have tiles for all of them.
         traffic = min(
             self.tuning.tile_traffic, max(self.problem.cols_bytes // 32, self.tuning.tile_traffic // 8)
         )
         cuts = [(loop, 1) for loop in self.nest.order]
-        shrink(self.tiles, cuts, lambda: math.prod(self.tiles.values()) * self.itemsize <= traffic)
+        shrink(self.tiles, cuts, lambda: self._entries() * self.itemsize <= traffic)
+
+    def _entries(self) -> int:
+        return math.prod(self.tiles.values()) * self.shift_count
 
     def _cols(self, loop: Loop) -> int:
         return loops.cols_stride(self.problem, loop)
 
     def _span(self) -> int:
         """The bytes of the result from a tile's first entry to its last."""
-        return sum((tile - 1) * abs(self._cols(loop)) for loop, tile in self.tiles.items())
+        tiles = dict(self.tiles)
+        if self.shifts is not None:
+            tiles[self.nest.order[self.shifts.level]] += self.shifts.kernel - self.shifts.stride
+        return sum((tile - 1) * abs(self._cols(loop)) for loop, tile in tiles.items())
 
     def _is_one_whole_plane(self) -> bool:
         """Then a fresh result is filled in order, which is worth a tile in the last-level cache."""
@@ -183,10 +208,10 @@ class _Planner:
             read += [(each.phases, each.phase_step * step), (each.cells, each.cell_step * step)]
         written = [(tile, self._cols(x)) for x, tile in tiles.items()]
         rows = math.prod(count for count, _ in read) / splits[-1].cells
-        rows += math.prod(tiles.values()) / tiles[self.nest.major]
+        rows += self._entries() / tiles[self.nest.major]
         runs = rows / (1 if self.nest.depth is None else tiles[self.nest.depth])
         each_tile = costs.TILE + costs.RUN * runs + costs.access(read, self.itemsize, read_piece)
-        each_tile += costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
+        each_tile += self.shift_count * costs.access(written, self.itemsize, costs.WRITTEN_PIECE)
         share = math.prod(tile / self.counts[x] for x, tile in tiles.items())
         return each_tile / share / (problem.image_bytes + problem.cols_bytes)
 
