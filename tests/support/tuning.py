@@ -35,6 +35,7 @@ def random_thresholds(rng):
         "wide_stride": rng.choice([0, 0, 256]),
         "crowded_plane": rng.choice([1, 2.3]),
         "read_ahead": rng.choice([64, 64, 2**15]),
+        "long_kernel": rng.choice([0, 32]),
         "direct_taps": rng.choice([0, 32, 32]),
         # Rarely, since each size then compiles; and with no cap, so that no case depends on those before it.
         "fixed_row": rng.choice([0] * 15 + [64]),

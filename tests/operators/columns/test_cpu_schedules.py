@@ -477,6 +477,30 @@ def test_carried_rows_go_round_their_ring_wherever_the_windows_start(options, be
 
 
 @pytest.mark.parametrize(
+    ("dtype", "fold"),
+    [("float32", {}), ("float16", {"reduce": "wola", "weights": "hann"}), ("int16", {"reduce": "max"})],
+)
+@pytest.mark.parametrize(
+    ("size", "kernel", "options"),
+    [
+        (140, 129, {}),
+        (3000, 251, {"padding": 125, "flip": True}),
+        (50, 128, {"padding": 64}),
+        (400, 70, {"stride": 3, "dilation": 2, "padding": [(5, 9)]}),
+    ],
+)
+@pytest.mark.sampled
+def test_each_pass_of_a_long_kernel_visits_its_own_cells(level, dtype, fold, size, kernel, options):
+    """With one plane, the first and last passes would load from beyond both ends of the columns."""
+    for planes in (1, 3):
+        plan = pf.plan((1, planes, size), (kernel,), **options)
+        cols, old = random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype)
+        with forced(SMALL) as schedules:
+            check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
+        assert schedules[-1].fused.is_long
+
+
+@pytest.mark.parametrize(
     ("dtype", "options"),
     [
         ("float32", {}),

@@ -44,11 +44,10 @@ class Scratch(NamedTuple):
     staged: Index
 
 
-class ReadableRange(NamedTuple):
-    """The byte range around the columns' element 0 that may be read."""
-
-    lowest: Index
+class FusedTaps(NamedTuple):
+    lowest: Index  # the byte range around the columns' element 0 that may be read
     end: Index
+    is_long: bool  # each pass finds its own cells, and checks its own loads against that range
 
 
 class Carry(NamedTuple):
@@ -121,7 +120,7 @@ class FoldSchedule(NamedTuple):
     phases: int
     skew: int  # if taps are fused, the cell that a tile starts on, modulo the phases
     carry: Carry | None
-    fused: ReadableRange | None  # taps along a row are summed in registers
+    fused: FusedTaps | None  # taps along a row are summed in registers
     transposes: bool  # patches are added across the depth
     staging: WindowStage | None
     group: WindowGroup | None

@@ -6,17 +6,19 @@
     totals       [ vector ][ vector ]     summed in a register, and stored once
 
 The dots are entries of neighbouring rows. They are loaded like the rest, and masked by a table of which
-windows exist. The few rows whose dots would lie outside the array go one element at a time.
+windows exist. The few rows whose dots would lie outside the array go one element at a time. A long kernel
+takes many passes, each of which visits only the cells that its taps reach.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 from patchfold.codegen import axes
 from patchfold.codegen.cpu.builder import VectorBuilder
-from patchfold.codegen.values import Index, Kind, Value
+from patchfold.codegen.loops import Loop
+from patchfold.codegen.values import Condition, Index, Kind, Value
 from patchfold.operators.columns.cpu.kernels.fold_runs import Cursor, RunAdder
-from patchfold.operators.columns.cpu.kernels.fold_schedule import Tile
+from patchfold.operators.columns.cpu.kernels.fold_schedule import FusedTaps, Tile, TiledAxis
 
 # Taps in one pass over a row. Each is a stream of its own, and hardware prefetchers follow about nine.
 TAPS_PER_PASS = 8
@@ -57,9 +59,18 @@ def fill_masks(
 
 class TapAdder(RunAdder):
     def begin(self, tile: Tile) -> None:
-        shape = self.schedule.axes[self.schedule.row_axis].shape
+        shape = self._axis.shape
         first, cells = self._first_window(tile) - most_shift(shape), self._cells(tile) + most_shift(shape)
         fill_masks(self.b, self._masks, self.folder.kind, first, cells, shape.windows)
+
+    @property
+    def _axis(self) -> TiledAxis:
+        return self.schedule.axes[self.schedule.row_axis]
+
+    @property
+    def _fused(self) -> FusedTaps:
+        assert self.schedule.fused is not None
+        return self.schedule.fused
 
     @property
     def _masks(self) -> Index:
@@ -74,27 +85,60 @@ class TapAdder(RunAdder):
         return (cells.stop - cells.origin + width - 1) // width * self.lanes
 
     def _add_innermost(self, tile: Tile, cursor: Cursor, for_divisor: bool) -> None:
-        b, schedule = self.b, self.schedule
+        row = cursor.cols + self._first_window(tile) * self.schedule.types.cols.itemsize
+        add = self._add_long_row if self._fused.is_long else self._add_row
+        add(tile, cursor, row, for_divisor)
+
+    def _add_row(self, tile: Tile, cursor: Cursor, row: Index, for_divisor: bool) -> None:
         cells = self._cells(tile)
-        row = cursor._replace(cols=cursor.cols + self._first_window(tile) * schedule.types.cols.itemsize)
-        readable = for_divisor or schedule.staging is not None or self._readable(row.cols, cells)
-        with b.when(readable, likely=True):
+        readable = self._never_overruns(for_divisor) or self._readable(row, cells)
+        with self.b.when(readable, likely=True):
             for phase, taps in self._passes():
-                totals = row.totals + phase * schedule.scratch.phase_pitch
-                lanes = self.lanes if for_divisor else schedule.run_lanes
-                whole = cells & -lanes
-                for cell in b.loop(0, whole, lanes):
-                    self._add_taps(row, totals, cell, lanes, taps, for_divisor)
-                for cell in b.loop(whole, cells, self.lanes) if lanes > self.lanes else ():
-                    self._add_taps(row, totals, cell, self.lanes, taps, for_divisor)
+                self._add_pass(cursor._replace(cols=row), phase, taps, 0, cells, for_divisor)
+        for _ in self._unless(readable):
+            self._add_singly(self.schedule.loops[-2:], tile, cursor)
+
+    def _add_long_row(self, tile: Tile, cursor: Cursor, row: Index, for_divisor: bool) -> None:
+        tap_loop, window_loop = self.schedule.loops[-2:]
+        for phase, taps in self._passes():
+            start, stop = self._reached(tile, taps)
+            readable = self._never_overruns(for_divisor) or self._pass_is_readable(row, taps, start, stop)
+            with self.b.when(readable, likely=True):
+                self._add_pass(cursor._replace(cols=row), phase, taps, start, stop, for_divisor)
+            for _ in self._unless(readable):
+                for done in self.b.loop(0, len(taps)):
+                    tap = taps[0].tap - done * self._axis.shape.tap_step
+                    self._add_singly([window_loop], tile, self._advanced(cursor, tap_loop, tap, tile))
+
+    def _never_overruns(self, for_divisor: bool) -> bool:
+        return for_divisor or self.schedule.staging is not None
+
+    def _unless(self, readable: Condition) -> Iterator[None]:
         if isinstance(readable, Value):
-            with b.when(readable.equals(0), likely=False):
-                self._add_singly(tile, cursor)
+            with self.b.when(readable.equals(0), likely=False):
+                yield
+
+    def _reached(self, tile: Tile, taps: list[_Tap]) -> tuple[Index, Index]:
+        """The cells on which the windows of some taps land, rounded out to whole vectors."""
+        b, first = self.b, self._first_window(tile)
+        start = b.maximum(taps[-1].shift - first, 0)
+        stop = b.minimum(taps[0].shift - first + self._axis.shape.windows, self._cells(tile))
+        return start & -self.lanes, (stop + self.lanes - 1) & -self.lanes
+
+    def _entries(self, row: Index, tap: _Tap, cell: Index) -> Index:
+        step = self.schedule.types.cols.itemsize
+        return row + (tap.tap * self._axis.tap - tap.shift * step) + cell * step
+
+    def _pass_is_readable(self, row: Index, taps: list[_Tap], start: Index, stop: Index) -> Value:
+        """Whether all that some evenly spaced taps load lies within the array."""
+        b, fused, ends = self.b, self._fused, (taps[0], taps[-1])
+        lowest = b.minimum(*(self._entries(row - self.frame.cols, tap, start) for tap in ends))
+        highest = b.maximum(*(self._entries(row - self.frame.cols, tap, stop) for tap in ends))
+        return (b.value(lowest) >= fused.lowest) & (b.value(highest) <= fused.end)
 
     def _readable(self, row: Index, cells: Index) -> Value:
         """Whether all that the taps of a row load lies within the array."""
-        b, fused, axis = self.b, self.schedule.fused, self.schedule.axes[self.schedule.row_axis]
-        assert fused is not None
+        b, fused, axis = self.b, self._fused, self._axis
         itemsize, last_tap = self.schedule.types.cols.itemsize, (axis.shape.kernel - 1) * axis.tap
         lowest = self.frame.cols + fused.lowest + most_shift(axis.shape) * itemsize - b.minimum(last_tap, 0)
         highest = self.frame.cols + fused.end - (cells + 1) * itemsize - b.maximum(last_tap, 0)
@@ -102,7 +146,7 @@ class TapAdder(RunAdder):
 
     def _passes(self) -> Iterator[tuple[Index, list[_Tap]]]:
         """Each phase, with its taps from the last. A wide kernel has the code of one pass, and of one tap."""
-        b, shape = self.b, self.schedule.axes[self.schedule.row_axis].shape
+        b, shape = self.b, self._axis.shape
         narrow = shape.most_taps <= TAPS_PER_PASS and shape.kernel <= _UNROLLED_TAPS
         phases = min(shape.tap_step, shape.kernel)
         for lowest in b.loop(0, phases, unroll=phases if narrow else 1):
@@ -121,15 +165,26 @@ class TapAdder(RunAdder):
             for done in b.loop(0, count // together):
                 yield phase, taps((count // together - 1 - done) * together, together)
 
+    def _add_pass(
+        self, row: Cursor, phase: Index, taps: list[_Tap], start: Index, stop: Index, for_divisor: bool
+    ) -> None:
+        b, totals = self.b, row.totals + phase * self.schedule.scratch.phase_pitch
+        lanes = self.lanes if for_divisor else self.schedule.run_lanes
+        whole = start + (b.maximum(stop - start, 0) & -lanes) if lanes > self.lanes else stop
+        for cell in b.loop(start, whole, lanes):
+            self._add_taps(row, totals, cell, lanes, taps, for_divisor)
+        for cell in b.loop(whole, stop, self.lanes) if lanes > self.lanes else ():
+            self._add_taps(row, totals, cell, self.lanes, taps, for_divisor)
+
     def _add_taps(
         self, row: Cursor, totals: Index, cell: Index, lanes: int, taps: list[_Tap], for_divisor: bool
     ) -> None:
-        b, kind, axis = self.b, self.folder.kind, self.schedule.axes[self.schedule.row_axis]
+        b, kind, axis = self.b, self.folder.kind, self._axis
         bits, step = Kind("uint", kind.bits), self.schedule.types.cols.itemsize
         identity = b.constant(self._identity(for_divisor), kind, lanes).bits_as(bits)
         running = b.load(totals + cell * self.itemsize, kind, lanes)
         for tap, shift in taps:
-            entries = row.cols + (tap * axis.tap - shift * step) + cell * step
+            entries = self._entries(row.cols, _Tap(tap, shift), cell)
             if not for_divisor:
                 self._prefetch(entries, lanes)
             values = self._values(entries, step, row.weight + tap * axis.weight, 0, lanes, for_divisor)
@@ -138,8 +193,8 @@ class TapAdder(RunAdder):
             running = self._combine(running, kept.bits_as(kind), for_divisor)
         b.store(totals + cell * self.itemsize, running)
 
-    def _add_singly(self, tile: Tile, cursor: Cursor) -> None:
+    def _add_singly(self, loops: Sequence[Loop], tile: Tile, cursor: Cursor) -> None:
         b = self.b
-        for entry in self._loops(list(self.schedule.loops[-2:]), tile, cursor):
+        for entry in self._loops(list(loops), tile, cursor):
             value = self._values(entry.cols, 0, entry.weight, 0, 1, for_divisor=False)
             b.store(entry.totals, self.folder.combine(b.load(entry.totals, self.folder.kind), value))

@@ -22,7 +22,7 @@ _MOST_PHASES = 2048
 MOST_FUSED_PHASES, _MOST_TRANSPOSED_TAPS = 4, 64
 # More taps than this take too long to compile if each spans several vectors.
 _WIDENED_TAPS = 8
-# Bounds the table of masks, and with it the entries that are loaded only to be masked.
+# Bounds the table of masks.
 _MOST_FUSED_SHIFT = 1024
 # Windows up to this wide are added whole, so that their runs have one known length.
 _HALO_EXTENT = 64
@@ -233,7 +233,10 @@ class Strategy:
             and self.phases == shape.stride
             and shape.tap_step <= MOST_FUSED_PHASES
             and shape.most_taps > 1
-            and most_shift(shape) <= min(2 * self.row_span.axis.windows, _MOST_FUSED_SHIFT)
+            and most_shift(shape) <= _MOST_FUSED_SHIFT
+            # Otherwise most of what a pass loads would be masked.
+            and min(most_shift(shape), (TAPS_PER_PASS - 1) * shape.window_step)
+            <= 2 * self.row_span.axis.windows
             # The row's taps become the innermost loop, so no later axis may have a sum of its own to order.
             and all(min(span.axis.kernel, span.axis.windows) == 1 for span in later)
         )

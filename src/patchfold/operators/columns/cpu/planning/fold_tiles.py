@@ -13,9 +13,9 @@ from patchfold.core.tiles import cut_up, tile_count
 from patchfold.core.view import byte_span
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_schedule import (
+    FusedTaps,
     Pace,
     Prefetching,
-    ReadableRange,
     TiledAxis,
     TiledPlane,
 )
@@ -71,6 +71,7 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
     (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
     lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
     streamed_run = _streamed_run(tiles, counts, sizes)
+    is_long = strategy.row_span.axis.kernel > tiles.tuning.long_kernel
     schedule = FoldTiles(
         types=strategy.types,
         planes=tuple(_plane(tiles, loop, pitches[loop]) for loop in loops.loops_of(problem, "plane")),
@@ -84,7 +85,7 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
         phases=strategy.phases,
         skew=strategy.row_span.axis.before % strategy.phases if strategy.fused else 0,
         carry=tiles.carry(),
-        fused=ReadableRange(RuntimeArg(lowest), RuntimeArg(end)) if strategy.fused else None,
+        fused=FusedTaps(RuntimeArg(lowest), RuntimeArg(end), is_long) if strategy.fused else None,
         transposes=strategy.transposes,
         staging=tiles.stage.staging(order),
         group=fold_groups.plan(strategy, run) if strategy.groups and tiles.is_whole(strategy.depth) else None,
