@@ -37,6 +37,15 @@ def test_two_or_three_windows_in_a_row_are_summed_in_registers(
             assert named("FoldDirect")(schedules[-1])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+@pytest.mark.parametrize(("side", "kernel"), [(14, 4), (21, 7), (42, 3)])
+def test_small_planes_of_abutting_windows_are_transposed_whole(dtype, side, kernel):
+    plan = pf.plan((3, 17, side, side), kernel, stride=kernel)
+    with forced(Tuning(streaming=0)) as schedules:
+        check(plan.im2col, random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2))
+    assert named("UnfoldFlat")(schedules[-1])
+
+
 @pytest.mark.parametrize(
     ("dtype", "options"), [("float16", {}), ("uint8", {"reduce": "mean", "weights": "hann"}), ("float32", {})]
 )

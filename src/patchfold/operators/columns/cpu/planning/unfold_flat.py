@@ -62,8 +62,11 @@ class _Planner:
         """Whether there is a matrix that fits, and is worth using."""
         budgets = self.tuning.small_tile // 2, self.tuning.tile // 2  # It is in scratch both ways round.
         limit = self.tuning.poor_tile * (_VERY_FEW_WINDOWS / min(self.axes[-1].windows, _VERY_FEW_WINDOWS))
+        whole = dict(self.matrix)
         # The fewer windows a row has, the poorer is the tiled schedule too.
         poor = costs.fit(self.matrix, budgets, self._excess, self._cost) > limit
+        # It is the poorer by far on small planes of windows that abut, however short their runs are.
+        poor = poor and not (self.matrix == whole and all(x.kernel == x.stride for x in self.axes))
         return not ruled_out("UnfoldFlat", {"no tile that fits the cache moves long enough runs": poor})
 
     @property
