@@ -68,9 +68,10 @@ class FoldPhases(PhasesSchedule):
         epilogue.writer.close()
 
     def _tile(self, b: VectorBuilder, item: Index) -> _Tile:
-        """Tiles follow the image; but planes that can share their divisors follow each other.
+        """Tiles follow the image, once for each range of a row's phases.
 
-        The phases of a row change last. The next tile then has the same taps, so all of them are prefetched.
+        A tile then has as many taps in a row as the next, and so prefetches all of those. Planes that can
+        share their divisors follow each other.
         """
         planes = [Tiling(plane.size, 1) for plane in self.planes]
         *place, row_phases = (tiling for axis in self.axes for tiling in (axis.cells, axis.phases))
@@ -95,6 +96,7 @@ class _Adder:
         self.b, self.frame, self.schedule, self.folder = b, frame, schedule, folder
         self.row, self.prefetcher = schedule.axes[-1], Prefetcher(b, None)
         self.itemsize, self.entry_size = folder.kind.bits // 8, schedule.types.cols.itemsize
+        # Whether the last shift is filled up with zeros for the taps that it lacks.
         self.adds_zeros = not isinstance(self.row.phases.most, int) or self.row.phases.most < _LONG_CELL
         self.partial_fields = b.variable(b.value(0))  # of what is staged between zeros
 

@@ -7,7 +7,7 @@
 
 The dots are entries of neighbouring rows. They are loaded like the rest, and masked by a table of which
 windows exist. The few rows whose dots would lie outside the array go one element at a time. A long kernel
-takes many passes, each of which visits only the cells that its taps reach.
+takes many passes. Each visits only the cells that its taps reach, and goes singly only if it has to.
 """
 
 from collections.abc import Iterator, Sequence

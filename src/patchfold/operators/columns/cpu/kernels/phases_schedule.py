@@ -32,7 +32,7 @@ class PhasedScratch(NamedTuple):
     divisors: Index
     tile_bytes: Index
     whole: Index  # the transposed taps of a shift that has every phase
-    partial: Index  # those of the last shift, between which there are zeros
+    partial: Index  # those of the last shift, with zeros between them if a cell is short
     staged_bytes: Index
     table: Index
 

@@ -32,7 +32,7 @@ _LONE_COPIES = 4
 
 
 class Shifts(NamedTuple):
-    """A level whose tiles cut only the first stride of taps. Each also takes the taps whole strides later."""
+    """A level of taps ``shift*stride + phase``. Its tile is a range of phases, with all their shifts."""
 
     level: int
     kernel: int

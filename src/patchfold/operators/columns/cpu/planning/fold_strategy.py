@@ -234,12 +234,14 @@ class Strategy:
             and shape.tap_step <= MOST_FUSED_PHASES
             and shape.most_taps > 1
             and most_shift(shape) <= _MOST_FUSED_SHIFT
-            # Otherwise most of what a pass loads would be masked.
-            and min(most_shift(shape), (TAPS_PER_PASS - 1) * shape.window_step)
-            <= 2 * self.row_span.axis.windows
+            and not self.outruns(min(most_shift(shape), (TAPS_PER_PASS - 1) * shape.window_step))
             # The row's taps become the innermost loop, so no later axis may have a sum of its own to order.
             and all(min(span.axis.kernel, span.axis.windows) == 1 for span in later)
         )
+
+    def outruns(self, shift: int) -> bool:
+        """Whether fused taps that lie so many cells apart would mostly load entries only to mask them."""
+        return shift > 2 * self.row_span.axis.windows
 
     def _denser_than_rows(self) -> Loop | None:
         """The plane along which the image is best written, if not along its rows."""

@@ -19,6 +19,7 @@ from patchfold.operators.columns.cpu.kernels.fold_schedule import (
     TiledAxis,
     TiledPlane,
 )
+from patchfold.operators.columns.cpu.kernels.fold_taps import most_shift
 from patchfold.operators.columns.cpu.kernels.fold_tiles import FoldTiles
 from patchfold.operators.columns.cpu.planning import fold_groups
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
@@ -71,7 +72,9 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
     (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
     lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
     streamed_run = _streamed_run(tiles, counts, sizes)
-    is_long = strategy.row_span.axis.kernel > tiles.tuning.long_kernel
+    is_long = strategy.row_shape.kernel > tiles.tuning.long_kernel or strategy.outruns(
+        most_shift(strategy.row_shape)
+    )
     schedule = FoldTiles(
         types=strategy.types,
         planes=tuple(_plane(tiles, loop, pitches[loop]) for loop in loops.loops_of(problem, "plane")),

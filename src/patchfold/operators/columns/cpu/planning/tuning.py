@@ -71,7 +71,7 @@ class Tuning(NamedTuple):
     fixes_sizes: bool = False
     # Summed in registers, each tap of a row has its own code.
     direct_taps: int = 32
-    # Beyond so many taps in a row, each pass over it has its own bounds. That would cost fewer taps a tenth.
+    # Beyond so many taps in a row, each pass has its own bounds. Shorter kernels would be a tenth slower so.
     long_kernel: int = 32
     # Longer runs gain less from being summed in groups than their patches lose by being read side by side.
     grouped_run: int = 64

@@ -65,8 +65,10 @@ class _Planner:
         whole = dict(self.matrix)
         # The fewer windows a row has, the poorer is the tiled schedule too.
         poor = costs.fit(self.matrix, budgets, self._excess, self._cost) > limit
-        # It is the poorer by far on small planes of windows that abut, however short their runs are.
-        poor = poor and not (self.matrix == whole and all(x.kernel == x.stride for x in self.axes))
+        # On small planes of windows that abut, tiles are far slower however short the runs are here.
+        poor = poor and not (
+            self.matrix == whole and all(x.kernel == x.extent == x.stride for x in self.axes)
+        )
         return not ruled_out("UnfoldFlat", {"no tile that fits the cache moves long enough runs": poor})
 
     @property

@@ -41,19 +41,19 @@ class SourceSteps(NamedTuple):
 
 
 class ImageStagePlanner:
-    """It follows ``tiles`` as they are cut. Along a row, each has so many ``shifts`` of its taps."""
+    """It follows ``tiles`` as they are cut. With `Shifts`, a row's taps come in so many ``repeats``."""
 
     def __init__(
         self,
         problem: Problem,
         nest: Nest,
         tiles: dict[Loop, int],
-        shifts: int,
+        repeats: int,
         target: Target,
         tuning: Tuning,
     ) -> None:
         self.problem, self.nest, self.target, self.tuning = problem, nest, target, tuning
-        self.counts, self.tiles, self.shifts = dict(tiles), tiles, shifts
+        self.counts, self.tiles, self.repeats = dict(tiles), tiles, repeats
         self.baking, self.itemsize = Baking.of(problem, tuning), problem.cols.dtype.itemsize
         self.padded = any(span.axis.padded for span in problem.spans)
         row = nest.major.dim
@@ -84,9 +84,10 @@ class ImageStagePlanner:
         rounds, cells = self.tiles[other], self.tiles[major]
         # Along a row it is quicker to stage short gaps too than to step over them.
         depth = 1 if self.nest.depth is None else self.counts[self.nest.depth]
-        gap, shifts = (LINE // (self.itemsize * depth), self.shifts) if dim == self.nest.major.dim else (0, 1)
+        is_row = dim == self.nest.major.dim
+        gap, repeats = (LINE // (self.itemsize * depth), self.repeats) if is_row else (0, 1)
         if shift < cells + min(gap, cells):
-            shared = cells + (rounds - 1) // period * shift + shifts - 1
+            shared = cells + (rounds - 1) // period * shift + repeats - 1
             return PhaseSplit(major, other, *steps, min(rounds, period), shared, period, shift)
         if shift == cells and period == 1:  # Windows that abut are one long row.
             return PhaseSplit(major, other, *steps, 1, cells * rounds, period, shift)

@@ -64,9 +64,10 @@ class _Planner:
     def _shifts(self) -> Shifts | None:
         """Taps a stride apart read the same elements, so a tile that has them all transposes those once."""
         major, axis = self.nest.major, self.problem.spans[self.nest.major.dim].axis
-        is_wide = self.tuning.wide_stride <= axis.stride * self.itemsize and axis.stride < axis.kernel
+        is_wide = self.tuning.wide_stride <= axis.stride * self.itemsize
+        overlaps = axis.stride < axis.kernel <= _FRESH_COPIES * axis.stride  # Shifts are never cut.
         is_plain = major.role == "window" and self.nest.depth is None and axis.dilation == 1
-        if not (is_wide and is_plain and self.tuning.is_large(self.problem)):
+        if not (is_wide and overlaps and is_plain and self.tuning.is_large(self.problem)):
             return None
         return Shifts(self.nest.order.index(Loop("tap", major.dim)), axis.kernel, axis.stride)
 
@@ -87,8 +88,9 @@ class _Planner:
         ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
         ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
         spread = self._span() > max(self.tuning.fresh_span, pieces[-1])
-        swept = self.tuning.streams_columns and self.nest.major.role == "window"
-        streaming = aligned and self.tuning.streams(self.problem, pieces[-1], ragged or spread or swept)
+        is_columns = self.nest.major.role == "window"
+        even_if_fresh = ragged or spread or (is_columns and self.tuning.streams_columns)
+        streaming = aligned and self.tuning.streams(self.problem, pieces[-1], even_if_fresh)
         short = streaming and pieces[run - 1] < LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
         extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
@@ -153,9 +155,9 @@ class _Planner:
         for loop in itertools.dropwhile(lambda x: x.role in inner, reversed(self.nest.order)):
             floor = 1
             if loop.role == "tap":
-                stride = self.problem.spans[loop.dim].axis.stride
-                floor = math.ceil(copies * stride)
-                copies /= max(1, min(floor, self.counts[loop]) / stride)
+                axis = self.problem.spans[loop.dim].axis
+                floor = math.ceil(copies * axis.stride)
+                copies /= max(1, min(floor, axis.kernel) / axis.stride)
             floors.insert(0, (loop, floor))
         shrink(self.tiles, floors, lambda: self._span() <= self.tuning.tile_traffic)
 
