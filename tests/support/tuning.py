@@ -12,6 +12,7 @@ from patchfold.operators.columns.cpu import backend
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
 from patchfold.operators.columns.gpu import large, search, tuning
 from patchfold.operators.columns.gpu.tiles import banks, choosing, growing, shapes
+from patchfold.runtime import arguments
 from support.caching import uncached
 
 
@@ -40,7 +41,8 @@ def random_thresholds(rng):
         # Rarely, since each size then compiles; and with no cap, so that no case depends on those before it.
         "fixed_row": rng.choice([0] * 15 + [64]),
         "fixed_sizes": 2**40,
-        "fresh_tile": rng.choice([0, 2**21]),
+        "fresh_tile": rng.choice([0, 2**21, 2**21]),
+        "fresh_row": rng.choice([0, 1024]),
         "streams_columns": rng.random() < 0.5,
         "plain": rng.random() < 0.7,
     }
@@ -48,12 +50,17 @@ def random_thresholds(rng):
 
 @contextlib.contextmanager
 def tuned(thresholds, level):
-    """Any call is shared among all the threads. A level that this processor lacks becomes its own."""
+    """Any call is shared among all the threads. A level that this processor lacks becomes its own.
+
+    If ``fresh_row`` is 0, every new result counts as being on fresh pages.
+    """
     level = level if level in target.runnable_levels() else "native"
     threads = pf.get_num_threads()
+    fresh_bytes = 0 if thresholds.get("fresh_row") == 0 else arguments._FRESH_BYTES
     with (
         mock.patch.object(backend, "TUNING", Tuning(**thresholds)),
         mock.patch.object(launch, "BYTES_PER_THREAD", 1),
+        mock.patch.object(arguments, "_FRESH_BYTES", fresh_bytes),
         uncached(),
         mock.patch.dict(os.environ, PATCHFOLD_CPU=level),
     ):

@@ -24,6 +24,7 @@ from patchfold.operators.columns import fixed_sizes
 from patchfold.operators.columns.cpu import backend
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.runtime import arguments
 
 # Small enough that arrays of a few kilobytes are cut into tiles, streamed and read ahead.
 SMALL = Tuning(
@@ -474,6 +475,28 @@ def test_carried_rows_go_round_their_ring_wherever_the_windows_start(options, be
             check(plan.col2im, random_values(plan.cols_shape, "float32"), random_values(shape, "float32"))
     rings = list(filter(named("FoldTiles", carry=True, recycles=True), schedules))
     assert {each.prefetching.pace.jumps for each in rings if each.prefetching.pace} == {True, False}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((2, 2, 70, 300), (4, 5), {"padding": (3, 2), "pad_value": 7, "stride": (2, 1)}),
+        ((1, 1, 5, 33, 270), (2, 3, 2), {"padding": 1, "dilation": 2, "flip": True}),
+    ],
+)
+@pytest.mark.sampled
+def test_a_fresh_result_of_large_planes_is_written_in_order(level, dtype, shape, kernel, options):
+    plan = pf.plan(shape, kernel, **options)
+    image = random_values(shape, dtype)
+    tuning = SMALL._replace(plain=True, fresh_row=256)
+    with forced(tuning) as schedules, mock.patch.object(arguments, "_FRESH_BYTES", 0):
+        for at_end in (True, False):
+            got = plan.im2col(guarded_array(image, at_end), backend="cpu")
+            assert_same_bits(got, plan.im2col(image, backend="reference"), nans_alike=True)
+        assert named("UnfoldPlain", in_order=True)(schedules[-1])
+        plan.im2col(image, out=got, backend="cpu")
+        assert named("UnfoldTiles")(schedules[-1])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
     im2col   for each row of windows and each tap:  pad both ends, then copy from the image's row
     col2im   for each row of the image:  list the rows of windows on it, then sum them a vector at a time
 
-Every row is at least a vector long, and its last vector overlaps the one before.
+Every row is at least a vector long, and its last vector overlaps the one before. im2col also serves large
+planes if the result is fresh, and then takes all rows of one tap before the next.
 """
 
 import itertools
@@ -62,6 +63,7 @@ class UnfoldPlain(NamedTuple):
     planes: Planes
     axes: tuple[PlainAxis, ...]
     rows: tuple[Tiling, ...]  # the taps, and then the windows, of each axis but the last
+    in_order: bool  # the last axis's taps are among them, so that the result is written from start to end
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
         (*outer, row), element = self.axes, self.pad_value.element(b, self.dtype)
@@ -70,7 +72,7 @@ class UnfoldPlain(NamedTuple):
         memory.fill(b, frame.scratch, row.shape.size * self.dtype.itemsize, element)
         for source, target, indices in self.planes.rows(b, frame, self.rows):
             inside = []
-            for axis, tap, window in zip(outer, indices, indices[len(outer) :], strict=False):
+            for axis, tap, window in zip(outer, indices, indices[len(outer) + self.in_order :], strict=False):
                 position = window * axis.shape.stride + tap * axis.shape.dilation - axis.shape.before
                 inside.append(b.within(position, axis.shape.size))
                 source, target = (
@@ -78,7 +80,7 @@ class UnfoldPlain(NamedTuple):
                     target + tap * axis.tap + window * axis.window,
                 )
             source = b.pointer(b.select(every(inside), source, frame.scratch))
-            for tap in b.loop(0, row.shape.kernel):
+            for tap in [indices[len(outer)]] if self.in_order else b.loop(0, row.shape.kernel):
                 self._copy(b, source, target + tap * row.tap, tap, padding)
 
     def _copy(self, b: VectorBuilder, source: Index, target: Index, tap: Index, padding: Value) -> None:

@@ -19,13 +19,15 @@ _SHORT_ROW = 8
 def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem, CpuJob]]:
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
     problem = simplify(without_idle_taper(problem))
-    if tuning.is_large(problem):
+    is_large = tuning.is_large(problem)
+    is_plain = not is_large or plain.fills_fresh_pages(problem, tuning)
+    if is_plain and (job := plain.plan(problem, target, tuning)):
+        return [(problem, job)]
+    if is_large:
         from patchfold.operators.columns.cpu.planning import axis_order
 
         problem = axis_order.with_best_last_axis(problem)
         tuning = tuning._replace(fixes_sizes=_fixes_sizes(problem, tuning))
-    elif job := plain.plan(problem, target, tuning):
-        return [(problem, job)]
     if not problem.folds:
         return [(problem, _unfold(problem, target, tuning))]
     from patchfold.operators.columns.cpu.planning import fold_choice

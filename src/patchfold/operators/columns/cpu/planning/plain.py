@@ -31,8 +31,18 @@ _LONGEST_ROW = 2048
 _ROWS = 32
 
 
+def fills_fresh_pages(problem: Problem, tuning: Tuning) -> bool:
+    """Whether a large im2col is best made with no tiles, which would each have to stage a whole plane."""
+    if problem.folds or not (problem.cols.fresh and problem.spans):
+        return False
+    row, itemsize = problem.spans[-1].axis, problem.cols.dtype.itemsize
+    plane = math.prod([span.axis.size for span in problem.spans]) * itemsize
+    is_long = row.stride == 1 and row.windows * itemsize >= tuning.fresh_row
+    return is_long and tuning.tile < plane <= tuning.fresh_tile
+
+
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
-    """Of a small problem."""
+    """Of a small problem, or of one that `fills_fresh_pages`."""
     if not problem.spans or tuning.elementwise or not tuning.plain:
         return None
     span, image, cols = problem.spans[-1], problem.image.dtype, problem.cols.dtype
@@ -44,10 +54,13 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
     }
     if ruled_out("FoldPlain" if problem.folds else "UnfoldPlain", objections):
         return None
-    return (_fold if problem.folds else _unfold)(problem, min(target.vector_bytes, _VECTOR_BYTES))
+    vector_bytes = min(target.vector_bytes, _VECTOR_BYTES)
+    if problem.folds:
+        return _fold(problem, vector_bytes)
+    return _unfold(problem, vector_bytes, in_order=tuning.is_large(problem))
 
 
-def _unfold(problem: Problem, vector_bytes: int) -> CpuJob | None:
+def _unfold(problem: Problem, vector_bytes: int, in_order: bool) -> CpuJob | None:
     (*outer, row), dtype = [span.axis for span in problem.spans], problem.cols.dtype
     lanes = vector_bytes // dtype.itemsize
     objections = {
@@ -59,7 +72,10 @@ def _unfold(problem: Problem, vector_bytes: int) -> CpuJob | None:
         return None
     rows, items = _rows(problem, [axis.windows for axis in outer])
     taps = [Tiling(axis.kernel) for axis in outer]
-    schedule = UnfoldPlain(dtype, lanes, PadValue.of(problem), *_strides(problem), (*taps, *rows))
+    if in_order:
+        taps = [Tiling(axis.kernel, 1) for axis in (*outer, row)]
+        items *= math.prod([axis.kernel for axis in (*outer, row)])
+    schedule = UnfoldPlain(dtype, lanes, PadValue.of(problem), *_strides(problem), (*taps, *rows), in_order)
     return CpuJob(schedule, items, row.size * dtype.itemsize + LINE)
 
 

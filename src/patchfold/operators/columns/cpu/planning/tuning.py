@@ -39,7 +39,10 @@ class Tuning(NamedTuple):
     fresh_span: int = 8 * 2**20
     # The most of an image that is staged at once so that a fresh result is written in order.
     fresh_tile: int = 2 * 2**20
-    # Whether "columns" are streamed even into fresh pages, which leaves the caches to the staged planes.
+    # With rows this long, such a plane is better not staged: minding the padding of each costs less.
+    fresh_row: int = 2**10
+    # Whether "columns" are streamed even into a fresh result. Where that is about as fast on new pages, it
+    # pays, since an allocator often hands out old ones.
     streams_columns: bool = False
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
