@@ -35,6 +35,7 @@ def random_thresholds(rng):
         "slow_starts": rng.choice([1, 8]),
         "wide_stride": rng.choice([0, 0, 256]),
         "crowded_plane": rng.choice([1, 2.3]),
+        "followed_stream": rng.choice([64, 2**40]),
         "read_ahead": rng.choice([64, 64, 2**15]),
         "long_kernel": rng.choice([0, 32]),
         "direct_taps": rng.choice([0, 32, 32]),

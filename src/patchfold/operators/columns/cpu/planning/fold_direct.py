@@ -20,8 +20,8 @@ from patchfold.operators.columns.simplify import interleaved
 # Where a plane is too large to prefetch whole, each tap is a stream of its own. With more than these,
 # FoldTiles is the faster, since it reads a few at a time; later for narrow elements, which cost it more work.
 _MOST_STREAMS, _MOST_NARROW_STREAMS = 16, 32
-# The hardware follows so many streams well.
-_FEW_STREAMS = 9
+# The hardware follows so many streams well. With fewer than the least, it falls short of the bandwidth.
+_LEAST_STREAMS, _FEW_STREAMS = 6, 9
 # So far ahead in each stream, which covers the wait for memory.
 _PREFETCH_BYTES = 512
 # A plane is prefetched whole if it is no larger than so many tiles: two, and the read-ahead, then fit L2.
@@ -46,7 +46,8 @@ def _in_place(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None
     streams = sums.row.kernel * math.prod(axis.most_taps for axis in sums.axes[:-1])
     most = _MOST_STREAMS if itemsize >= 4 else _MOST_NARROW_STREAMS
     tiles = _PLANE_TILES * (tuning.crowded_plane if _FEW_STREAMS < streams <= most else 1)
-    small, last = sums.plane_bytes <= tiles * tuning.tile, Loop("element", len(problem.spans) - 1)
+    small = sums.plane_bytes <= tiles * tuning.tile and not _is_followed(problem, streams, tuning)
+    last = Loop("element", len(problem.spans) - 1)
     cuts = [(x, sums.group if x == last else 1) for x in sums.tiles if x.role == "plane" or not small]
     elements = tuning.tile * problem.image_elements / problem.cols_bytes
     shrink(sums.tiles, cuts, lambda: math.prod(sums.tiles.values()) <= elements)
@@ -64,6 +65,12 @@ def _in_place(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None
     ahead = PlaneAhead(*map(sums.baking.size, (sums.plane_bytes, sums.plane_bytes // sums.steps(made))))
     schedule = FoldDirect(made, sums.planes(problem), ahead if reads_ahead else None)
     return CpuJob(schedule, tile_count(sums.counts, sums.tiles), sums.scratch_bytes)
+
+
+def _is_followed(problem: Problem, streams: int, tuning: Tuning) -> bool:
+    """Whether the taps are read faster as streams. Narrow elements take too long to sum for that."""
+    is_long = abs(problem.spans[-1].tap) >= tuning.followed_stream
+    return is_long and _LEAST_STREAMS <= streams <= _FEW_STREAMS and problem.cols.dtype.itemsize >= 4
 
 
 def _with_inner_axes(problem: Problem) -> Problem:

@@ -1,12 +1,13 @@
 """Cache sizes and thresholds, and the helpers that all planners share."""
 
+import math
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
 from patchfold.codegen.axes import Window
 from patchfold.codegen.cpu.frame import Tiling
-from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.cpu.target import LINE, PAGE
 from patchfold.codegen.cpu.writer import BUFFER_BYTES, OVERSHOOT
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
@@ -55,6 +56,8 @@ class Tuning(NamedTuple):
     wide_stride: int = 256
     # A plane with many taps to read at once is prefetched whole up to so many times the usual size.
     crowded_plane: float = 1
+    # A plane is not prefetched whole if the hardware follows each tap's range, as Zen 5 does from a page on.
+    followed_stream: float = math.inf
     # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
     sweeps_in_l2: float = 1.2
     # Transposed columns should stay in L1, where only a row of totals is in use beside them. In small tiles:
@@ -98,7 +101,12 @@ class Tuning(NamedTuple):
         if cpu != "znver5":
             return zen
         return zen._replace(
-            stream_lead=1024, lone_lead=4096, slow_starts=8, crowded_plane=2.3, streams_columns=True
+            stream_lead=1024,
+            lone_lead=4096,
+            slow_starts=8,
+            crowded_plane=2.3,
+            streams_columns=True,
+            followed_stream=PAGE,
         )
 
     @property
