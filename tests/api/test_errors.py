@@ -215,7 +215,6 @@ def test_an_inverse_stft_to_a_shorter_length_is_told_the_padding(length):
         ((2, 27, 11), {}, "12 windows were expected, as (3, 4), and cols holds 11; shape, stride"),
         ((2, 3, 2, 3, 3, 3), {"layout": "patches"}, "fit shape=(2, 3, 5, 4) with padding=[(0, 0), (0, 0)]"),
         ((2, 4, 4, 3, 3, 3), {"layout": "patches"}, "pass padding=[(0, 1), (0, 0)]"),
-        ((2, 4, 4, 3, 3, 3), {"layout": "patches"}, "pass the padding that im2col had"),
     ],
 )
 def test_columns_that_do_not_fit_are_told_the_one_cause(given, options, cause):

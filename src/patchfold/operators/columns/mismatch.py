@@ -62,7 +62,7 @@ def _for_windows(geometry: Geometry, windows: tuple[int, ...]) -> str:
         sizes.append(axis.size if count == axis.windows else reach - axis.after)
         padding.append((axis.before, axis.after if count == axis.windows else reach - axis.size))
     if all(after >= 0 for _, after in padding):
-        return f"pass the padding that im2col had; if it only padded the end, pass padding={padding}"
+        return f"for a result of this shape, pass padding={padding}"
     shape = geometry.window.join(geometry.batch, geometry.channels, sizes)
     kept = [(axis.before, axis.after) for axis in geometry.axes]
     return f"the windows that it holds fit shape={shape} with padding={kept}"
