@@ -198,10 +198,19 @@ def test_columns_with_more_axes_than_an_array_can_have():
 def test_an_inverse_stft_to_a_shorter_length_is_told_the_padding(length):
     signal, framing = np.arange(4000.0), {"stride": 100, "padding": 200}
     frames = pf.im2col(signal, 400, **framing)
-    with pytest.raises(GeometryError, match="cols holds 41; for a result of this shape, pass") as raised:
+    with pytest.raises(GeometryError, match=r"cols holds 41; .*a result of this shape, pass") as raised:
         pf.col2im(frames, length, 400, **framing, reduce="mean")
     framing["padding"] = eval(str(raised.value).rpartition("padding=")[2])
     assert np.array_equal(pf.col2im(frames, length, 400, **framing, reduce="mean"), signal[:length])
+
+
+@pytest.mark.parametrize("layout", ["columns", "patches"])
+def test_a_forgotten_padding_is_named_before_one_that_would_shift_the_result(layout):
+    frames = pf.im2col(np.arange(4000.0), 400, stride=100, padding=200, layout=layout)
+    with pytest.raises(
+        GeometryError, match="first check that stride, padding and dilation are those that made"
+    ):
+        pf.col2im(frames, 4000, 400, stride=100, layout=layout)
 
 
 @pytest.mark.parametrize(

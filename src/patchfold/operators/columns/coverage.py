@@ -37,7 +37,7 @@ def check_reached(geometry: Geometry, reduce: str, weights: Array | None = None)
     """For a call without ``fill``. ``weights`` are the caller's, if they are on the host."""
     if reduce == "sum" or 0 in geometry.shape:
         return
-    remedy = f"their {reduce!r} a value, such as fill=0"
+    remedy = "those elements a value, such as fill=0"
     for index, axis in enumerate(geometry.axes):
         if not covers(axis):
             raise GeometryError(f"{_gap(axis, index, geometry.window.padding)}, or give {remedy}")
@@ -54,7 +54,7 @@ def _gap(axis: Axis, index: int, padding: Any) -> str:
     if axis.overhang < 0 and padding != "cover" and axis.stride <= axis.kernel:
         return (
             f"the last {min(-axis.overhang, axis.size)} element(s) of spatial axis {index} lie beyond every "
-            'window; pass padding="cover" to include them'
+            'window; pass padding="cover" to both im2col and col2im'
         )
     spaced = f" and dilation {axis.dilation}" * (axis.dilation > 1)
     return (

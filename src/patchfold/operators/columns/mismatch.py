@@ -56,16 +56,18 @@ def _for_windows(geometry: Geometry, windows: tuple[int, ...]) -> str:
     """What to pass so that there are this many on each axis."""
     if len(windows) != len(geometry.axes) or 0 in windows:
         return "shape, stride, padding and dilation together set that number, so correct one of them"
+    # The remedies below move no window, so they would hide a padding that the caller forgot to pass.
+    first = "first check that stride, padding and dilation are those that made cols. If they are"
     sizes, padding = [], []
     for axis, count in zip(geometry.axes, windows, strict=True):
         reach = (count - 1) * axis.stride + axis.extent - axis.before
         sizes.append(axis.size if count == axis.windows else reach - axis.after)
         padding.append((axis.before, axis.after if count == axis.windows else reach - axis.size))
     if all(after >= 0 for _, after in padding):
-        return f"for a result of this shape, pass padding={padding}"
+        return f"{first}, then for a result of this shape, pass padding={padding}"
     shape = geometry.window.join(geometry.batch, geometry.channels, sizes)
     kept = [(axis.before, axis.after) for axis in geometry.axes]
-    return f"the windows that it holds fit shape={shape} with padding={kept}"
+    return f"{first}, the windows that it holds fit shape={shape} with padding={kept}"
 
 
 def _with_whole_shape(

@@ -184,7 +184,7 @@ def check_reached(
     if not divisors.all():
         raise GeometryError(
             f"{_described(divisors == 0)} lie under no window, or only under weights of 0 in {accumulator}; "
-            f"give their {options.reduce!r} a value, such as fill=0"
+            "give those elements a value, such as fill=0"
         )
 
 
