@@ -2,7 +2,7 @@
 
     python benchmarks/startup.py [--device cuda]
 
-Each figure is the median over fresh processes, with Python's bytecode cached.
+Each figure is the median over fresh processes, with Python's bytecode cached. A round runs each case once.
 """
 
 import argparse
@@ -31,15 +31,23 @@ last.cpu()
 """
 
 
-def seconds(setup: str, work: str, cold: bool, rounds: int) -> float:
-    """``cold``: each process gets an empty kernel cache. The first is not counted."""
-    times = []
+def seconds(setup: str, work: str, cache: str) -> float:
+    settings = {"PATCHFOLD_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", TIMED.format(setup=setup, work=work)]
+    return float(subprocess.check_output(command, env=os.environ | settings))
+
+
+def medians(cases: list[tuple[str, str, str, bool]], rounds: int) -> list[float]:
+    """A cold case gets an empty kernel cache each time. An uncounted first round fills the others'."""
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(rounds + 1):
-            settings = {"PATCHFOLD_CACHE_DIR": f"{folder}/{number * cold}", "PYTHONDONTWRITEBYTECODE": ""}
-            command = [sys.executable, "-c", TIMED.format(setup=setup, work=work)]
-            times.append(float(subprocess.check_output(command, env=os.environ | settings)))
-    return statistics.median(times[1:])
+        times = [
+            [
+                seconds(setup, work, f"{folder}/{at}-{number * cold}")
+                for at, (_, setup, work, cold) in enumerate(cases)
+            ]
+            for number in range(rounds + 1)
+        ]
+    return [statistics.median(each) for each in zip(*times[1:], strict=True)]
 
 
 def main() -> None:
@@ -51,7 +59,7 @@ def main() -> None:
     tensor = f"import torch, patchfold; x = torch.ones(1, 3, 64, 64, device='{flags.device}')"
     on_tensor = "patchfold.im2col(x, 3).cpu()"
     small, large = (IMAGES.format(device=flags.device, least=least) for least in (64, 256))
-    for name, *case in [
+    cases = [
         ("import, after NumPy's", "import numpy", "import patchfold", False),
         ("first call, cold cache", "import numpy, patchfold", call, True),
         ("first call, warm cache", "import numpy, patchfold", call, False),
@@ -62,8 +70,9 @@ def main() -> None:
         ("the same in PyTorch eager", small, EAGER, False),
         ("200 sizes from 256, cold", large, OURS, True),
         ("the same in PyTorch eager", large, EAGER, False),
-    ]:
-        print(f"{name:<34}{1e3 * seconds(*case, flags.rounds):>7.0f} ms", flush=True)
+    ]
+    for (name, *_), median in zip(cases, medians(cases, flags.rounds), strict=True):
+        print(f"{name:<34}{1e3 * median:>7.0f} ms")
 
 
 if __name__ == "__main__":
