@@ -32,6 +32,7 @@ def random_thresholds(rng):
         "thin_border": rng.choice([0, 0, 2**40]),
         "poor_tile": rng.choice([0, 10**4, 10**4]),
         "stream": rng.choice([64, 64, 8192]),
+        "few_streams": rng.choice([0, 4]),
         "slow_starts": rng.choice([1, 8]),
         "wide_stride": rng.choice([0, 0, 256]),
         "crowded_plane": rng.choice([1, 2.3]),
@@ -43,7 +44,8 @@ def random_thresholds(rng):
         "fixed_row": rng.choice([0] * 15 + [64]),
         "fixed_sizes": 2**40,
         "fresh_tile": rng.choice([0, 2**21, 2**21]),
-        "fresh_row": rng.choice([0, 1024]),
+        "fresh_row": rng.choice([0, 0, 1024]),
+        "all_fresh": rng.random() < 0.5,
         "streams_columns": rng.random() < 0.5,
         "plain": rng.random() < 0.7,
     }
@@ -53,11 +55,12 @@ def random_thresholds(rng):
 def tuned(thresholds, level):
     """Any call is shared among all the threads. A level that this processor lacks becomes its own.
 
-    If ``fresh_row`` is 0, every new result counts as being on fresh pages.
+    ``thresholds`` are fields of `Tuning`, and ``all_fresh``: whether every new result is on fresh pages.
     """
     level = level if level in target.runnable_levels() else "native"
     threads = pf.get_num_threads()
-    fresh_bytes = 0 if thresholds.get("fresh_row") == 0 else arguments._FRESH_BYTES
+    thresholds = dict(thresholds)
+    fresh_bytes = 0 if thresholds.pop("all_fresh", False) else arguments._FRESH_BYTES
     with (
         mock.patch.object(backend, "TUNING", Tuning(**thresholds)),
         mock.patch.object(launch, "BYTES_PER_THREAD", 1),

@@ -112,6 +112,14 @@ SCHEDULES = {
     ),
     "copy-each": ("im2col", GENERAL, named("UnfoldElementwise"), 2, 3, {"padding": 1}),
     "taps": ("col2im", SMALL, named("FoldTiles", fused=True, streaming=True), 2, 3, {"padding": 1}),
+    "taps-apart": (
+        "col2im",
+        SMALL._replace(few_streams=0),
+        named("FoldTiles", fused=True),
+        2,
+        3,
+        {"padding": 1},
+    ),
     "registers": ("col2im", DIRECT, named("FoldDirect"), 2, (3, 5), {"padding": 2, "stride": (1, 2)}),
     "short-rows": (
         "col2im",
@@ -521,6 +529,25 @@ def test_each_pass_of_a_long_kernel_visits_its_own_cells(level, dtype, fold, siz
         with forced(SMALL) as schedules:
             check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
         assert schedules[-1].fused.is_long
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fold"),
+    [("float32", {}), ("float64", {"reduce": "wola", "weights": "hann"}), ("float32", {"reduce": "min"})],
+)
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [((2, 8), {}), ((1, 19), {"padding": 9, "flip": True}), ((2, 35), {"stride": 2, "dilation": (1, 3)})],
+)
+@pytest.mark.sampled
+def test_the_middle_of_a_row_needs_no_masks(level, dtype, fold, kernel, options):
+    """The widths put the last window in each lane in turn, and the widest row is cut into tiles."""
+    for width in (*range(210, 227), 3500):
+        plan = pf.plan((1, 2, 3, width), kernel, **options)
+        cols, old = random_values(plan.cols_shape, dtype), random_values(plan.shape, dtype)
+        with forced(SMALL._replace(followed_stream=64)) as schedules:
+            check(functools.partial(plan.col2im, **fold, fill=0), cols, old)
+        assert schedules[-1].fused.skips_masks
 
 
 @pytest.mark.parametrize(

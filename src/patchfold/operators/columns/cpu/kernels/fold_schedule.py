@@ -48,6 +48,7 @@ class FusedTaps(NamedTuple):
     lowest: Index  # the byte range around the columns' element 0 that may be read
     end: Index
     is_long: bool  # each pass finds its own cells, and checks its own loads against that range
+    skips_masks: bool  # the middle of a row has code of its own, without them
 
 
 class Carry(NamedTuple):

@@ -7,11 +7,12 @@
 
 The dots are entries of neighbouring rows. They are loaded like the rest, and masked by a table of which
 windows exist. The few rows whose dots would lie outside the array go one element at a time. A long kernel
-takes many passes. Each visits only the cells that its taps reach, and goes singly only if it has to.
+takes many passes. Each visits only the cells that its taps reach, and goes singly only if it has to. Where a
+pass has many taps, the middle of a row does without the masks.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 from patchfold.codegen import axes
 from patchfold.codegen.cpu.builder import VectorBuilder
@@ -24,6 +25,8 @@ from patchfold.operators.columns.cpu.kernels.fold_schedule import FusedTaps, Til
 TAPS_PER_PASS = 8
 # Up to so many in a row, each phase has its own code, and so takes one pass however many taps it has.
 _UNROLLED_TAPS = 16
+
+_Range: TypeAlias = tuple[Index, Index]
 
 
 class _Tap(NamedTuple):
@@ -91,27 +94,24 @@ class TapAdder(RunAdder):
 
     def _add_row(self, tile: Tile, cursor: Cursor, row: Index, for_divisor: bool) -> None:
         cells = self._cells(tile)
-        readable = self._never_overruns(for_divisor) or self._readable(row, cells)
+        readable = self._is_readable(row, self._row_bytes(cells), for_divisor)
         with self.b.when(readable, likely=True):
             for phase, taps in self._passes():
-                self._add_pass(cursor._replace(cols=row), phase, taps, 0, cells, for_divisor)
+                self._add_pass(tile, cursor._replace(cols=row), phase, taps, (0, cells), for_divisor)
         for _ in self._unless(readable):
             self._add_singly(self.schedule.loops[-2:], tile, cursor)
 
     def _add_long_row(self, tile: Tile, cursor: Cursor, row: Index, for_divisor: bool) -> None:
         tap_loop, window_loop = self.schedule.loops[-2:]
         for phase, taps in self._passes():
-            start, stop = self._reached(tile, taps)
-            readable = self._never_overruns(for_divisor) or self._pass_is_readable(row, taps, start, stop)
+            cells = self._reached(tile, taps)
+            readable = self._is_readable(row, self._pass_bytes(taps, *cells), for_divisor)
             with self.b.when(readable, likely=True):
-                self._add_pass(cursor._replace(cols=row), phase, taps, start, stop, for_divisor)
+                self._add_pass(tile, cursor._replace(cols=row), phase, taps, cells, for_divisor)
             for _ in self._unless(readable):
                 for done in self.b.loop(0, len(taps)):
                     tap = taps[0].tap - done * self._axis.shape.tap_step
                     self._add_singly([window_loop], tile, self._advanced(cursor, tap_loop, tap, tile))
-
-    def _never_overruns(self, for_divisor: bool) -> bool:
-        return for_divisor or self.schedule.staging is not None
 
     def _unless(self, readable: Condition) -> Iterator[None]:
         if isinstance(readable, Value):
@@ -129,20 +129,25 @@ class TapAdder(RunAdder):
         step = self.schedule.types.cols.itemsize
         return row + (tap.tap * self._axis.tap - tap.shift * step) + cell * step
 
-    def _pass_is_readable(self, row: Index, taps: list[_Tap], start: Index, stop: Index) -> Value:
-        """Whether all that some evenly spaced taps load lies within the array."""
-        b, fused, ends = self.b, self._fused, (taps[0], taps[-1])
-        lowest = b.minimum(*(self._entries(row - self.frame.cols, tap, start) for tap in ends))
-        highest = b.maximum(*(self._entries(row - self.frame.cols, tap, stop) for tap in ends))
-        return (b.value(lowest) >= fused.lowest) & (b.value(highest) <= fused.end)
+    def _row_bytes(self, cells: Index) -> _Range:
+        """Bounds on what all the taps of a row load, counted from its start."""
+        b, axis, itemsize = self.b, self._axis, self.schedule.types.cols.itemsize
+        last_tap = (axis.shape.kernel - 1) * axis.tap
+        lowest = b.minimum(last_tap, 0) - most_shift(axis.shape) * itemsize
+        return lowest, b.maximum(last_tap, 0) + (cells + 1) * itemsize
 
-    def _readable(self, row: Index, cells: Index) -> Value:
-        """Whether all that the taps of a row load lies within the array."""
-        b, fused, axis = self.b, self._fused, self._axis
-        itemsize, last_tap = self.schedule.types.cols.itemsize, (axis.shape.kernel - 1) * axis.tap
-        lowest = self.frame.cols + fused.lowest + most_shift(axis.shape) * itemsize - b.minimum(last_tap, 0)
-        highest = self.frame.cols + fused.end - (cells + 1) * itemsize - b.maximum(last_tap, 0)
-        return b.within(row - lowest, b.maximum(highest - lowest + 1, 0))
+    def _pass_bytes(self, taps: list[_Tap], start: Index, stop: Index) -> _Range:
+        """The same for some evenly spaced taps."""
+        ends = taps[0], taps[-1]
+        lowest = self.b.minimum(*(self._entries(0, tap, start) for tap in ends))
+        return lowest, self.b.maximum(*(self._entries(0, tap, stop) for tap in ends))
+
+    def _is_readable(self, row: Index, loaded: _Range, for_divisor: bool) -> Condition:
+        """Whether such a range lies within the array. Divisors load no entries, and a stage has margins."""
+        if for_divisor or self.schedule.staging is not None:
+            return True
+        first, last = self._fused.lowest - loaded[0], self._fused.end - loaded[1]
+        return self.b.within(row - (self.frame.cols + first), self.b.maximum(last - first + 1, 0))
 
     def _passes(self) -> Iterator[tuple[Index, list[_Tap]]]:
         """Each phase, with its taps from the last. A wide kernel has the code of one pass, and of one tap."""
@@ -166,32 +171,50 @@ class TapAdder(RunAdder):
                 yield phase, taps((count // together - 1 - done) * together, together)
 
     def _add_pass(
-        self, row: Cursor, phase: Index, taps: list[_Tap], start: Index, stop: Index, for_divisor: bool
+        self, tile: Tile, row: Cursor, phase: Index, taps: list[_Tap], cells: _Range, for_divisor: bool
     ) -> None:
-        b, totals = self.b, row.totals + phase * self.schedule.scratch.phase_pitch
+        b, (start, stop) = self.b, cells
+        row = row._replace(totals=row.totals + phase * self.schedule.scratch.phase_pitch)
         lanes = self.lanes if for_divisor else self.schedule.run_lanes
         whole = start + (b.maximum(stop - start, 0) & -lanes) if lanes > self.lanes else stop
         for cell in b.loop(start, whole, lanes):
-            self._add_taps(row, totals, cell, lanes, taps, for_divisor)
+            if for_divisor or not self._fused.skips_masks:
+                self._add_taps(row, cell, lanes, taps, for_divisor)
+                continue
+            with b.either(self._all_exist(tile, taps, cell, lanes), likely=True) as (inside, at_an_end):
+                with inside:
+                    self._add_taps(row, cell, lanes, taps, for_divisor, masked=False)
+                with at_an_end:
+                    self._add_taps(row, cell, lanes, taps, for_divisor)
         for cell in b.loop(whole, stop, self.lanes) if lanes > self.lanes else ():
-            self._add_taps(row, totals, cell, self.lanes, taps, for_divisor)
+            self._add_taps(row, cell, self.lanes, taps, for_divisor)
+
+    def _all_exist(self, tile: Tile, taps: list[_Tap], cell: Index, lanes: int) -> Value:
+        """Whether a vector of cells has a window in every lane, for each of some taps."""
+        lowest, spread = self._first_window(tile) - taps[0].shift + cell, taps[0].shift - taps[-1].shift
+        return self.b.within(lowest, self.b.maximum(self._axis.shape.windows - spread - lanes + 1, 0))
 
     def _add_taps(
-        self, row: Cursor, totals: Index, cell: Index, lanes: int, taps: list[_Tap], for_divisor: bool
+        self, row: Cursor, cell: Index, lanes: int, taps: list[_Tap], for_divisor: bool, masked: bool = True
     ) -> None:
-        b, kind, axis = self.b, self.folder.kind, self._axis
-        bits, step = Kind("uint", kind.bits), self.schedule.types.cols.itemsize
-        identity = b.constant(self._identity(for_divisor), kind, lanes).bits_as(bits)
-        running = b.load(totals + cell * self.itemsize, kind, lanes)
-        for tap, shift in taps:
-            entries = self._entries(row.cols, _Tap(tap, shift), cell)
+        b, step, totals = self.b, self.schedule.types.cols.itemsize, row.totals + cell * self.itemsize
+        running = b.load(totals, self.folder.kind, lanes)
+        for tap in taps:
+            entries, weight = self._entries(row.cols, tap, cell), row.weight + tap.tap * self._axis.weight
             if not for_divisor:
                 self._prefetch(entries, lanes)
-            values = self._values(entries, step, row.weight + tap * axis.weight, 0, lanes, for_divisor)
-            mask = b.load(self._masks + (most_shift(axis.shape) - shift + cell) * self.itemsize, bits, lanes)
-            kept = ((values.bits_as(bits) ^ identity) & mask) ^ identity
-            running = self._combine(running, kept.bits_as(kind), for_divisor)
-        b.store(totals + cell * self.itemsize, running)
+            values = self._values(entries, step, weight, 0, lanes, for_divisor)
+            kept = self._masked(values, cell - tap.shift, for_divisor) if masked else values
+            running = self._combine(running, kept, for_divisor)
+        b.store(totals, running)
+
+    def _masked(self, values: Value, window: Index, for_divisor: bool) -> Value:
+        """With the identity where there is no window. ``window`` counts from the tile's first."""
+        b, kind, bits = self.b, self.folder.kind, Kind("uint", self.folder.kind.bits)
+        identity = b.constant(self._identity(for_divisor), kind, values.lanes).bits_as(bits)
+        place = most_shift(self._axis.shape) + window
+        mask = b.load(self._masks + place * self.itemsize, bits, values.lanes)
+        return (((values.bits_as(bits) ^ identity) & mask) ^ identity).bits_as(kind)
 
     def _add_singly(self, loops: Sequence[Loop], tile: Tile, cursor: Cursor) -> None:
         b = self.b

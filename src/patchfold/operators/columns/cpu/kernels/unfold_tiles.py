@@ -38,6 +38,11 @@ class Shifts(NamedTuple):
     kernel: int
     stride: int
 
+    @property
+    def most(self) -> int:
+        """The shifts of phase 0."""
+        return -(-self.kernel // self.stride)
+
 
 class UnfoldTiles(NamedTuple):
     image: DType

@@ -5,10 +5,12 @@ import math
 
 from patchfold.codegen.cpu.target import LINE, Target
 from patchfold.codegen.loops import Loop
+from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.codegen.values import floor_power_of_two
-from patchfold.core.view import contiguous_strides
+from patchfold.core.view import byte_span, contiguous_strides
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_patches import TAP_GROUP
+from patchfold.operators.columns.cpu.kernels.fold_schedule import FusedTaps
 from patchfold.operators.columns.cpu.kernels.fold_taps import TAPS_PER_PASS, most_shift
 from patchfold.operators.columns.cpu.nest import LONG_ROW, Nest, nest_of
 from patchfold.operators.columns.cpu.planning.tuning import Baking, Tuning
@@ -28,8 +30,8 @@ _MOST_FUSED_SHIFT = 1024
 _HALO_EXTENT = 64
 # So is a row of few windows, if a tile has room for this many such rows.
 _HALO_ROWS = 8
-# A core needs more streams than this to reach its bandwidth.
-_FEW_STREAMS = 4
+# A row of fewer vectors has hardly any that all its taps cover.
+_MASKED_VECTORS = 3
 # A run shorter than this costs less than one round of a loop with run-time bounds.
 _SHORT_RUN = 8
 # Beyond this stride, splitting a row of few windows into phases costs more than gathering it.
@@ -63,7 +65,7 @@ class Strategy:
 
     def __init__(self, problem: Problem, target: Target, tuning: Tuning, may_transpose: bool = True) -> None:
         (self.problem, self.nest), self.target = nest_of(problem, _gathered_row(problem)), target
-        self.types, self.baking = FoldTypes.of(problem), Baking.of(self.problem, tuning)
+        self.tuning, self.types, self.baking = tuning, FoldTypes.of(problem), Baking.of(self.problem, tuning)
         self.itemsize = self.types.arithmetic.accumulator.itemsize
         self.lanes = target.vector_bytes // self.itemsize
         self.cols_order, self.large = self.nest.order, tuning.is_large(self.problem)
@@ -71,10 +73,10 @@ class Strategy:
         inward = itertools.takewhile(lambda loop: loop.role != "window", self.cols_order[::-1])
         self.patch = list(inward)[::-1]
         self.disjoint = most_contributions(self.problem) == 1
-        patch_axes = self._transposed_axes(tuning)
-        self.stages = self._can_stage(tuning) and self._pays_to_stage(patch_axes > 0, may_transpose)
+        patch_axes = self._transposed_axes()
+        self.stages = self._can_stage() and self._pays_to_stage(patch_axes > 0, may_transpose)
         has_rival = may_transpose and (self.stages or patch_axes > 0)
-        self.groups = self._can_group(tuning) and not (has_rival and self._has_few_lanes())
+        self.groups = self._can_group() and not (has_rival and self._has_few_lanes())
         if self.groups:
             self.stages, patch_axes = False, 0
         if self.stages:
@@ -92,7 +94,7 @@ class Strategy:
         )
         self.fused = self._fuses()
         self.store_along = self._denser_than_rows()
-        short_rows = tuning.has_short_rows(self.problem, major) and self._holds_rows(tuning)
+        short_rows = tuning.has_short_rows(self.problem, major) and self._holds_rows()
         if short_rows:
             self.row_shape = self.row_shape._replace(windows=self.row_span.axis.windows)
         narrow = major.role == "tap" and self.row_shape.extent <= _HALO_EXTENT and self.cols(major) <= LINE
@@ -112,9 +114,9 @@ class Strategy:
     def image(self, loop: Loop) -> int:
         return loops.image_stride(self.problem, loop)
 
-    def _holds_rows(self, tuning: Tuning) -> bool:
+    def _holds_rows(self) -> bool:
         """Whether runs of windows can be added whole, onto rows that have room for the padding."""
-        fits = self.row_span.axis.reach * self.itemsize * _HALO_ROWS <= tuning.tile
+        fits = self.row_span.axis.reach * self.itemsize * _HALO_ROWS <= self.tuning.tile
         return fits and self.depth is None and not self.fused
 
     def _is_dense(self, nested: list[Loop]) -> bool:
@@ -125,7 +127,7 @@ class Strategy:
     def _last_window(self) -> Loop:
         return self.cols_order[-len(self.patch) - 1]
 
-    def _can_group(self, tuning: Tuning) -> bool:
+    def _can_group(self) -> bool:
         """Whether the innermost loops are a row of windows, whose dense patches have short runs."""
         major, itemsize = self.nest.major, self.types.cols.itemsize
         if not self.large or major.role != "tap" or self.disjoint or self.problem.weights:
@@ -139,7 +141,8 @@ class Strategy:
             and self._is_dense(self.patch)
             and (span.axis.dilation == 1 if self.nest.depth is None else self._merges())
             and span.axis.stride < span.axis.kernel
-            and run <= min(tuning.grouped_run * (_LONGER_RUNS if aligned else 1), _HALO_EXTENT * itemsize)
+            and run
+            <= min(self.tuning.grouped_run * (_LONGER_RUNS if aligned else 1), _HALO_EXTENT * itemsize)
             and span.tap <= LINE
             and span.window > 0
             and span.window % itemsize == 0
@@ -153,7 +156,7 @@ class Strategy:
         close = itemsize == self.itemsize and (span.axis.stride > 1 or len(self.problem.spans) > 2)
         return tiny and span.axis.size > _NARROW_ROW and not close
 
-    def _can_stage(self, tuning: Tuning) -> bool:
+    def _can_stage(self) -> bool:
         """Whether each row of windows is a matrix that there is room to transpose."""
         patch = self.patch
         taps = {loop for loop in loops.loops_of(self.problem, "tap") if self.count(loop) > 1}
@@ -163,7 +166,7 @@ class Strategy:
         # A plane's patch is staged whole, for a run of windows and those that overlap it.
         entries = math.prod(map(self.count, patch[patch[0].role == "plane" :]))
         least = entries * self.types.cols.itemsize * (_SHORT_RUN + axis.extent // axis.stride)
-        return axis.windows >= _SHORT_RUN and 2 * least <= tuning.stage
+        return axis.windows >= _SHORT_RUN and 2 * least <= self.tuning.stage
 
     def _pays_to_stage(self, suits_transposing: bool, may_transpose: bool) -> bool:
         span, run = self.problem.spans[self._last_window.dim], self.patch[-1]
@@ -207,7 +210,7 @@ class Strategy:
         most = _TINY_RUN_BYTES if self.nest.depth is None else _TINY_PIXEL_RUN_BYTES
         return itemsize < self.itemsize and run * itemsize <= most
 
-    def _transposed_axes(self, tuning: Tuning) -> int:
+    def _transposed_axes(self) -> int:
         """How many of the last axes have their taps transposed with the channels; 0 if that does not pay."""
         patch, counts = self.patch, [self.count(loop) for loop in self.patch]
         if not patch or patch[0].role != "plane" or patch[1:] != loops.loops_of(self.problem, "tap"):
@@ -221,7 +224,7 @@ class Strategy:
             and counts[-1] < _SHORT_RUN
             and not self.disjoint
             and math.prod(counts[-axes:]) <= _MOST_TRANSPOSED_TAPS
-            and smallest_tile <= tuning.tile
+            and smallest_tile <= self.tuning.tile
         )
         return axes * suits
 
@@ -234,12 +237,30 @@ class Strategy:
             and shape.tap_step <= MOST_FUSED_PHASES
             and shape.most_taps > 1
             and most_shift(shape) <= _MOST_FUSED_SHIFT
-            and not self.outruns(min(most_shift(shape), (TAPS_PER_PASS - 1) * shape.window_step))
+            and not self._outruns(min(most_shift(shape), (TAPS_PER_PASS - 1) * shape.window_step))
             # The row's taps become the innermost loop, so no later axis may have a sum of its own to order.
             and all(min(span.axis.kernel, span.axis.windows) == 1 for span in later)
         )
 
-    def outruns(self, shift: int) -> bool:
+    def fused_taps(self) -> FusedTaps | None:
+        if not self.fused:
+            return None
+        lowest, end = byte_span(*self.problem.dimensions("cols"), self.problem.cols.dtype.itemsize)
+        is_long = self.row_shape.kernel > self.tuning.long_kernel or self._outruns(most_shift(self.row_shape))
+        return FusedTaps(RuntimeArg(lowest), RuntimeArg(end), is_long, self.has_wide_passes())
+
+    def has_wide_passes(self) -> bool:
+        """Whether a pass has many taps and nothing to widen, so that masks would be much of its work."""
+        return (
+            self.fused
+            and self.large
+            and not self.stages
+            and self.row_shape.most_taps >= TAPS_PER_PASS
+            and self.types.cols.itemsize == self.itemsize
+            and self.row_span.axis.windows >= _MASKED_VECTORS * self.lanes
+        )
+
+    def _outruns(self, shift: int) -> bool:
         """Whether fused taps that lie so many cells apart would mostly load entries only to mask them."""
         return shift > 2 * self.row_span.axis.windows
 
@@ -262,7 +283,9 @@ class Strategy:
             return tuple(order), 1 + self.transposed_axes
         if self.fused:
             # With few taps in a row, the rows of taps advance together too.
-            together = [dim - 1, dim] if dim > 0 and self.row_shape.kernel <= _FEW_STREAMS else [dim]
+            together = (
+                [dim - 1, dim] if dim > 0 and self.row_shape.kernel <= self.tuning.few_streams else [dim]
+            )
             taps = [Loop("tap", each) for each in together]
             return (*(loop for loop in order[:-1] if loop not in taps), *taps, order[-1]), 2
         run = 2 if whole_depth and self._merges() else 1

@@ -10,16 +10,13 @@ from patchfold.codegen.cpu.writer import LINED_RUN_BYTES
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.runtime_args import RuntimeArg
 from patchfold.core.tiles import cut_up, tile_count
-from patchfold.core.view import byte_span
 from patchfold.operators.columns import loops
 from patchfold.operators.columns.cpu.kernels.fold_schedule import (
-    FusedTaps,
     Pace,
     Prefetching,
     TiledAxis,
     TiledPlane,
 )
-from patchfold.operators.columns.cpu.kernels.fold_taps import most_shift
 from patchfold.operators.columns.cpu.kernels.fold_tiles import FoldTiles
 from patchfold.operators.columns.cpu.planning import fold_groups
 from patchfold.operators.columns.cpu.planning.fold_strategy import Strategy
@@ -70,11 +67,7 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
     problem, strategy = tiles.problem, tiles.strategy
     order, run = strategy.order(tiles.is_whole(strategy.depth))
     (pitches, _), (scratch, scratch_bytes) = tiles.pitches(), tiles.scratch()
-    lowest, end = byte_span(*problem.dimensions("cols"), problem.cols.dtype.itemsize)
     streamed_run = _streamed_run(tiles, counts, sizes)
-    is_long = strategy.row_shape.kernel > tiles.tuning.long_kernel or strategy.outruns(
-        most_shift(strategy.row_shape)
-    )
     schedule = FoldTiles(
         types=strategy.types,
         planes=tuple(_plane(tiles, loop, pitches[loop]) for loop in loops.loops_of(problem, "plane")),
@@ -88,7 +81,7 @@ def schedule_of(tiles: TilePlanner, counts: dict[Loop, int], sizes: dict[Loop, i
         phases=strategy.phases,
         skew=strategy.row_span.axis.before % strategy.phases if strategy.fused else 0,
         carry=tiles.carry(),
-        fused=FusedTaps(RuntimeArg(lowest), RuntimeArg(end), is_long) if strategy.fused else None,
+        fused=strategy.fused_taps(),
         transposes=strategy.transposes,
         staging=tiles.stage.staging(order),
         group=fold_groups.plan(strategy, run) if strategy.groups and tiles.is_whole(strategy.depth) else None,
@@ -116,6 +109,8 @@ def _prefetching(tiles: TilePlanner, order: tuple[Loop, ...]) -> Prefetching:
         return Prefetching(distance=RuntimeArg(tiles.short_plane_bytes))
     read = [(count, strategy.cols(loop)) for loop, count in entries.items()]
     piece, _ = cut_up(read, strategy.types.cols.itemsize, LINE - 1)
+    if piece >= max(tuning.stream, tuning.followed_stream) and strategy.has_wide_passes():
+        return Prefetching()  # With fewer instructions, more of the loads are in flight at once.
     if piece >= tuning.stream and not strategy.groups:
         return Prefetching(distance=tuning.stream_lead if strategy.fused else tuning.lone_lead)
     if tiles.traffic <= _PREFETCHED_TILES * tuning.tile:

@@ -50,13 +50,16 @@ class Tuning(NamedTuple):
     # Longer ones are prefetched this far ahead if several are read at once, and this far if only one is.
     stream_lead: int = 2048
     lone_lead: int = 2048
+    # With no more taps than this in a row, the rows of taps advance together, to make enough streams.
+    # Zen 5 reads three long streams a tenth to a quarter faster than nine that take turns.
+    few_streams: int = 4
     # Where im2col copies long runs in place, starting a piece of the image costs so many times the usual.
     slow_starts: int = 1
     # From this stride on, a tile of "columns" with every tap would have too few windows for long pieces.
     wide_stride: int = 256
     # A plane with many taps to read at once is prefetched whole up to so many times the usual size.
     crowded_plane: float = 1
-    # A plane is not prefetched whole if the hardware follows each tap's range, as Zen 5 does from a page on.
+    # The hardware follows six to nine taps by itself if each has a range this long: on Zen 5, a page.
     followed_stream: float = math.inf
     # How much slower a tile is in L2 than in L1, if each tap sweeps all of it.
     sweeps_in_l2: float = 1.2
@@ -103,6 +106,7 @@ class Tuning(NamedTuple):
         return zen._replace(
             stream_lead=1024,
             lone_lead=4096,
+            few_streams=0,
             slow_starts=8,
             crowded_plane=2.3,
             streams_columns=True,

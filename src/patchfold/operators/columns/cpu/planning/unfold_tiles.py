@@ -52,14 +52,17 @@ class _Planner:
             problem.cols.dtype.itemsize,
         )
         self.counts = {loop: loops.count_of(self.problem, loop) for loop in self.nest.order}
-        self.shifts, self.shift_count = self._shifts(), 1
+        self.shifts = self._shifts()
         if self.shifts is not None:
-            level, kernel, stride = self.shifts
-            self.counts[self.nest.order[level]], self.shift_count = stride, -(-kernel // stride)
+            self.counts[self.nest.order[self.shifts.level]] = self.shifts.stride
         self.tiles = dict(self.counts)
         self.staging = ImageStagePlanner(
             self.problem, self.nest, self.tiles, self.shift_count, target, tuning
         )
+
+    @property
+    def shift_count(self) -> int:
+        return 1 if self.shifts is None else self.shifts.most
 
     def _shifts(self) -> Shifts | None:
         """Taps a stride apart read the same elements, so a tile that has them all transposes those once."""
