@@ -164,3 +164,13 @@ def test_device_arrays_are_not_moved_behind_the_callers_back():
         pf.im2col(x, 3, backend="cpu")
     with pytest.raises(pf.GeometryError, match="out is on host but x is on opencl"):
         pf.im2col(x, 3, out=COLS.copy())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_tensor_starts_on_a_huge_page_and_stores_only_itself(torch, dtype):
+    x = torch.randn(1, 8, 501, 503).to(getattr(torch, dtype))
+    first, again = (pf.im2col(x, 3, padding=1) for _ in range(2))
+    for cols in (first, again):
+        assert cols.data_ptr() % 2**21 == 0
+        assert (cols.untyped_storage().nbytes(), cols.storage_offset()) == (cols.nbytes, 0)
+        assert torch.equal(cols, torch.nn.functional.unfold(x, 3, padding=1))

@@ -186,7 +186,7 @@ def test_a_result_on_fresh_pages_has_the_same_bits(layout, size):
     x = random_values((2**20 // size**2, 1, size, size), "float32")
     plan = pf.plan(x.shape, 3, padding=1, layout=layout)
     cols = plan.im2col(x)
-    assert cols.nbytes >= arguments._FRESH_BYTES
+    assert cols.nbytes >= arguments.FRESH_BYTES
     assert_same_bits(cols, plan.im2col(x, np.empty_like(cols)))
 
 

@@ -60,11 +60,11 @@ def tuned(thresholds, level):
     level = level if level in target.runnable_levels() else "native"
     threads = pf.get_num_threads()
     thresholds = dict(thresholds)
-    fresh_bytes = 0 if thresholds.pop("all_fresh", False) else arguments._FRESH_BYTES
+    fresh_bytes = 0 if thresholds.pop("all_fresh", False) else arguments.FRESH_BYTES
     with (
         mock.patch.object(backend, "TUNING", Tuning(**thresholds)),
         mock.patch.object(launch, "BYTES_PER_THREAD", 1),
-        mock.patch.object(arguments, "_FRESH_BYTES", fresh_bytes),
+        mock.patch.object(arguments, "FRESH_BYTES", fresh_bytes),
         uncached(),
         mock.patch.dict(os.environ, PATCHFOLD_CPU=level),
     ):

@@ -16,6 +16,7 @@ from patchfold.core.errors import BackendError, DTypeError, GeometryError
 from patchfold.core.geometry import SHAPES_KEPT
 from patchfold.core.protocols import Allocator, WarmAdapter
 from patchfold.core.view import (
+    FRESH_BYTES,
     HOST,
     MAX_ALIGNMENT,
     TORCH_THREADS,
@@ -28,6 +29,7 @@ from patchfold.core.view import (
 
 # From this size NumPy asks Linux for huge pages, which fill several times faster than those of torch.empty.
 HUGE_PAGES_FROM = 4 * 2**20
+_HUGE_PAGE = 2 * 2**20
 
 
 class TorchAdapter(WarmAdapter):
@@ -56,7 +58,7 @@ class TorchAdapter(WarmAdapter):
         if device != HOST:
             return on_cuda
         if math.prod(shape) * dtype.itemsize >= HUGE_PAGES_FROM:
-            return lambda _: (tensor := shared(np.empty(shape, dtype)), tensor.data_ptr())
+            return lambda _: (tensor := shared(_on_huge_pages(shape, dtype)), tensor.data_ptr())
         return lambda _: (tensor := empty_on_cpu(shape, strides, element), tensor.data_ptr())
 
     def stream_finder(self, device: Device) -> Callable[[], int]:
@@ -121,6 +123,15 @@ class TorchAdapter(WarmAdapter):
         if like.device == HOST:
             return shared(values)
         return shared(values).pin_memory().to(like.owner.device, non_blocking=True)
+
+
+def _on_huge_pages(shape: tuple[int, ...], dtype: DType) -> Array:
+    """A new block is padded to whole ones, since small pages at its ends take up to a fifth of the time."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < FRESH_BYTES:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + -size % _HUGE_PAGE + _HUGE_PAGE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _HUGE_PAGE)
 
 
 def shared(values: Array) -> Any:

@@ -10,6 +10,8 @@ from patchfold.core.dtypes import Array, DType
 
 # No kernel makes a single aligned access wider than this.
 MAX_ALIGNMENT = 16
+# The C library recycles smaller blocks, and takes larger ones from the system each time.
+FRESH_BYTES = 32 * 2**20
 
 
 class Device(NamedTuple):

@@ -10,10 +10,7 @@ from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import AllocationError, GeometryError, format_bytes
 from patchfold.core.overlap import overlaps_itself
 from patchfold.core.protocols import Argument
-from patchfold.core.view import HOST, ArraySignature, Device, View, contiguous_strides
-
-# The C library recycles smaller blocks, and takes larger ones from the system each time.
-_FRESH_BYTES = 32 * 2**20
+from patchfold.core.view import FRESH_BYTES, HOST, ArraySignature, Device, View, contiguous_strides
 
 
 def argument(array: Any, name: str) -> Argument:
@@ -64,7 +61,7 @@ def allocate(source: Argument, shape: tuple[int, ...], dtype: DType) -> View:
     try:
         if size <= sys.maxsize:
             view = source.adapter.empty(source.view, shape, dtype)
-            fresh = size >= _FRESH_BYTES and view.device == HOST
+            fresh = size >= FRESH_BYTES and view.device == HOST
             return view._replace(signature=view.signature._replace(fresh=True)) if fresh else view
     except MemoryError:
         pass

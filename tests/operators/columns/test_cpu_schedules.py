@@ -498,7 +498,7 @@ def test_a_fresh_result_of_large_planes_is_written_in_order(level, dtype, shape,
     plan = pf.plan(shape, kernel, **options)
     image = random_values(shape, dtype)
     tuning = SMALL._replace(plain=True, fresh_row=256)
-    with forced(tuning) as schedules, mock.patch.object(arguments, "_FRESH_BYTES", 0):
+    with forced(tuning) as schedules, mock.patch.object(arguments, "FRESH_BYTES", 0):
         for at_end in (True, False):
             got = plan.im2col(guarded_array(image, at_end), backend="cpu")
             assert_same_bits(got, plan.im2col(image, backend="reference"), nans_alike=True)
