@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from patchfold.core.dtypes import Array, DType
+from patchfold.core.scripts import Script
 from patchfold.core.view import ArrayType, Device, View, host_array
 
 # From a call's first array to a new array beside it, and its address.
@@ -113,6 +114,10 @@ class Launch(ABC):
     def by_address(self) -> Callable[[list[int], Any], None]:
         """The quickest way to call it without ``arguments``."""
         return self.__call__
+
+    def write(self, script: Script) -> None:
+        """The same as lines of a script, which has the variables ``addresses`` and ``stream``."""
+        script.add(f"{script.name(self.by_address())}(addresses, stream)")
 
     @abstractmethod
     def explain(self) -> str:

@@ -12,10 +12,10 @@ from patchfold.arrays import IDENTIFIERS
 from patchfold.core.operator import Arrays, Signatures
 from patchfold.core.overlap import byte_extent
 from patchfold.core.protocols import Arguments, Launch, WarmAdapter
+from patchfold.core.scripts import Script
 from patchfold.core.view import ArrayType
 from patchfold.runtime import cache
 from patchfold.runtime.arguments import cannot_allocate
-from patchfold.runtime.scripts import Script
 
 # Not a plain array, or options that cannot be a key. The full checks then say what is wrong, if anything is.
 NOT_PLAIN = (KeyError, RuntimeError, TypeError, ValueError)
@@ -103,8 +103,8 @@ class CompiledCall:
             refusal = name(functools.partial(cannot_allocate, *kind, device))
             script.add(f"try: {arrays[at]}, addresses[{at}] = {allocate}({arrays[0]})")
             script.add(f"except MemoryError: raise {refusal}() from None")
-        launch, stream = name(self.launch.by_address()), name(self.adapter.stream_finder(device))
-        script.add(f"{launch}(addresses, {stream}())")
+        script.add(f"stream = {name(self.adapter.stream_finder(device))}()")
+        self.launch.write(script)
         script.add(*(f"{name(adapter.written)}({arrays[at]})" for at, adapter in self.outs.items()))
         script.add(f"return {', '.join(arrays[at] for at in self.results)}")
 

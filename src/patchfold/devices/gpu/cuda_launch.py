@@ -6,13 +6,14 @@ The bindings convert every argument and result on each call, which takes as long
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from patchfold.codegen.gpu.job import GpuJob
 from patchfold.core import cuda
 from patchfold.core.dtypes import Array
 from patchfold.core.protocols import Arguments
+from patchfold.core.scripts import Script
 from patchfold.devices.gpu import cuda_memory
 from patchfold.devices.gpu.launch import GpuLaunch
 
@@ -70,6 +71,8 @@ def _function(name: str, may_wait: bool) -> Any:
 class InPlaceLaunch(GpuLaunch):
     """Of a kernel whose arrays are on the device, except for tables."""
 
+    runtime: Any  # that of `cuda`, which imports this module
+
     def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
         if arguments:  # Their streams may differ.
             super().__call__(addresses, stream, arguments)
@@ -79,33 +82,47 @@ class InPlaceLaunch(GpuLaunch):
     def by_address(self) -> Callable[[list[int], Any], None]:
         return self._directly
 
+    def write(self, script: Script) -> None:
+        name, primary = script.name, int(cuda.primary_context(self.runtime.device))
+        get_context = _function("cuCtxGetCurrent", False)
+        script.add(
+            f"pointers, configuration, context, of_context, of_launch = {name(self._parameters)}.all",
+            f"if {name(get_context)}(of_context) or context.value != {name(primary)}:",
+            f"    {name(self._on_own_device)}(addresses, stream)",
+            "else:",
+            *(f"    {line}" for line in self._launching(name)),
+        )
+
+    def _launching(self, name: Callable[[Any], str]) -> Iterator[str]:
+        """The lines that run once the device is current."""
+        yield "tables = []"
+        for slot, (position, offset, _, transfer, constant) in enumerate(self.bindings):
+            address = f"addresses[{position}] + {name(offset)}"
+            if transfer is not None:
+                uploaded = f"{name(self.runtime)}.memory.table({name(transfer)}, {address}, {name(constant)})"
+                yield f"tables.append({uploaded})"
+                address = f"tables[-1].address + {name(transfer.origin)}"
+            yield f"pointers[{slot}] = {address}"
+        yield "configuration.stream = stream"
+        yield f"if status := {name(_function('cuLaunchKernelEx', True))}(*of_launch): {name(_raise)}(status)"
+        yield f"capturing = stream and {name(cuda.check)}({name(cuda.driver().cuStreamIsCapturing)}(stream))"
+        keep = name(cuda_memory.keep_for_kernels)
+        yield f"if capturing or tables: {keep}(stream, bool(capturing), [{name(self.kernel)}], tables)"
+
+    @functools.cached_property
+    def _parameters(self) -> _Parameters:
+        count, is_early = len(self.bindings), self.runtime.launches_early
+        return _Parameters(self.job, self.kernel, count, self.numbers, is_early)
+
     @functools.cached_property
     def _directly(self) -> Callable[[list[int], int], None]:
-        api, kernel, runtime = cuda.driver(), self.kernel, cast("Any", self.runtime)
-        parameters = _Parameters(self.job, kernel, len(self.bindings), self.numbers, runtime.launches_early)
-        primary = int(cuda.primary_context(runtime.device))
-        get_context, launch_kernel = _function("cuCtxGetCurrent", False), _function("cuLaunchKernelEx", True)
-        slots = list(enumerate(self.bindings))
-        in_place = [(slot, each.position, each.offset) for slot, each in slots if each.transfer is None]
-        from_host: Any = [(slot, each) for slot, each in slots if each.transfer is not None]
+        self.write(script := Script("addresses", "stream"))
+        return script.function()
 
-        def launch(addresses: list[int], stream: int) -> None:
-            pointers, configuration, context, of_context, of_launch = parameters.all
-            if get_context(of_context) or context.value != primary:
-                with cuda.on(runtime.device):
-                    return launch(addresses, stream)
-            for slot, position, offset in in_place:
-                pointers[slot] = addresses[position] + offset
-            tables = []
-            for slot, (position, offset, _, transfer, constant) in from_host:
-                tables.append(runtime.memory.table(transfer, addresses[position] + offset, constant))
-                pointers[slot] = tables[-1].address + transfer.origin
-            configuration.stream = stream
-            if status := launch_kernel(*of_launch):
-                cuda.check((api.CUresult(status),))
-            capturing = stream and cuda.check(api.cuStreamIsCapturing(stream))
-            if capturing or tables:
-                cuda_memory.keep_for_kernels(stream, bool(capturing), [kernel], tables)
-            return None
+    def _on_own_device(self, addresses: list[int], stream: int) -> None:
+        with cuda.on(self.runtime.device):
+            self._directly(addresses, stream)
 
-        return launch
+
+def _raise(status: int) -> None:
+    cuda.check((cuda.driver().CUresult(status),))

@@ -4,7 +4,7 @@
 call's time, and more on autograd's thread, whose caches are cold.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from marshal import dumps
 from typing import Any
 
@@ -13,10 +13,10 @@ from torch import is_grad_enabled
 from patchfold.arrays.torch import ADAPTER
 from patchfold.arrays.torch_private import TensorGuards, is_quiet, may_autocast
 from patchfold.core.operator import Arrays
+from patchfold.core.scripts import Script
 from patchfold.core.view import MAX_ALIGNMENT
 from patchfold.frameworks.torch.direct import is_direct
 from patchfold.runtime import cache, calls, warm
-from patchfold.runtime.scripts import Script
 
 # Calls that share their options and their first shape are tried in turn. Any more of them take the long way.
 _MOST_VARIANTS = 8
@@ -36,8 +36,14 @@ def call(operator: Any, options: Any, arrays: Arrays) -> Any:
     except (AttributeError, *warm.NOT_PLAIN):
         return None
     for variant in variants:
-        if (result := variant(*arrays)) is not False:
+        if (result := variant(arrays)) is not False:
             return result
+    return _unguarded(operator, options, arrays, key, variants)
+
+
+def _unguarded(operator: Any, options: Any, arrays: Arrays, key: Hashable, variants: tuple[Any, ...]) -> Any:
+    """A call that matches none of its key's variants. If it is compiled, it becomes one."""
+    is_spelled = type(options) is tuple
     options = operator.named(options) if is_spelled else options
     if len(variants) < _MOST_VARIANTS and _can_guard(arrays):
         if not (compiled := warm.find(operator, options, arrays)):
@@ -52,10 +58,11 @@ def _can_guard(arrays: Arrays) -> bool:
     return are_plain and TensorGuards is not None
 
 
-def _variant(arrays: Arrays, compiled: Any) -> Callable[..., Any]:
+def _variant(arrays: Arrays, compiled: Any) -> Callable[[Arrays], Any]:
     """A function of arrays: False unless they are like these, and otherwise what ``compiled.run`` gives."""
     names = [f"x{at}" for at in range(len(arrays))]
-    script, given = Script(*names), dict(zip(names, arrays, strict=True))
+    script, given = Script("arrays"), dict(zip(names, arrays, strict=True))
+    script.add(f"[{', '.join(names)}] = arrays")
     script.add(f"try: alike = {' and '.join(_conditions(script, given))}")
     script.add(f"except {script.name(warm.NOT_PLAIN)}: return False", "if not alike: return False")
     addresses = ("0" if each is None else f"{name}_address" for name, each in given.items())
@@ -63,7 +70,7 @@ def _variant(arrays: Arrays, compiled: Any) -> Callable[..., Any]:
     if type(compiled) is warm.CompiledCall:
         compiled.write(script, names)
     else:
-        script.add(f"return {script.name(compiled.run)}(({', '.join(names)},), addresses)")
+        script.add(f"return {script.name(compiled.run)}(arrays, addresses)")
     return script.function()
 
 
