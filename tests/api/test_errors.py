@@ -198,7 +198,11 @@ def test_columns_with_more_axes_than_an_array_can_have():
 def test_an_inverse_stft_to_a_shorter_length_is_told_the_padding(length):
     signal, framing = np.arange(4000.0), {"stride": 100, "padding": 200}
     frames = pf.im2col(signal, 400, **framing)
-    with pytest.raises(GeometryError, match=r"cols holds 41; .*a result of this shape, pass") as raised:
+    hint = (
+        "cols holds 41; first check that stride, padding and dilation are those that made cols. If they are, "
+        "then for a result of this shape, pass"
+    )
+    with pytest.raises(GeometryError, match=re.escape(hint)) as raised:
         pf.col2im(frames, length, 400, **framing, reduce="mean")
     framing["padding"] = eval(str(raised.value).rpartition("padding=")[2])
     assert np.array_equal(pf.col2im(frames, length, 400, **framing, reduce="mean"), signal[:length])
