@@ -6,11 +6,13 @@ Each figure is the median over fresh processes, with Python's bytecode cached. A
 """
 
 import argparse
+import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+
+from patchfold.cli.bench.measure import interleaved
 
 TIMED = "{setup}\nimport time; start = time.perf_counter()\n{work}\nprint(time.perf_counter() - start)"
 IMAGES = """
@@ -31,23 +33,12 @@ last.cpu()
 """
 
 
-def seconds(setup: str, work: str, cache: str) -> float:
+def seconds(folder: str, setup: str, work: str, cold: bool) -> float:
+    """``cold``: the process gets an empty kernel cache."""
+    cache = tempfile.mkdtemp(dir=folder) if cold else f"{folder}/warm"
     settings = {"PATCHFOLD_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-c", TIMED.format(setup=setup, work=work)]
     return float(subprocess.check_output(command, env=os.environ | settings))
-
-
-def medians(cases: list[tuple[str, str, str, bool]], rounds: int) -> list[float]:
-    """A cold case gets an empty kernel cache each time. An uncounted first round fills the others'."""
-    with tempfile.TemporaryDirectory() as folder:
-        times = [
-            [
-                seconds(setup, work, f"{folder}/{at}-{number * cold}")
-                for at, (_, setup, work, cold) in enumerate(cases)
-            ]
-            for number in range(rounds + 1)
-        ]
-    return [statistics.median(each) for each in zip(*times[1:], strict=True)]
 
 
 def main() -> None:
@@ -71,7 +62,11 @@ def main() -> None:
         ("200 sizes from 256, cold", large, OURS, True),
         ("the same in PyTorch eager", large, EAGER, False),
     ]
-    for (name, *_), median in zip(cases, medians(cases, flags.rounds), strict=True):
+    with tempfile.TemporaryDirectory() as folder:
+        timers = [functools.partial(seconds, folder, *case) for _, *case in cases]
+        interleaved(timers, 1, len(timers))  # It fills the caches.
+        medians = interleaved(timers, flags.rounds, len(timers))
+    for (name, *_), median in zip(cases, medians, strict=True):
         print(f"{name:<34}{1e3 * median:>7.0f} ms")
 
 
