@@ -122,22 +122,21 @@ def test_a_child_forked_during_another_threads_first_call_works():
 
 
 def test_an_interrupt_while_a_worker_starts_still_waits_for_it(monkeypatch):
-    started, cancelled, finished = threading.Event(), threading.Event(), []
+    started, finished = threading.Event(), []
 
-    def work():
+    def work(_):
         started.set()
-        cancelled.wait()
-        time.sleep(0.05)
+        time.sleep(0.2)
         finished.append(True)
 
-    def submit(function):
-        threading.Thread(target=function).start()
+    def submit(function, number):
+        threading.Thread(target=function, args=[number]).start()
         started.wait()
         raise KeyboardInterrupt
 
     monkeypatch.setattr(threads, "_workers", lambda: types.SimpleNamespace(submit=submit))
     with pytest.raises(KeyboardInterrupt):
-        threads.share(work, cancelled.set, 2)
+        threads.share(work, 2)
     assert finished
 
 

@@ -31,9 +31,9 @@ def teams(replan, monkeypatch):
 
     counts, run, before = [], openmp.Team.run, torch.get_num_threads()
 
-    def recorded(team, kernel, arguments, workers, *rest):
-        counts.append(workers)
-        run(team, kernel, arguments, workers, *rest)
+    def recorded(team, shares, *rest):
+        counts.append(shares.workers)
+        run(team, shares, *rest)
 
     monkeypatch.setattr(openmp.Team, "run", recorded)
     yield counts
@@ -63,7 +63,7 @@ def test_a_long_call_returns_to_python_between_its_rounds(teams, monkeypatch):
     torch.set_num_threads(2)
     pf.set_num_threads(2)
     expected = round_trip(lambda x: x)
-    monkeypatch.setattr(launch, "_CALL_BYTES", 2**17)
+    monkeypatch.setattr(launch, "_ROUND_BYTES", 2**19)
     assert round_trip() == expected
     assert len(teams) > 9
 
@@ -76,7 +76,7 @@ def with_bound_threads():
     with mock.patch.object(openmp.Team, "run", autospec=True, side_effect=openmp.Team.run) as run:
         assert round_trip() == round_trip(lambda x: x)
     assert len(os.sched_getaffinity(0)) == 1
-    assert {call.args[3] for call in run.call_args_list} == {2}
+    assert {call.args[1].workers for call in run.call_args_list} == {2}
 
 
 def test_a_main_thread_that_openmp_has_pinned_still_gets_its_team(monkeypatch):

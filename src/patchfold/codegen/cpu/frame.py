@@ -10,24 +10,22 @@ from patchfold.codegen.values import Index
 class Frame:
     """A kernel's parameters: any number of arrays, and then `FIXED` that every kernel has."""
 
-    FIXED = 6
+    FIXED = 5
 
     def __init__(self, b: VectorBuilder) -> None:
-        *pointers, items, counter, chunk, rounds = b.parameters
+        *pointers, items, counter, chunk = b.parameters
         *arrays, scratch, runtime_args = map(b.pointer, pointers)
         self.arrays = arrays
         self.scratch = scratch  # this thread's own, aligned to a page
         self.runtime_args = runtime_args  # the address of the schedule's run-time arguments
-        self.items = items  # how many pieces of work there are
+        self.items = items  # where the pieces of work end
         self.counter = counter  # the address of the first that no thread has taken
         self.chunk = chunk  # how many to take at once
-        self.rounds = rounds  # how often to take some before returning to Python, where Ctrl-C is seen
 
     def claimed(self, b: VectorBuilder) -> Iterator[Index]:
         """Loop over the items that fall to this thread."""
-        for _ in b.loop(0, self.rounds):
-            first = b.fetch_add(self.counter, self.chunk)
-            yield from b.loop(first, b.minimum(first + self.chunk, self.items))
+        first = b.fetch_add(self.counter, self.chunk)
+        return b.loop(first, b.minimum(first + self.chunk, self.items))
 
 
 class CpuJob(NamedTuple):

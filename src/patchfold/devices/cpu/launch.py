@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -20,6 +20,7 @@ from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Arguments, Launch, Status
 from patchfold.core.view import TORCH_THREADS
 from patchfold.devices.cpu import controls, jit, openmp, threads
+from patchfold.devices.cpu.sharing import Shares
 
 # Waking a worker takes about 0.1 ms, in which one core moves this much.
 BYTES_PER_THREAD = 3 * 2**20
@@ -28,10 +29,8 @@ BYTES_PER_MEMBER = 2**20
 # The least that a thread takes at once: enough to keep its streams going.
 _CHUNK_BYTES = 2**20
 _CHAINED_CHUNK_BYTES = 8 * 2**20
-# Between returns to Python, where Ctrl-C is seen: a few milliseconds.
-_CALL_BYTES = 64 * 2**20
-# A team's members wait for each other at every return, so each does several times as much before it.
-_CALLS_PER_ROUND = 4
+# What each thread does between returns to Python, where Ctrl-C is seen and the threads wait for each other.
+_ROUND_BYTES = 256 * 2**20
 # A loaded kernel and its source take about 100 kB.
 _KERNELS_KEPT = 256
 
@@ -102,71 +101,55 @@ class CpuLaunch(Launch):
 
     def __call__(self, addresses: list[int], stream: Any, arguments: Arguments = ()) -> None:
         pointers = [addresses[position] + offset for position, offset in self.arrays]
-        items, counter = self.job.items, ctypes.c_int64()
-        rest = ctypes.addressof(self._numbers), items, ctypes.addressof(counter)
         may_borrow = stream is TORCH_THREADS and self.traffic >= 2 * BYTES_PER_MEMBER
-        if may_borrow and self._ran_on_team(pointers, counter):
+        if may_borrow and self._ran_on_team(pointers):
             return
-        if self.traffic < 2 * BYTES_PER_THREAD:  # One thread does it in one call.
-            _memory, scratch = _scratch(self.job.scratch_bytes)
-            self.kernel.call(*pointers, scratch, *rest, items, 1)
+        if self.traffic < 2 * BYTES_PER_THREAD:
+            self._run_alone(pointers, 0, self.job.items)
+        elif (workers := min(threads.get_num_threads(), self._most_workers(BYTES_PER_THREAD))) > 1:
+            for shares in self._shares(pointers, workers):
+                threads.share(functools.partial(self._take_part, shares), workers)
         else:
-            self._run_shared(pointers, rest, counter)
+            for items in self._rounds(1):
+                self._run_alone(pointers, items.start, items.stop)
 
-    def _ran_on_team(self, pointers: list[int], counter: ctypes.c_int64) -> bool:
+    def _run_alone(self, pointers: list[int], start: int, stop: int) -> None:
+        (_memory, scratch), counter = _scratch(self.job.scratch_bytes), ctypes.c_int64(start)
+        numbers = ctypes.addressof(self._numbers)
+        self.kernel.call(*pointers, scratch, numbers, stop, ctypes.addressof(counter), stop - start)
+
+    def _take_part(self, shares: Shares, number: int) -> None:
+        _memory, scratch = _scratch(self.job.scratch_bytes)
+        task = shares.task(scratch, number)
+        shares.member.call(ctypes.addressof(task))
+
+    def _ran_on_team(self, pointers: list[int]) -> bool:
         if (team := openmp.team()) is None:
             return False
-        items = self.job.items
-        wanted = min(threads.count_within(team.cores()), self.traffic // BYTES_PER_MEMBER, items)
+        wanted = min(threads.count_within(team.cores()), self._most_workers(BYTES_PER_MEMBER))
         workers = min(wanted, team.size())
         pool_has_more = workers < min(wanted, self.traffic // BYTES_PER_THREAD) and not team.is_bound
-        if workers == 1 or pool_has_more:
+        if workers <= 1 or pool_has_more:
             return False
-        pitch, (least, most) = -(-self.job.scratch_bytes // PAGE) * PAGE, self._share_limits(workers)
+        pitch = -(-self.job.scratch_bytes // PAGE) * PAGE
         _memory, scratch = _scratch(workers * pitch, workers)
-        numbers, step = ctypes.addressof(self._numbers), _CALLS_PER_ROUND * workers * most
-        for counter.value in range(0, items, step):
-            rest = numbers, min(counter.value + step, items), ctypes.addressof(counter)
-            team.run(self.kernel, (*pointers, scratch, *rest), workers, pitch, least, most)
+        for shares in self._shares(pointers, workers):
+            team.run(shares, scratch, pitch)
         return True
 
-    def _run_shared(self, pointers: list[int], rest: tuple[int, ...], counter: ctypes.c_int64) -> None:
-        items, workers = self.job.items, self._workers()
+    def _most_workers(self, bytes_each: int) -> int:
+        return min(self.traffic // bytes_each, self.job.items)
 
-        def work() -> None:
-            _memory, scratch = _scratch(self.job.scratch_bytes)
-            while (left := items - counter.value) > 0:
-                self.kernel.call(*pointers, scratch, *rest, *self._share(left, workers))
+    def _rounds(self, workers: int) -> Iterator[range]:
+        items = self.job.items
+        step = workers * max(1, items * _ROUND_BYTES // self.traffic)
+        return (range(start, min(start + step, items)) for start in range(0, items, step))
 
-        def cancel() -> None:
-            counter.value = items
-
-        if workers == 1:
-            work()
-        else:
-            threads.share(work, cancel, workers)
-
-    def _workers(self) -> int:
-        most = min(self.traffic // BYTES_PER_THREAD, self.job.items)
-        return min(threads.get_num_threads(), most) if most > 1 else 1
-
-    def _share_limits(self, workers: int) -> tuple[int, int]:
-        """The fewest and the most items that a thread takes at once."""
-        items, traffic = self.job.items, self.traffic
-        least = items * (_CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES) // traffic
-        return max(1, min(least, items // (4 * workers))), max(1, items * _CALL_BYTES // traffic)
-
-    def _share(self, left: int, workers: int) -> tuple[int, int]:
-        """How many of the items that are left a thread takes at once, and how often it does so in one call.
-
-        Shares start large, because two threads that first touch one huge page each clear a copy of it. They
-        shrink so that the threads finish together.
-        """
-        least, most = self._share_limits(workers)
-        if workers == 1:
-            return min(most, self.job.items), 1
-        chunk = min(most, left // (2 * workers))
-        return (chunk, 1) if chunk > least else (least, max(1, min(most, left) // least))
+    def _shares(self, pointers: list[int], workers: int) -> Iterator[Shares]:
+        chunk = _CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES
+        least = max(1, min(self.job.items * chunk // self.traffic, self.job.items // (4 * workers)))
+        arguments = ctypes.addressof(self._numbers), *pointers
+        return (Shares(self.kernel, arguments, items, workers, least) for items in self._rounds(workers))
 
     def explain(self) -> str:
         return f"{runtime_args.describe(self.schedule)}\n\n{self.kernel.source}"

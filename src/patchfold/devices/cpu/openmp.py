@@ -12,19 +12,13 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 
-from patchfold.codegen.cpu import target
-from patchfold.codegen.cpu.builder import VectorBuilder
-from patchfold.codegen.values import I32, I64
-from patchfold.devices.cpu import jit
+from patchfold.devices.cpu.sharing import Shares
 
 # Linux's PF_FORKNOEXEC, in the seventh field after the name in /proc/self/stat.
 _FORKED, _FLAGS_FIELD = 0x40, 6
 _SOFT_PAUSE = 1
-# The numbers that `Team.run` puts before a kernel's arguments.
-_HEADER = 6
 
 
 class Team:
@@ -46,18 +40,11 @@ class Team:
         self._is_ours = False
         _loaded.cache_clear()
 
-    def run(
-        self, kernel: jit.Function, arguments: Sequence[int], workers: int, pitch: int, least: int, most: int
-    ) -> None:
-        """Do a kernel's items from its counter on, in shares of ``least`` to ``most``.
-
-        ``arguments`` end with the scratch, the run-time arguments, the items and their counter. Each worker's
-        scratch follows the last one's by ``pitch``.
-        """
-        numbers = kernel.address, self._thread_number, workers, pitch, least, most, *arguments
-        member = _member(len(arguments))
+    def run(self, shares: Shares, scratch: int, pitch: int) -> None:
+        """Each worker's scratch follows the last one's by ``pitch``."""
+        task = shares.task(scratch, pitch=pitch, ask_number=self._thread_number)
         # Always the whole team: a smaller one would end the other threads, for PyTorch to start them again.
-        self._parallel(member.address, (ctypes.c_int64 * len(numbers))(*numbers), 0, 0)
+        self._parallel(shares.member.address, task, 0, 0)
 
 
 def team() -> Team | None:
@@ -78,22 +65,3 @@ def _loaded() -> Team | None:
         return Team(ctypes.CDLL(str(library), os.RTLD_NOLOAD))
     except (OSError, AttributeError):  # There is no OpenMP, or it is older than 5.0.
         return None
-
-
-@functools.cache
-def _member(count: int) -> jit.Function:
-    """What each thread of the team runs. As in the pool, its shares shrink so that all finish together."""
-    chosen = target.native()._replace(quick=True)  # It has no vectors, so one serves every kernel.
-    b = VectorBuilder(chosen, 1)
-    numbers = [b.load(b.parameters[0] + 8 * at, I64) for at in range(_HEADER + count)]
-    kernel, thread_number, workers, pitch, least, most = numbers[:_HEADER]
-    *arrays, scratch, runtime_args, items, counter = numbers[_HEADER:]
-    number = b.call(thread_number, [], I32).to(I64)
-    with b.when(number < workers):
-        for _ in b.loop(0, items, least):
-            left = items - b.fetch_add(counter, 0)
-            with b.when(left > 0):
-                chunk = b.maximum(least, b.minimum(most, left // (workers * 2)))
-                own = scratch + number * pitch
-                b.call(kernel, [*arrays, own, runtime_args, items, counter, chunk, 1])
-    return jit.Function(b.finish(), chosen, 1)

@@ -63,51 +63,50 @@ def _openmp_count() -> int:
     return int(outermost) if outermost.isdecimal() else 0
 
 
-def share(work: Callable[[], None], cancel: Callable[[], None], threads: int) -> None:
-    """Run ``work`` here and on up to ``threads - 1`` workers; each takes what is left until nothing is.
+def share(work: Callable[[int], None], threads: int) -> None:
+    """Run ``work(0)`` here and ``work(1)`` and so on elsewhere; each takes what is left until nothing is.
 
     A worker that is busy elsewhere is not waited for. One that has started always is, even after Ctrl-C,
     because it writes to memory that the caller is about to release.
     """
     team = _Team(work)
     try:
-        for _ in range(threads - 1):
+        for number in range(1, threads):
             try:
-                _workers().submit(team.help)
+                _workers().submit(team.help, number)
             except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
                 break
-        work()
+        work(0)
     finally:
-        team.disband(cancel)
+        team.disband()
 
 
 class _Team:
     """The workers of one call. Each signs in itself, because Ctrl-C can interrupt the caller anywhere."""
 
-    def __init__(self, work: Callable[[], None]) -> None:
-        self.work: Callable[[], None] | None = work
+    def __init__(self, work: Callable[[int], None]) -> None:
+        self.work: Callable[[int], None] | None = work
         self.busy: list[threading.Lock] = []
         self.failures: list[BaseException] = []
 
-    def help(self) -> None:
+    def help(self, number: int) -> None:
         with (busy := threading.Lock()):
             self.busy.append(busy)
             work = self.work  # Read after signing in: the caller sees this worker, or it sees no work.
             try:
                 if work is not None:
-                    work()
+                    work(number)
             except BaseException as failure:
                 self.failures.append(failure)
 
-    def disband(self, cancel: Callable[[], None]) -> None:
+    def disband(self) -> None:
         try:
             self.work = None
-            cancel()
             for busy in self.busy:
                 with busy:
                     pass
         except BaseException:  # another interrupt
-            self.disband(cancel)
+            self.disband()
             raise
         if self.failures:
             raise self.failures[0]
