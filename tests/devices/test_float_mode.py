@@ -84,7 +84,7 @@ def test_a_worker_that_flushes_does_all_the_work(replan, monkeypatch):
     pf.set_num_threads(2)
     cols = np.full((3, 10**6), TINY)
     with ThreadPoolExecutor(1, initializer=controls.exchange, initargs=[MODES["flush"]]) as worker:
-        share = mock.Mock(side_effect=lambda work, *_: worker.submit(work).result())
+        share = mock.Mock(side_effect=lambda work, _: worker.submit(work, 1).result())
         monkeypatch.setattr(threads, "share", share)
         assert (tiny_sums(cols) == 3 * TINY_BITS).all()
         assert share.called

@@ -120,8 +120,7 @@ class CpuLaunch(Launch):
 
     def _take_part(self, shares: Shares, number: int) -> None:
         _memory, scratch = _scratch(self.job.scratch_bytes)
-        task = shares.task(scratch, number)
-        shares.member.call(ctypes.addressof(task))
+        shares.run(scratch, number)
 
     def _ran_on_team(self, pointers: list[int]) -> bool:
         if (team := openmp.team()) is None:

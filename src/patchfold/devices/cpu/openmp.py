@@ -42,9 +42,11 @@ class Team:
 
     def run(self, shares: Shares, scratch: int, pitch: int) -> None:
         """Each worker's scratch follows the last one's by ``pitch``."""
-        task = shares.task(scratch, pitch=pitch, ask_number=self._thread_number)
+        shares.run_all(self._start, self._thread_number, scratch, pitch)
+
+    def _start(self, function: int, argument: int) -> None:
         # Always the whole team: a smaller one would end the other threads, for PyTorch to start them again.
-        self._parallel(shares.member.address, task, 0, 0)
+        self._parallel(function, argument, 0, 0)
 
 
 def team() -> Team | None:

@@ -7,9 +7,9 @@ Threads that worked side by side would often be the first to touch one huge page
 would clear a copy of it. PyTorch splits its work the same way, so a thread finds its part in its own cache.
 """
 
-import ctypes
 import functools
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 
 from patchfold.codegen.cpu import target
 from patchfold.codegen.cpu.builder import VectorBuilder
@@ -20,7 +20,7 @@ from patchfold.devices.cpu import jit
 _WORD = 8
 # Each part has a line to itself, with the first item that no thread has taken and then the part's end.
 _PART_WORDS = LINE // _WORD
-# The numbers that `Shares.task` puts before a kernel's arrays.
+# The numbers of a thread's task that come before the kernel's arrays.
 _HEADER = 9
 
 
@@ -30,21 +30,24 @@ class Shares:
     def __init__(
         self, kernel: jit.Function, arguments: Sequence[int], items: range, workers: int, least: int
     ) -> None:
-        self.workers, self.member = workers, _member(len(arguments) - 1)
-        self._parts = (ctypes.c_int64 * (workers * _PART_WORDS))()
-        ends = [items.start + len(items) * part // workers for part in range(workers + 1)]
+        self.workers, self._member = workers, _member(len(arguments) - 1)
+        self._parts = array("q", bytes(workers * LINE))
+        ends = array("q", [items.start + len(items) * part // workers for part in range(workers + 1)])
         self._parts[::_PART_WORDS], self._parts[1::_PART_WORDS] = ends[:-1], ends[1:]
-        self._common = kernel.address, ctypes.addressof(self._parts), workers, least, *arguments
+        self._common = kernel.address, self._parts.buffer_info()[0], workers, least, *arguments
 
-    def task(
-        self, scratch: int, number: int = 0, pitch: int = 0, ask_number: int = 0
-    ) -> "ctypes.Array[ctypes.c_int64]":
-        """The argument of `member`, for the thread of that ``number``.
+    def run(self, scratch: int, number: int) -> None:
+        """Work as the thread of that number, until no item is left."""
+        task = array("q", (scratch, number, 0, 0, *self._common))
+        self._member.call(task.buffer_info()[0])
 
-        Or for all: then each calls the C function ``ask_number``, and their scratches are ``pitch`` apart.
+    def run_all(self, start: Callable[[int, int], None], ask_number: int, scratch: int, pitch: int) -> None:
+        """``start`` runs a C function of one argument on every thread, whose scratches are ``pitch`` apart.
+
+        Each thread learns its number from the C function ``ask_number``.
         """
-        numbers = scratch, number, pitch, ask_number, *self._common
-        return (ctypes.c_int64 * len(numbers))(*numbers)
+        task = array("q", (scratch, 0, pitch, ask_number, *self._common))
+        start(self._member.address, task.buffer_info()[0])
 
 
 @functools.cache
