@@ -186,6 +186,7 @@ def load(path: Path) -> dict[str, dict[str, np.ndarray]]:
         rows = [
             {**sample, "cycles": sample["seconds"] * clock, "call": at, "fold": folds[record["problem"]]}
             | {"bias": bias_of(record) if model == "tiled" else 1}
+            | {"idle": search.idle_waves(record["direction"] == "col2im")}
             for at, record in enumerate(records)
             for sample in record[model]
         ]
@@ -196,7 +197,7 @@ def load(path: Path) -> dict[str, dict[str, np.ndarray]]:
 def predict(units, table: dict[str, np.ndarray]) -> np.ndarray:
     """The planner's formula, for all kernels at once."""
     cycles = np.cbrt(sum(sum(table[name] * each for name, each in unit.items()) ** 3 for unit in units))
-    return cycles * (1 + search._IDLE_WAVES / table.get("waves", math.inf))
+    return cycles * (1 + table["idle"] / table.get("waves", math.inf))
 
 
 def refit(units, table: dict[str, np.ndarray], rows: Any = slice(None)) -> tuple[dict[str, float], ...]:

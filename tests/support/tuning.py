@@ -80,7 +80,8 @@ def searched(fixed=False):
     with (
         mock.patch.object(tuning, "LARGE", 0),
         mock.patch.object(large, "_may_fix", return_value=fixed),
-        mock.patch.multiple(search, _FAIR=0, _RULES_BIAS=100, _IDLE_WAVES=0),
+        mock.patch.multiple(search, _FAIR_FOLD=0, _FAIR_UNFOLD=0, _RULES_BIAS=100),
+        mock.patch.multiple(search, _IDLE_WAVES=0, _IDLE_UNFOLD_WAVES=0),
         uncached(),
     ):
         yield

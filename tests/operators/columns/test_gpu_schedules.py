@@ -218,6 +218,16 @@ def test_only_the_first_few_large_sizes_get_a_kernel_of_their_own(sources, monke
     assert counts[-1] <= 5
 
 
+@pytest.mark.parametrize(("l2_bytes", "streams"), [(2**25, True), (2**20, False)])
+def test_stores_are_evicted_first_only_if_the_image_can_stay_cached(l2_bytes, streams, monkeypatch):
+    monkeypatch.setattr("patchfold.operators.columns.gpu.tuning.L2_BYTES", l2_bytes)
+    single, span = Operand(np.dtype("f4")), Span(Axis(2**22, 16, 16, 1, 0, 0), 4, 2**20, 4)
+    problem = Problem((), (span,), single, single, HOST, pad_value=bytes(4))
+    with tuning.GPU_PLANNERS["tiled"]():
+        assert planning.plan(problem, planning.Abilities()).schedule.streaming == streams
+    assert planning.plan(problem, planning.Abilities(shared_bytes=0)).schedule.mapping.streaming == streams
+
+
 def test_a_taper_that_cannot_change_a_mean_is_not_loaded(sources):
     cols = np.empty((1, 4, 9), np.uint8)
     for size, stride in ((6, 2), (4, 1)):
@@ -248,7 +258,7 @@ def turned_down(rows, *, flip=False, bias=None, **abilities):
     ],
 )
 def test_the_planner_gives_one_reason_against_tiles(rows, options, reason, monkeypatch):
-    monkeypatch.setattr(search, "_FAIR", 0)
+    monkeypatch.setattr(search, "_FAIR_FOLD", 0)
     (note,) = [note for note in turned_down(rows, **options) if note.startswith("not Tiled")]
     assert reason in note
 
@@ -256,14 +266,14 @@ def test_the_planner_gives_one_reason_against_tiles(rows, options, reason, monke
 @pytest.mark.parametrize(
     ("module", "limits", "reason"),
     [
-        (search, {"_FAIR": math.inf}, "speed of memory"),
+        (search, {"_FAIR_FOLD": math.inf}, "speed of memory"),
         (search, {"_RULES_BIAS": 0.01}, "none that is clearly faster"),
         (choosing, {"_DIRECT_BIAS": 0}, "no clear gain"),
         (large, {"_SIZES_FIXED": 0}, "compiled for one size"),
     ],
 )
 def test_the_planner_says_which_of_its_limits_it_met(module, limits, reason, monkeypatch):
-    monkeypatch.setattr(search, "_FAIR", 0)
+    monkeypatch.setattr(search, "_FAIR_FOLD", 0)
     fixed_sizes._sizes.cache_clear()
     with mock.patch.multiple(module, **limits):
         assert any(reason in note for note in turned_down(2**22))

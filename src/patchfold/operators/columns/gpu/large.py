@@ -12,7 +12,7 @@ from patchfold.operators.columns.gpu.thread_mapping import Dimension
 from patchfold.operators.columns.gpu.tiles import choosing
 from patchfold.operators.columns.gpu.tiles.banks import TileMapping
 from patchfold.operators.columns.gpu.tiles.shapes import Tile
-from patchfold.operators.columns.gpu.tuning import Choices
+from patchfold.operators.columns.gpu.tuning import Choices, streams
 from patchfold.operators.columns.problem import Problem
 
 # More sizes than a network has layers of one kind.
@@ -50,6 +50,7 @@ def tiled(tile: Tile, mapped: TileMapping) -> GpuJob:
         source=tile.box(whole.source),
         result=tile.box(whole.result),
         sector=whole.sector,
+        streaming=streams(problem),
         inner=inner._replace(axes=tuple(axes)),
     )
     return jobs.fixed(GpuJob(schedule, tile.number * block, jobs.pointer_kind(problem), block))

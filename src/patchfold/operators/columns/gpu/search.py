@@ -23,13 +23,17 @@ from patchfold.operators.columns.problem import Problem
 # The model is rough, so the rules' choice stands unless another promises to be this much faster.
 _RULES_BIAS = 0.97
 # No search is made if the rules come within this factor of the time that memory takes.
-_FAIR = 1.05
+_FAIR_FOLD, _FAIR_UNFOLD = 1.05, 1.02
 # Beyond these a thread runs out of registers, and its code takes long to compile.
 _MOST_COPIES, _MOST_SUMS, _MOST_LOADS = 32, 32, 64
 # Words for each thread: under 24 kB a block, which every device has and which leaves room for the L1 cache.
 _MOST_EXCHANGED = 16
-# The waves of threads that a launch loses while it ramps up and drains.
-_IDLE_WAVES = 0.25
+# The waves of threads that a launch loses while it ramps up and drains. An im2col that waits for memory
+# loses more, and so gains a few percent from threads that each do less.
+_IDLE_WAVES, _IDLE_UNFOLD_WAVES = 0.25, 0.5
+# An im2col to "columns" that fits the L2 cache has this share of the memory's costs, so that the others
+# count for more. In "rows" that would turn down tiles that are a quarter faster.
+_CACHED_SHARE = 0.8
 _CYCLES_PER_BYTE = 0.076  # of a copy
 # Cycles of one multiprocessor for each count of `traffic`, by hardware unit: roughly memory, arithmetic, and
 # the L1 cache. They are fitted to kernel times on an H100, and benchmarks/gpu_costs.py refits them.
@@ -66,13 +70,11 @@ class Found(NamedTuple):
 
 def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exchanges: bool) -> Found | None:
     """Coordinate descent from two starts. None if the rules leave too little to gain."""
-    moved = problem.image_bytes + problem.cols_bytes
     if not dimensions:
         turn_down(f"Tiled or {tuning.SEARCHED}", "the result is a single element")
         return None
     search = Search(problem, dimensions, exchanges)
-    to_beat = search.cycles(ruled) * _RULES_BIAS
-    if to_beat < _FAIR * _RULES_BIAS * moved * _CYCLES_PER_BYTE:
+    if search.cycles(ruled) < search.fair_cycles():
         turn_down(f"Tiled or {tuning.SEARCHED}", "the rules are predicted to come near the speed of memory")
         return None
     kinds, plain = search.changes(), ruled._replace(width=1, repeat=1, repeated=None, fastest=())
@@ -82,10 +84,14 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
             choices = min((search.completed(choices._replace(**change)) for change in kind), key=search.cost)
         found.append(choices)
     best = min(found, key=search.cost)
-    if search.cost(best) >= to_beat:
+    if search.cost(best) >= search.cycles(ruled) * _RULES_BIAS:
         turn_down(tuning.SEARCHED, "the cost model finds none that is clearly faster than the rules' mapping")
         best = ruled
     return Found(best, search.cycles(best))
+
+
+def idle_waves(folds: bool) -> float:
+    return _IDLE_WAVES if folds else _IDLE_UNFOLD_WAVES
 
 
 class Search:
@@ -95,12 +101,20 @@ class Search:
         self.problem, self.dimensions, self.exchanges = problem, dimensions, exchanges
         self.folds = problem.folds
         self.result = problem.image if self.folds else problem.cols
+        self.moved = problem.image_bytes + problem.cols_bytes
+        is_cached = dimensions[-1].loop.role == "window" and self.moved <= tuning.L2_BYTES
+        self.share = _CACHED_SHARE if is_cached else 1.0
+        self.idle_waves = _IDLE_WAVES if is_cached else idle_waves(self.folds)
+        self.units = {name: each * self.share for name, each in _CYCLES[0].items()}, *_CYCLES[1:]
         self.mapping = functools.cache(lambda choices: map_threads(dimensions, self.result, choices, I64))
         self.cost = functools.cache(lambda choices: self.cycles(choices) if self._fits(choices) else math.inf)
 
     def cycles(self, choices: Choices) -> float:
         counts = traffic.count(self.problem, self.mapping(choices), choices)
-        return traffic.cycles(_CYCLES, counts) * (1 + _IDLE_WAVES / counts["waves"])
+        return traffic.cycles(self.units, counts) * (1 + self.idle_waves / counts["waves"])
+
+    def fair_cycles(self) -> float:
+        return (_FAIR_FOLD if self.folds else _FAIR_UNFOLD) * self.share * self.moved * _CYCLES_PER_BYTE
 
     def completed(self, choices: Choices) -> Choices:
         """With repeats that come out even, and as many taps unrolled as suit a thread's results."""

@@ -16,6 +16,7 @@ WARP, BLOCK = 32, 256  # threads
 _LOADS_IN_FLIGHT = 8
 # Bytes. A smaller problem takes little longer than its launch, so it matters more that sizes share a kernel.
 LARGE = 16 * 2**20
+L2_BYTES = 50 * 2**20
 SEARCHED = "a searched thread mapping"  # as `turn_down` names it
 
 
@@ -59,6 +60,14 @@ def _bytes_of(problem: Problem) -> int:
     return problem.image_bytes + problem.cols_bytes
 
 
+def streams(problem: Problem) -> bool:
+    """Whether stores are marked evict-first, so that the columns do not push the image out of the L2 cache.
+
+    That gains up to a fifth. If the image cannot stay there anyway, it loses about 1%.
+    """
+    return not problem.folds and problem.image_bytes <= L2_BYTES
+
+
 def for_any_size(choices: Choices, problem: Problem, inner: Loop) -> Choices:
     """Without what would depend on how the rows and planes of one size are aligned."""
     if choices.repeated is not None and choices.repeated.role == "plane":
@@ -72,22 +81,22 @@ def for_unfold(problem: Problem, order: list[Loop]) -> Choices:
     """``order`` is the result's, outermost first."""
     if not order:
         return Choices(1)
-    itemsize, inner = problem.cols.dtype.itemsize, order[-1]
+    itemsize, inner, streaming = problem.cols.dtype.itemsize, order[-1], streams(problem)
     step = abs(loops.image_stride(problem, inner))
     windows = [loop for loop in order if loop.role == "window"]
     if inner.role == "tap" and windows and loops.count_of(problem, inner) * step < SECTOR:
         # A warp's loads touch a sector for each row of a patch; the next windows use the rest of it.
-        return Choices(max(2, _per_word(itemsize)), 8, windows[-1], streaming=True, block=512)
+        return Choices(max(2, _per_word(itemsize)), 8, windows[-1], streaming=streaming, block=512)
     densest = min(order, key=lambda loop: abs(loops.image_stride(problem, loop)))
     if step >= SECTOR > abs(loops.image_stride(problem, densest)) and densest.role == "plane":
         # A block covers a 2-D patch of the transpose, with whole sectors on both sides.
         patch = (inner, 4), (densest, min(16, loops.count_of(problem, densest)))
-        return Choices(MOST_BYTES // max(itemsize, 4), fastest=patch, streaming=True)
+        return Choices(MOST_BYTES // max(itemsize, 4), fastest=patch, streaming=streaming)
     # A warp's load costs a cycle for each cache line that it spans, so spread sources go narrow.
     width = MOST_BYTES // itemsize if step <= itemsize else min(4, max(_per_word(itemsize), SECTOR // step))
     # Four planes share one decoding; wide elements have little of it to share.
     repeat = 2 if itemsize == MOST_BYTES else 4
-    return Choices(min(8, floor_power_of_two(width)), repeat, _outermost_plane(order), streaming=True)
+    return Choices(min(8, floor_power_of_two(width)), repeat, _outermost_plane(order), streaming=streaming)
 
 
 def for_fold(problem: Problem, order: list[Loop]) -> Choices:

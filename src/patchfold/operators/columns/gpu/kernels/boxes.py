@@ -108,10 +108,12 @@ class BoxCopier:
         for run, at in self._ends(exact):
             self._copy(self.buffer, run.memory + at, self.shared, run.tile + at, self.box.aligned)
 
-    def store(self) -> None:
+    def store(self, streaming: bool) -> None:
+        b, count = self.b, self.box.chunk
         for run, at, inside in self._chunks(0):
-            with self.b.when(inside):
-                self._copy(self.shared, run.tile + at, self.buffer, run.memory + at, self.box.chunk)
+            with b.when(inside):
+                words = b.load(self.shared, Address(run.tile + at), count)
+                b.store(self.buffer, Address(run.memory + at), words, True, streaming, count)
         handover = self.position.handover
         for run, at in self._ends(self.ragged and (handover is None or handover.is_first | handover.is_last)):
             self._copy(self.shared, run.tile + at, self.buffer, run.memory + at, self.box.aligned)

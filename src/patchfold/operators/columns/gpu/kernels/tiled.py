@@ -57,6 +57,7 @@ class Tiled(NamedTuple):
     source: Box
     result: Box
     sector: int  # elements of the result, to whose multiples overlapping tiles hand over
+    streaming: bool  # stores are marked evict-first
     inner: Any  # an `Unfold` or a `Fold`
 
     def emit(self, b: KernelBuilder) -> None:
@@ -74,7 +75,7 @@ class Tiled(NamedTuple):
         tiles = (result.tile, source.tile) if image.written else (source.tile, result.tile)
         self.inner._replace(buffers=(*tiles, *tables), axes=axes).emit(b)
         b.barrier()
-        result.store()
+        result.store(self.streaming)
 
 
 class _Block:

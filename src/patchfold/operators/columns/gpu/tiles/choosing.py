@@ -9,7 +9,7 @@ from patchfold.operators.columns.gpu.kernels.boxes import CHUNK
 from patchfold.operators.columns.gpu.tiles import banks, growing
 from patchfold.operators.columns.gpu.tiles.shapes import Tile
 from patchfold.operators.columns.gpu.tiles.whole import Whole
-from patchfold.operators.columns.gpu.tuning import BLOCK, BURST, SECTOR, WARP
+from patchfold.operators.columns.gpu.tuning import BLOCK, BURST, L2_BYTES, SECTOR, WARP
 from patchfold.operators.columns.problem import Problem
 from patchfold.operators.columns.simplify import coarsened
 
@@ -27,7 +27,7 @@ _CYCLES = (
 _DIRECT_BIAS = 0.95
 # The models assume that a kernel waits for memory, which hides a tile's trip through shared memory. If a
 # problem fits the H100's L2 cache, nothing hides that trip, and the direct kernel gains this much.
-_L2_BYTES, _CACHED_BIAS = 50 * 2**20, 0.9
+_CACHED_BIAS = 0.9
 # Mapping threads onto a tile takes milliseconds, and seldom beats the rough estimate by more than this.
 _ROUGHNESS = 1.3
 # Bytes of shared memory that the driver takes for each block.
@@ -72,7 +72,7 @@ def best(problem: Problem, shared_bytes: int, to_beat: float) -> tuple[Tile, ban
 
 
 def direct_bias(folds: bool, moved: float) -> float:
-    return (_DIRECT_BIAS if folds else 1) * (_CACHED_BIAS if moved <= _L2_BYTES else 1)
+    return (_DIRECT_BIAS if folds else 1) * (_CACHED_BIAS if moved <= L2_BYTES else 1)
 
 
 def wholes(problem: Problem) -> list[Whole]:
