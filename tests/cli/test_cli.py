@@ -202,11 +202,17 @@ def test_bench_checks_and_times_a_users_shape_beside_its_peers(shape, capsys, tm
         ("im2col", peers),
         ("col2im", peers),
     ]
+    assert all(case["fresh_tensor"] > 0 for case in report["cases"])
     assert report["summary"]["of_limit"]["worst"] == min(
         case["limit"] / case["into_out"] for case in report["cases"]
     )
     with Image.open("run.png") as chart:
         assert chart.format == "PNG"
+
+
+def test_bench_sets_each_peer_against_the_same_kind_of_array():
+    result = Result(None, "im2col", {}, 1, 1, fresh=4, peers={"compile": 6, "numpy": 10}, fresh_tensor=2)
+    assert [result.speedup(name) for name in ("compile", "numpy", "fastest", "jax")] == [3, 2.5, 2.5, None]
 
 
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):

@@ -19,7 +19,7 @@ from patchfold.runtime.calls import run_on_views
 
 _BYTES = PROBE_BYTES // BLOCK_BYTES * BLOCK_BYTES
 # Whatever ran before leaves its own data in the caches, and OpenMP's threads spin for up to this long.
-_SETTLING_SECONDS = 0.01
+_SETTLING_SECONDS = 0.02
 # Processors differ in which of these is fastest, so all are timed and the best of each kind counts.
 _STREAMS = (
     *(Stream(writes=False, streams=count) for count in (1, 4, 8)),

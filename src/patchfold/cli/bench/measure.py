@@ -1,6 +1,7 @@
 """One case: check every result, then time patchfold, the limit and the peers in interleaved rounds."""
 
 import functools
+import importlib
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Result:
     fresh: float
     peers: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    fresh_tensor: float | None = None  # if `fresh` is from a NumPy array, and a peer takes a tensor
 
     @property
     def of_limit(self) -> float:
@@ -41,8 +43,12 @@ class Result:
 
     def speedup(self, peer: str) -> float | None:
         """Over a peer, or over the "fastest" of them, on freshly allocated results."""
-        seconds = min(self.peers.values(), default=None) if peer == "fastest" else self.peers.get(peer)
-        return None if seconds is None else seconds / self.fresh
+        names = [name for name in self.peers if peer in (name, "fastest")]
+        return min((self.peers[name] / self._beside(name) for name in names), default=None)
+
+    def _beside(self, peer: str) -> float:
+        """Our time for the kind of array that the peer is given."""
+        return self.fresh_tensor if self.fresh_tensor and peers.LIBRARIES[peer] == "torch" else self.fresh
 
 
 def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str]) -> Result:
@@ -52,13 +58,14 @@ def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str])
     out = rig.place(np.ones_like(expected))
     into_out = functools.partial(fresh, out=out)
     for call in (fresh, into_out):
-        if not np.array_equal(rig.fetch(call()).view(np.uint8), expected.view(np.uint8)):
-            raise BackendError(f"{direction} of {workload.name} on {rig.backend} differs from {rig.checker}")
+        _check(rig.fetch(call()), expected, f"{direction} of {workload.name}", rig)
     timers: list[Callable[[], float]] = [
         *(functools.partial(rig.seconds, call) for call in (into_out, fresh)),
         *rig.probe_timers(),
     ]
-    rivals, skipped = {}, {}
+    probed, rivals, skipped = len(timers), {}, {}
+    if rig.torch_device == "cpu" and "torch" in map(peers.LIBRARIES.get, peer_names):
+        timers.append(_tensor_timer(rig, workload, direction, data, expected))
     for name in peer_names:
         try:
             peer = peers.prepare(name, workload, direction, data, rig)
@@ -68,10 +75,27 @@ def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str])
         except Exception as error:  # Whatever a peer cannot do, the report says so.
             skipped[name] = str(error).strip().partition("\n")[0] or type(error).__name__
     medians = interleaved([*timers, *rivals.values()], rig.rounds, patient=len(timers))
-    rates = best_rates(rig.probes, medians[2 : len(timers)])
+    rates = best_rates(rig.probes, medians[2:probed])
     limit = limit_seconds(rates, *workload.sizes(direction))
     peer_times = dict(zip(rivals, medians[len(timers) :], strict=True))
-    return Result(workload, direction, rates, limit, medians[0], medians[1], peer_times, skipped)
+    ours = medians[0], medians[1]
+    return Result(
+        workload, direction, rates, limit, *ours, peer_times, skipped, *medians[probed : len(timers)]
+    )
+
+
+def _tensor_timer(
+    rig: Rig, workload: Workload, direction: str, data: Array, expected: Array
+) -> Callable[[], float]:
+    tensors = importlib.import_module("patchfold.cli.bench.tensors")
+    call = workload.call(direction, tensors.from_numpy(data), backend=rig.backend)
+    _check(tensors.to_numpy(call()), expected, f"{direction} of {workload.name} as a tensor", rig)
+    return functools.partial(rig.seconds, call)
+
+
+def _check(result: Array, expected: Array, what: str, rig: Rig) -> None:
+    if not np.array_equal(result.view(np.uint8), expected.view(np.uint8)):
+        raise BackendError(f"{what} on {rig.backend} differs from {rig.checker}")
 
 
 def interleaved(timers: list[Callable[[], float]], rounds: int, patient: int) -> list[float]:

@@ -46,8 +46,9 @@ def show(table: Table) -> None:
 
 def print_table(results: list[Result], described: bool) -> None:
     names, totals = compared(results), summary(results)
+    tensor = ["fresh tensor"] if results[0].fresh_tensor else []
     table = Table("workload", "direction", box=None, pad_edge=False)
-    for heading in ("limit", "out=", "of limit", "fresh", *(f"vs {name}" for name in names)):
+    for heading in ("limit", "out=", "of limit", "fresh", *tensor, *(f"vs {name}" for name in names)):
         table.add_column(heading, justify="right")
     for result in results:
         ratios = ("-" if ratio is None else f"{ratio:.2f}×" for ratio in map(result.speedup, names))
@@ -55,15 +56,14 @@ def print_table(results: list[Result], described: bool) -> None:
             duration(result.limit),
             duration(result.into_out),
             f"{result.of_limit:.2f}",
-            duration(result.fresh),
+            *map(duration, filter(None, (result.fresh, result.fresh_tensor))),
         )
         label = f"{result.workload.name} {result.workload.use}" if described else result.workload.name
         table.add_row(label, result.direction, *times, *ratios)
     for key in ("geometric_mean", "worst"):
         ratios = (f"{totals[name][key]:.2f}×" for name in names)
-        table.add_row(
-            key.replace("_", " "), "", "", "", f"{totals['of_limit'][key]:.2f}", "", *ratios, style="bold"
-        )
+        share, untimed = f"{totals['of_limit'][key]:.2f}", [""] * (1 + len(tensor))
+        table.add_row(key.replace("_", " "), "", "", "", share, *untimed, *ratios, style="bold")
     show(table)
     for kind in results[0].rates:
         rates = [result.rates[kind] / 1e9 for result in results]
