@@ -25,6 +25,7 @@ def random_thresholds(rng):
         "tile": rng.choice([600, 3000, 12288, 12288, 40000]),
         "tile_traffic": rng.choice([2**13, 2**15, 2**22]),
         "streaming": rng.choice([0, 0, 2**40]),
+        "last_cache": rng.choice([0, 0, 2**40]),
         "short_rows": rng.choice([0, 2**40]),
         "streamed_piece": rng.choice([0, 0, 256]),
         "scattered_piece": rng.choice([4, 4, 512]),

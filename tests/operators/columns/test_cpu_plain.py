@@ -12,6 +12,7 @@ from support.memory import assert_same_bits
 import patchfold as pf
 from patchfold.codegen import runtime_args
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
+from patchfold.runtime import arguments
 
 TYPES = ["float32", "float16", ml_dtypes.bfloat16, "float64", "uint8", "complex128"]
 
@@ -42,6 +43,44 @@ def test_random_windows_over_long_rows(dtype):
                 check(plan.col2im, cols, image)
     assert any(map(named("UnfoldPlain"), schedules))
     assert any(map(named("FoldPlain"), schedules)) == (np.dtype(dtype).kind not in "uc")
+
+
+@pytest.mark.parametrize("dtype", TYPES[:-1], ids=lambda each: np.dtype(each).name)
+@pytest.mark.usefixtures("level")
+@pytest.mark.sampled
+def test_a_wide_stride_is_transposed_straight_into_the_result(dtype):
+    rng = random.Random(str(dtype))
+    for taps, stride, windows in [(16, 16, 14), (14, 14, 33), (3, 3, 70), (11, 4, 5), (2, 2, 17), (5, 9, 4)]:
+        width = (windows - 1) * stride + taps + rng.randrange(stride)
+        options = {"stride": (rng.randint(1, 3), stride), "padding": (rng.randint(0, 2), 0), "pad_value": 3}
+        plan = pf.plan((2, 2, rng.choice([7, 70]), width), (3, taps), **options)
+        with forced(Tuning()) as schedules:
+            check(plan.im2col, random_values(plan.shape, dtype, 1), random_values(plan.cols_shape, dtype, 2))
+        assert [named("UnfoldPlain", micro=True)(each) for each in schedules] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("stride", "last_cache", "matches"),
+    [
+        (8, 2**20, named("UnfoldPlain", micro=True)),
+        (8, 2**16, named("UnfoldTiles", streaming=True)),
+        (1, 2**22, named("UnfoldTiles", streaming=False, prefetches=False)),
+        (1, 2**20, named("UnfoldTiles", streaming=True)),
+    ],
+)
+def test_a_large_problem_is_streamed_unless_the_last_cache_holds_it(stride, last_cache, matches):
+    plan = pf.plan((1, 1, 48, 256), 8, stride=stride)
+    with forced(Tuning(streaming=0, last_cache=last_cache)) as schedules:
+        check(plan.im2col, random_values(plan.shape, "float32"), np.ones(plan.cols_shape, np.float32))
+    assert [matches(each) for each in schedules] == [True, True]
+
+
+def test_a_large_fresh_result_is_transposed_into_too(monkeypatch):
+    monkeypatch.setattr(arguments, "FRESH_BYTES", 0)
+    image = random_values((2, 1, 48, 256), "float32")
+    with forced(Tuning(streaming=0)) as schedules:
+        assert_same_bits(pf.im2col(image, 8, stride=8), pf.im2col(image, 8, stride=8, backend="reference"))
+    assert [named("UnfoldPlain", micro=True, in_order=False)(each) for each in schedules] == [True]
 
 
 def test_entries_of_other_windows_never_reach_a_sum():

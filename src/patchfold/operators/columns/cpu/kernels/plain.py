@@ -1,10 +1,12 @@
 """The kernels of small problems in "columns": a row of windows at a time, with no tiles to plan.
 
     im2col   for each row of windows and each tap:  pad both ends, then copy from the image's row
+             or, with a wide stride:  transpose the row's windows, a few taps at a time
     col2im   for each row of the image:  list the rows of windows on it, then sum them a vector at a time
 
 Every row is at least a vector long, and its last vector overlaps the one before. im2col also serves large
-planes if the result is fresh, and then takes all rows of one tap before the next.
+planes if the result is fresh, and then takes all rows of one tap before the next. It transposes large
+problems too, if the result is fresh or fits the cache.
 """
 
 import itertools
@@ -15,6 +17,9 @@ from patchfold.codegen.axes import Window
 from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Tiling, locate, points
+from patchfold.codegen.cpu.readahead import Prefetcher
+from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.cpu.transposing import Matrix, MicroTile, transpose
 from patchfold.codegen.values import Index, Value, dot, every
 from patchfold.core.dtypes import DType
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
@@ -22,6 +27,8 @@ from patchfold.operators.columns.cpu.pad_value import PadValue
 from patchfold.operators.columns.folding import Folder, FoldTypes, Tally
 
 ADDRESS_BYTES = 8
+# The rows that one tap reads lie too far apart for the hardware to prefetch them.
+_ROWS_AHEAD = 2
 
 
 class PlainAxis(NamedTuple):
@@ -64,6 +71,7 @@ class UnfoldPlain(NamedTuple):
     axes: tuple[PlainAxis, ...]
     rows: tuple[Tiling, ...]  # the taps, and then the windows, of each axis but the last
     in_order: bool  # the last axis's taps are among them, so that the result is written from start to end
+    micro: MicroTile | None  # if a row is transposed, which has no padding then
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
         (*outer, row), element = self.axes, self.pad_value.element(b, self.dtype)
@@ -80,8 +88,28 @@ class UnfoldPlain(NamedTuple):
                     target + tap * axis.tap + window * axis.window,
                 )
             source = b.pointer(b.select(every(inside), source, frame.scratch))
+            if self.micro is not None:
+                self._transpose(b, self.micro, source, target)
+                continue
             for tap in [indices[len(outer)]] if self.in_order else b.loop(0, row.shape.kernel):
                 self._copy(b, source, target + tap * row.tap, tap, padding)
+
+    def _transpose(self, b: VectorBuilder, micro: MicroTile, source: Index, target: Index) -> None:
+        """The taps are the outer loop, since all of them at once may fall into one set of the L1 cache."""
+        (shape, _, between_taps, _), size = self.axes[-1], self.dtype.itemsize
+        leads = [_ROWS_AHEAD * axis.shape.stride * axis.image for axis in self.axes[-2:-1]]
+        ahead = Prefetcher(b, next(iter(leads), None))
+        for tap in _vectors(b, shape.kernel, micro.fields):
+            windows = Matrix(source + (tap - shape.before) * size, shape.stride * size, self.dtype)
+            taps = Matrix(target + tap * between_taps, between_taps, self.dtype)
+
+            def prefetch(window: Index, _: Index, tap: Index = tap) -> None:
+                """A micro-tile's worth of a later row, so that together they cover it."""
+                first = source + (window * shape.stride + tap * micro.records) * size
+                for at in range(0, micro.records * micro.fields * size, LINE):
+                    ahead.touch(first + at)
+
+            transpose(b, micro, (shape.windows, micro.fields), windows, taps, True, before_each=prefetch)
 
     def _copy(self, b: VectorBuilder, source: Index, target: Index, tap: Index, padding: Value) -> None:
         shape, size = self.axes[-1].shape, self.dtype.itemsize

@@ -29,6 +29,8 @@ from patchfold.operators.columns.cpu.kernels.unfold_stage import ImageStage, Loo
 _UNROLLED_COPIES = 64
 # A loop takes longer over a round than a store does, so it makes this many lone copies in each.
 _LONE_COPIES = 4
+# Longer runs take two vectors at a time, which AVX-512 makes one. That gains a tenth, but only in the cache.
+_LONG_RUN_BYTES = 512
 
 
 class Shifts(NamedTuple):
@@ -116,13 +118,15 @@ class _Copier:
             self._copy_bursts(self.writer, counts, source, target)
             return
         copies = self._copies(length) if self.writer is None else _UNROLLED_COPIES
+        is_long = isinstance(length, int) and length * self.itemsize >= _LONG_RUN_BYTES
+        lanes = self.lanes * (2 if is_long and not self.schedule.prefetches else 1)
         for row, place in self._loops(counts, outer, source, target, copies):
             row, place, step = self._oriented(length, row, place)
             produce = functools.partial(self._load, row, step)
             store = functools.partial(self._store, produce, place)
             self.prefetcher.touch(row)
             if self.writer is None:
-                memory.cover(self.b, length, self.lanes, store)
+                memory.cover(self.b, length, lanes, store)
             elif self.schedule.readable is None:
                 self.writer.write(place, length, produce)
             else:

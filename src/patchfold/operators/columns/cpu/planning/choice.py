@@ -20,7 +20,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> list[tuple[Problem
     """Jobs that write disjoint parts of the result, each with the problem that gives its addresses."""
     problem = simplify(without_idle_taper(problem))
     is_large = tuning.is_large(problem)
-    is_plain = not is_large or plain.fills_fresh_pages(problem, tuning)
+    is_plain = not is_large or plain.suits_large(problem, tuning)
     if is_plain and (job := plain.plan(problem, target, tuning)):
         return [(problem, job)]
     if is_large:

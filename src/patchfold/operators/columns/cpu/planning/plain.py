@@ -5,7 +5,9 @@ import math
 from patchfold.codegen.axes import Window
 from patchfold.codegen.cpu.frame import CpuJob, Tiling
 from patchfold.codegen.cpu.target import LINE, Target
+from patchfold.codegen.cpu.transposing import MicroTile
 from patchfold.codegen.runtime_args import RuntimeArg
+from patchfold.core.geometry import Axis
 from patchfold.operators.columns.cpu.kernels.plain import (
     ADDRESS_BYTES,
     FoldPlain,
@@ -29,20 +31,33 @@ _FOLD_TAPS = 16
 _LONGEST_ROW = 2048
 # That a thread takes at once: enough to hide the divisions that locate them.
 _ROWS = 32
+# With fewer windows in a row, UnfoldFlat is the faster. With more overlap, tiles are, as they transpose once.
+_TRANSPOSED_WINDOWS, _TRANSPOSED_OVERLAP = 4, 4
+# Shorter rows of pairs are too little work to pay for locating them.
+_TRANSPOSED_PAIRS = 16
+# While the arrays fit this share of the last-level cache, one pass is as fast as staging and streaming.
+_CACHED_SHARE = 0.8
 
 
-def fills_fresh_pages(problem: Problem, tuning: Tuning) -> bool:
-    """Whether a large im2col is best made with no tiles, which would each have to stage a whole plane."""
-    if problem.folds or not (problem.cols.fresh and problem.spans):
+def suits_large(problem: Problem, tuning: Tuning) -> bool:
+    if problem.folds or not problem.spans:
         return False
+    is_cached = problem.image_bytes + problem.cols_bytes <= _CACHED_SHARE * tuning.last_cache
+    row = problem.spans[-1].axis
+    is_fresh = problem.cols.fresh and row.stride > _UNFOLD_STRIDE  # Its pages are cached, from being cleared.
+    return ((is_cached or is_fresh) and _transposes(row)) or _fills_fresh_pages(problem, tuning)
+
+
+def _fills_fresh_pages(problem: Problem, tuning: Tuning) -> bool:
+    """Whether a large im2col is best made with no tiles, which would each have to stage a whole plane."""
     row, itemsize = problem.spans[-1].axis, problem.cols.dtype.itemsize
     plane = math.prod([span.axis.size for span in problem.spans]) * itemsize
     is_long = row.stride == 1 and row.windows * itemsize >= tuning.fresh_row
-    return is_long and tuning.tile < plane <= tuning.fresh_tile
+    return problem.cols.fresh and is_long and tuning.tile < plane <= tuning.fresh_tile
 
 
 def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
-    """Of a small problem, or of one that `fills_fresh_pages`."""
+    """Of a small problem, or of one that `suits_large` admits."""
     if not problem.spans or tuning.elementwise or not tuning.plain:
         return None
     span, image, cols = problem.spans[-1], problem.image.dtype, problem.cols.dtype
@@ -62,21 +77,38 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> CpuJob | None:
 
 def _unfold(problem: Problem, vector_bytes: int, in_order: bool) -> CpuJob | None:
     (*outer, row), dtype = [span.axis for span in problem.spans], problem.cols.dtype
-    lanes = vector_bytes // dtype.itemsize
+    lanes, micro = vector_bytes // dtype.itemsize, None
+    if _transposes(row):  # Two vectors of a tap are a whole line on most processors.
+        micro = MicroTile.of(
+            row.windows, row.kernel, dtype.itemsize, 2 * vector_bytes, row.kernel == row.stride
+        )
     objections = {
         "the rows are too short": row.windows < _UNFOLD_VECTORS * lanes,
         "the stride is too wide": row.stride > _UNFOLD_STRIDE,
         "the padding is wider than a vector": max(row.before, row.overhang) > lanes * row.stride,
     }
-    if ruled_out("UnfoldPlain", objections):
+    if micro is None and ruled_out("UnfoldPlain", objections):
         return None
     rows, items = _rows(problem, [axis.windows for axis in outer])
     taps = [Tiling(axis.kernel) for axis in outer]
-    if in_order:
-        taps = [Tiling(axis.kernel, 1) for axis in (*outer, row)]
-        items *= math.prod([axis.kernel for axis in (*outer, row)])
-    schedule = UnfoldPlain(dtype, lanes, PadValue.of(problem), *_strides(problem), (*taps, *rows), in_order)
+    in_order = in_order and micro is None
+    if in_order or micro:
+        cut = [*outer, row] if in_order else outer
+        taps = [Tiling(axis.kernel, 1) for axis in cut]
+        items *= math.prod([axis.kernel for axis in cut])
+    schedule = UnfoldPlain(
+        dtype, lanes, PadValue.of(problem), *_strides(problem), (*taps, *rows), in_order, micro
+    )
     return CpuJob(schedule, items, row.size * dtype.itemsize + LINE)
+
+
+def _transposes(row: Axis) -> bool:
+    """Whether a row is best transposed straight into the result."""
+    if row.padded or row.dilation > 1:
+        return False
+    if row.stride > _UNFOLD_STRIDE:
+        return row.windows >= _TRANSPOSED_WINDOWS and row.kernel <= _TRANSPOSED_OVERLAP * row.stride
+    return row.kernel == row.stride == _UNFOLD_STRIDE and row.windows >= _TRANSPOSED_PAIRS
 
 
 def _fold(problem: Problem, vector_bytes: int) -> CpuJob | None:

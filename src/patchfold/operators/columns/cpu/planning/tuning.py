@@ -26,6 +26,8 @@ class Tuning(NamedTuple):
     tile_traffic: int = 4 * 2**20
     # From this much traffic on, a result would not still be in the last-level cache when it is next read.
     streaming: int = 16 * 2**20
+    # A last-level cache that takes stores faster than memory does; see `stays_cached`.
+    last_cache: int = 0
     # Tiles are several times too slow for short rows of windows, so those get other schedules from this much.
     short_rows: int = 2 * 2**20
     # A streamed piece starts and ends in a shared line; a shorter one would have few lines of its own.
@@ -42,8 +44,8 @@ class Tuning(NamedTuple):
     fresh_tile: int = 2 * 2**20
     # With rows this long, such a plane is better not staged: minding the padding of each costs less.
     fresh_row: int = 2**10
-    # Whether "columns" are streamed even into a fresh result. Where that is about as fast on new pages, it
-    # pays, since an allocator often hands out old ones.
+    # Whether "columns" with runs shorter than `fresh_piece` are streamed even into a fresh result. Where that
+    # is about as fast on new pages, it pays, since an allocator often hands out old ones.
     streams_columns: bool = False
     # A range of the columns shorter than this ends before the hardware prefetcher has sped up.
     stream: int = 8 * 2**10
@@ -104,6 +106,8 @@ class Tuning(NamedTuple):
         if cpu != "znver5":
             return zen
         return zen._replace(
+            last_cache=32 * 2**20,
+            fresh_span=2 * 2**20,
             stream_lead=1024,
             lone_lead=4096,
             few_streams=0,
@@ -119,6 +123,14 @@ class Tuning(NamedTuple):
 
     def is_large(self, problem: Problem) -> bool:
         return problem.image_bytes + problem.cols_bytes >= self.streaming
+
+    def stays_cached(self, problem: Problem) -> bool:
+        """Whether a large im2col does without streaming and prefetches.
+
+        That doubles its speed if the result's memory was used lately. If not, it loses a fifth, which the
+        result's reader mostly gains back. The image counts twice, since streaming would keep it cached.
+        """
+        return problem.cols_bytes + 2 * problem.image_bytes <= self.last_cache
 
     def is_too_small(self, problem: Problem, schedule: str, few_windows: int = 0) -> bool:
         """For a schedule that takes longer to plan and compile; it is turned down if so.

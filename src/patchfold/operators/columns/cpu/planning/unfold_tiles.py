@@ -25,6 +25,8 @@ from patchfold.operators.columns.problem import Problem
 
 # Shorter runs are faster from scratch, where a whole vector may be read whatever their length.
 _DIRECT_RUN_BYTES = 32
+# Unless each element is copied at most so often, which does not repay staging it.
+_SHORT_RUN_COPIES = 2
 # The writer's check before each burst should serve about this much.
 _GROUP_BYTES = 640
 # Staging a large image pays if each element is then copied more often than this.
@@ -82,18 +84,14 @@ class _Planner:
             self._keep_to_few_pages()
         if not (is_fresh and self._is_one_whole_plane()):
             self._cut(direct, large)
-        sources, stage = self.staging.stage(large) if not direct else ({}, None)
         run = 2 if self._merges(direct) else 1
         inward = [(self.counts[x], self.tiles[x], abs(self._cols(x))) for x in reversed(self.nest.order)]
         pieces = contiguous_bytes(inward, self.itemsize)
-        aligned = self.problem.alignment("cols") >= self.itemsize
-        # Only a buffer lets a run be copied as one vector if its length is not yet known, or short and odd.
-        ragged = pieces[run - 1] < LINE and self.nest.major.role == "window" and not self.baking.tiny
-        ragged |= not direct and pieces[run - 1] < 2 * _TINY_RUN_BYTES and pieces[run - 1].bit_count() > 1
-        spread = self._span() > max(self.tuning.fresh_span, pieces[-1])
-        is_columns = self.nest.major.role == "window"
-        even_if_fresh = ragged or spread or (is_columns and self.tuning.streams_columns)
-        streaming = aligned and self.tuning.streams(self.problem, pieces[-1], even_if_fresh)
+        # Short runs of a staged patch are quickest through the streaming writer's buffer in any case.
+        is_simple = direct or self.nest.major.role == "window" or pieces[run - 1] >= LINED_RUN_BYTES
+        in_memory = large and not (is_simple and self.tuning.stays_cached(self.problem))
+        sources, stage = self.staging.stage(in_memory) if not direct else ({}, None)
+        streaming = in_memory and self._streams(direct, pieces[run - 1], pieces[-1])
         short = streaming and pieces[run - 1] < LINED_RUN_BYTES
         burst = sum(size <= BURST_BYTES for size in pieces) if short else 0
         extends = 0 < burst < len(pieces) and self._cols(self.nest.order[-burst - 1]) == pieces[burst - 1]
@@ -110,11 +108,24 @@ class _Planner:
             burst=burst,
             group=group,
             stage=stage,
-            prefetches=large and not (stage and stage.reads_ahead),
+            prefetches=in_memory and not (stage and stage.reads_ahead),
             readable=(RuntimeArg(lowest), RuntimeArg(end)) if direct and streaming and not burst else None,
         )
         scratch = STAGE_OFFSET + (0 if stage is None else cast("int", stage.size)) + 2 * LINE
         return CpuJob(schedule, tile_count(self.counts, self.tiles), scratch)
+
+    def _streams(self, direct: bool, run: int, piece: int) -> bool:
+        """Given the bytes of a run, and of a contiguous piece of the result."""
+        is_columns = self.nest.major.role == "window"
+        # Only a buffer lets a run be copied as one vector if its length is not yet known, or short and odd.
+        ragged = run < LINE and is_columns and not self.baking.tiny
+        ragged |= not direct and run < 2 * _TINY_RUN_BYTES and run.bit_count() > 1
+        spread = self._span() > max(self.tuning.fresh_span, piece)
+        even_if_fresh = (
+            ragged or spread or (is_columns and self.tuning.streams_columns and run < self.tuning.fresh_piece)
+        )
+        aligned = self.problem.alignment("cols") >= self.itemsize
+        return aligned and self.tuning.streams(self.problem, piece, even_if_fresh)
 
     def _cut(self, direct: bool, large: bool) -> None:
         if large or not direct:
@@ -170,7 +181,10 @@ class _Planner:
         step = loops.image_stride(self.problem, innermost)
         if large:  # Reading in place lets the reads and the writes overlap.
             tiny = length * self.itemsize <= _TINY_RUN_BYTES
-            few = self.problem.cols_elements <= (2 if tiny else _STAGED_COPIES) * self.problem.image_elements
+            few = (
+                self.problem.cols_elements
+                <= (_SHORT_RUN_COPIES if tiny else _STAGED_COPIES) * self.problem.image_elements
+            )
             ragged = tiny and length.bit_count() > 1
             dense = step == self.itemsize == self._cols(innermost)
             return few and dense and not (self.staging.padded or ragged or self._evicts_itself(length))
@@ -178,7 +192,10 @@ class _Planner:
         # Staging prepares elements for several taps to read; with one tap it would only be a second copy.
         once = all(span.axis.kernel == 1 for span in self.problem.spans) and self.nest.depth is None
         once = once and abs(step) <= SHUFFLED_STEPS * self.itemsize
-        return not self.staging.padded and (once or (dense and length * self.itemsize >= _DIRECT_RUN_BYTES))
+        few = self.problem.cols_elements <= _SHORT_RUN_COPIES * self.problem.image_elements
+        return not self.staging.padded and (
+            once or (dense and (few or length * self.itemsize >= _DIRECT_RUN_BYTES))
+        )
 
     def _evicts_itself(self, run: int) -> bool:
         """Whether a patch has more runs in one set of the L1 cache than it keeps for the next window."""
