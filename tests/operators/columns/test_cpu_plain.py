@@ -64,7 +64,7 @@ def test_a_wide_stride_is_transposed_straight_into_the_result(dtype):
     [
         (8, 2**20, named("UnfoldPlain", micro=True)),
         (8, 2**16, named("UnfoldTiles", streaming=True)),
-        (1, 2**22, named("UnfoldTiles", streaming=False, prefetches=False)),
+        (1, 2**22, named("UnfoldTiles", streaming=False, prefetches=False, writes_ahead=True)),
         (1, 2**20, named("UnfoldTiles", streaming=True)),
     ],
 )

@@ -18,6 +18,7 @@ from patchfold.codegen.cpu import memory
 from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import Piece, locate
 from patchfold.codegen.cpu.readahead import Prefetcher
+from patchfold.codegen.cpu.target import LINE
 from patchfold.codegen.cpu.writer import OVERSHOOT, BurstWriter, LineWriter, Produce
 from patchfold.codegen.values import Index, Value, ceil_power_of_two, product, total
 from patchfold.core import dtypes
@@ -29,6 +30,8 @@ from patchfold.operators.columns.cpu.kernels.unfold_stage import ImageStage, Loo
 _UNROLLED_COPIES = 64
 # A loop takes longer over a round than a store does, so it makes this many lone copies in each.
 _LONE_COPIES = 4
+# Plain stores beyond the L2 cache wait for their lines. Fetching those this far ahead gains a tenth or more.
+_WRITE_LEAD = 8192
 # Longer runs take two vectors at a time, which AVX-512 makes one. That gains a tenth, but only in the cache.
 _LONG_RUN_BYTES = 512
 
@@ -57,6 +60,7 @@ class UnfoldTiles(NamedTuple):
     group: int  # and how many rounds of the level around those
     stage: ImageStage | None
     prefetches: bool  # the next tile
+    writes_ahead: bool  # the result's lines are prefetched
     readable: "tuple[Index, Index] | None"  # if lines are streamed from the image in place, its byte range
 
     def emit(self, b: VectorBuilder, frame: ColumnsFrame) -> None:
@@ -182,6 +186,8 @@ class _Copier:
         self, produce: Produce, place: Index, start: Index, width: int, _: Value | None = None
     ) -> None:
         step = self._cols_step
+        if self.schedule.writes_ahead and width * self.itemsize >= LINE // 2:
+            self.b.prefetch(place + start * step + _WRITE_LEAD)
         memory.store(self.b, place + start * step, self.schedule.cols, produce(start, width), step)
 
     @property

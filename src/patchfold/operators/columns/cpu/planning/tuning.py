@@ -125,7 +125,7 @@ class Tuning(NamedTuple):
         return problem.image_bytes + problem.cols_bytes >= self.streaming
 
     def stays_cached(self, problem: Problem) -> bool:
-        """Whether a large im2col does without streaming and prefetches.
+        """Whether a large im2col does without streaming, and without prefetching its image.
 
         That doubles its speed if the result's memory was used lately. If not, it loses a fifth, which the
         result's reader mostly gains back. The image counts twice, since streaming would keep it cached.
