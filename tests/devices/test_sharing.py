@@ -9,7 +9,7 @@ import pytest
 from patchfold.codegen.cpu import target
 from patchfold.codegen.cpu.frame import CpuJob
 from patchfold.devices.cpu import launch, threads
-from patchfold.devices.cpu.sharing import Shares
+from patchfold.devices.cpu.sharing import Shares, Split
 
 
 class Visits(NamedTuple):
@@ -41,6 +41,6 @@ def test_every_item_is_done_once(items, workers, monkeypatch):
 
 def test_a_thread_starts_on_its_own_part_and_then_does_those_of_absent_ones():
     def second_of_three(job, arrays):
-        Shares(job.kernel, (0, *arrays), range(9), workers=3, least=1).run(scratch=0, number=1)
+        Shares(job.kernel, (0, *arrays), Split.of(range(9), workers=3, least=1)).run(scratch=0, number=1)
 
     assert visited(9, second_of_three) == [3, 4, 5, 6, 7, 8, 0, 1, 2]

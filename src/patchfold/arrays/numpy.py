@@ -1,6 +1,5 @@
 """NumPy arrays, and whatever NumPy can make one of."""
 
-import ctypes
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -12,9 +11,8 @@ from patchfold.core import forking
 from patchfold.core.dtypes import Array, DType
 from patchfold.core.errors import DTypeError
 from patchfold.core.protocols import Allocator, WarmAdapter
-from patchfold.core.view import MAX_ALIGNMENT, Device, View, host_view
+from patchfold.core.view import MAX_ALIGNMENT, Device, View, address_of, host_view
 
-_read_word, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 # NumPy has no more axes, so it looks no deeper into a list.
 _DEEPEST = 64
 # What holds an array without being one, by an attribute that tells it.
@@ -33,12 +31,12 @@ class NumpyAdapter(WarmAdapter):
     namespace, plain_types = np, (np.ndarray,)
 
     def identify(self, array: Any) -> tuple[Hashable, int]:
-        address = _address(array)
+        address = address_of(array)
         key = array.shape, array.strides, array.dtype, address % MAX_ALIGNMENT, array.flags.writeable
         return key, address
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Allocator:
-        return lambda _: (array := np.empty(shape, dtype), _address(array))
+        return lambda _: (array := np.empty(shape, dtype), address_of(array))
 
     def view(self, array: Any, name: str) -> View:
         return host_view(array if type(array) is np.ndarray else converted(array, name))
@@ -50,11 +48,6 @@ class NumpyAdapter(WarmAdapter):
 
     def empty(self, like: View, shape: tuple[int, ...], dtype: DType) -> View:
         return host_view(np.empty(shape, dtype))
-
-
-def _address(array: Array) -> int:
-    """`array.ctypes.data` takes ten times as long. In NumPy's C interface, it follows the object's header."""
-    return _read_word(id(array) + _HEADER_BYTES).value
 
 
 def _not_writable(out: Any) -> DTypeError:

@@ -23,6 +23,7 @@ from patchfold.core.view import (
     ArraySignature,
     Device,
     View,
+    address_of,
     contiguous_strides,
     host_array,
 )
@@ -57,8 +58,8 @@ class TorchAdapter(WarmAdapter):
 
         if device != HOST:
             return on_cuda
-        if math.prod(shape) * dtype.itemsize >= HUGE_PAGES_FROM:
-            return lambda _: (tensor := shared(_on_huge_pages(shape, dtype)), tensor.data_ptr())
+        if (size := math.prod(shape) * dtype.itemsize) >= HUGE_PAGES_FROM:
+            return lambda _: (tensor := shared(_on_huge_pages(shape, dtype, size)), tensor.data_ptr())
         return lambda _: (tensor := empty_on_cpu(shape, strides, element), tensor.data_ptr())
 
     def stream_finder(self, device: Device) -> Callable[[], int]:
@@ -125,13 +126,12 @@ class TorchAdapter(WarmAdapter):
         return shared(values).pin_memory().to(like.owner.device, non_blocking=True)
 
 
-def _on_huge_pages(shape: tuple[int, ...], dtype: DType) -> Array:
+def _on_huge_pages(shape: tuple[int, ...], dtype: DType, size: int) -> Array:
     """A new block is padded to whole ones, since small pages at its ends take up to a fifth of the time."""
-    size = math.prod(shape) * dtype.itemsize
     if size < FRESH_BYTES:
         return np.empty(shape, dtype)
     memory = np.empty(size + -size % _HUGE_PAGE + _HUGE_PAGE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _HUGE_PAGE)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % _HUGE_PAGE)
 
 
 def shared(values: Array) -> Any:

@@ -1,5 +1,6 @@
 """A view of any library's array: where its elements are, and nothing about the library."""
 
+import ctypes
 import types
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from patchfold.core.dtypes import Array, DType
 MAX_ALIGNMENT = 16
 # The C library recycles smaller blocks, and takes larger ones from the system each time.
 FRESH_BYTES = 32 * 2**20
+_read_word, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class Device(NamedTuple):
@@ -106,6 +108,11 @@ def array_at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: 
 
 def host_array(view: View) -> Array:
     return array_at(view.address, view.shape, view.strides, view.dtype, view.owner)
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data` takes ten times as long. In NumPy's C interface, it follows the object's header."""
+    return _read_word(id(array) + _HEADER_BYTES).value
 
 
 def host_view(array: Array) -> View:

@@ -20,7 +20,7 @@ from patchfold.core.errors import BackendError
 from patchfold.core.protocols import Arguments, Launch, Status
 from patchfold.core.view import TORCH_THREADS
 from patchfold.devices.cpu import controls, jit, openmp, threads
-from patchfold.devices.cpu.sharing import Shares
+from patchfold.devices.cpu.sharing import Shares, Split
 
 # Waking a worker takes about 0.1 ms, in which one core moves this much.
 BYTES_PER_THREAD = 3 * 2**20
@@ -94,6 +94,7 @@ class CpuLaunch(Launch):
         # Keeping each size's own schedule, of some fifty objects, would set off full garbage collections.
         self.job, self.traffic, self.arrays = job._replace(schedule=template), traffic, arrays
         self._numbers = (ctypes.c_int64 * len(numbers))(*numbers)
+        self._splits_kept: dict[int, list[Split]] = {}
 
     @property
     def schedule(self) -> Any:
@@ -107,8 +108,8 @@ class CpuLaunch(Launch):
         if self.traffic < 2 * BYTES_PER_THREAD:
             self._run_alone(pointers, 0, self.job.items)
         elif (workers := min(threads.get_num_threads(), self._most_workers(BYTES_PER_THREAD))) > 1:
-            for shares in self._shares(pointers, workers):
-                threads.share(functools.partial(self._take_part, shares), workers)
+            for split in self._splits(workers):
+                threads.share(functools.partial(self._take_part, self._shares(pointers, split)), workers)
         else:
             for items in self._rounds(1):
                 self._run_alone(pointers, items.start, items.stop)
@@ -132,8 +133,8 @@ class CpuLaunch(Launch):
             return False
         pitch = -(-self.job.scratch_bytes // PAGE) * PAGE
         _memory, scratch = _scratch(workers * pitch, workers)
-        for shares in self._shares(pointers, workers):
-            team.run(shares, scratch, pitch)
+        for split in self._splits(workers):
+            team.run(self._shares(pointers, split), scratch, pitch)
         return True
 
     def _most_workers(self, bytes_each: int) -> int:
@@ -144,11 +145,16 @@ class CpuLaunch(Launch):
         step = workers * max(1, items * _ROUND_BYTES // self.traffic)
         return (range(start, min(start + step, items)) for start in range(0, items, step))
 
-    def _shares(self, pointers: list[int], workers: int) -> Iterator[Shares]:
-        chunk = _CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES
-        least = max(1, min(self.job.items * chunk // self.traffic, self.job.items // (4 * workers)))
-        arguments = ctypes.addressof(self._numbers), *pointers
-        return (Shares(self.kernel, arguments, items, workers, least) for items in self._rounds(workers))
+    def _splits(self, workers: int) -> list[Split]:
+        """Of each round. They are kept, since after a large call all Python runs from cold caches."""
+        if workers not in self._splits_kept:
+            chunk = _CHAINED_CHUNK_BYTES if self.job.chained else _CHUNK_BYTES
+            least = max(1, min(self.job.items * chunk // self.traffic, self.job.items // (4 * workers)))
+            self._splits_kept[workers] = [Split.of(items, workers, least) for items in self._rounds(workers)]
+        return self._splits_kept[workers]
+
+    def _shares(self, pointers: list[int], split: Split) -> Shares:
+        return Shares(self.kernel, (ctypes.addressof(self._numbers), *pointers), split)
 
     def explain(self) -> str:
         return f"{runtime_args.describe(self.schedule)}\n\n{self.kernel.source}"

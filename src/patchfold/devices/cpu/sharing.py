@@ -10,6 +10,8 @@ would clear a copy of it. PyTorch splits its work the same way, so a thread find
 import functools
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from patchfold.codegen.cpu import target
 from patchfold.codegen.cpu.builder import VectorBuilder
@@ -18,23 +20,31 @@ from patchfold.codegen.values import I32, I64
 from patchfold.devices.cpu import jit
 
 _WORD = 8
-# Each part has a line to itself, with the first item that no thread has taken and then the part's end.
-_PART_WORDS = LINE // _WORD
 # The numbers of a thread's task that come before the kernel's arrays.
 _HEADER = 9
 
 
-class Shares:
-    """Some items of a kernel. ``arguments`` are the addresses of its run-time arguments and of its arrays."""
+class Split(NamedTuple):
+    """A range of items in equal parts, as the threads find them at the start."""
 
-    def __init__(
-        self, kernel: jit.Function, arguments: Sequence[int], items: range, workers: int, least: int
-    ) -> None:
-        self.workers, self._member = workers, _member(len(arguments) - 1)
-        self._parts = array("q", bytes(workers * LINE))
-        ends = array("q", [items.start + len(items) * part // workers for part in range(workers + 1)])
-        self._parts[::_PART_WORDS], self._parts[1::_PART_WORDS] = ends[:-1], ends[1:]
-        self._common = kernel.address, self._parts.buffer_info()[0], workers, least, *arguments
+    workers: int
+    least: int  # that a thread takes at once
+    parts: bytes  # a line for each, with the first item that no thread has taken and then the part's end
+
+    @staticmethod
+    def of(items: range, workers: int, least: int) -> "Split":
+        ends = [items.start + len(items) * part // workers for part in range(workers + 1)]
+        parts = (array("q", pair).tobytes().ljust(LINE, b"\0") for pair in pairwise(ends))
+        return Split(workers, least, b"".join(parts))
+
+
+class Shares:
+    """One run of a kernel. ``arguments`` are the addresses of its run-time arguments and of its arrays."""
+
+    def __init__(self, kernel: jit.Function, arguments: Sequence[int], split: Split) -> None:
+        self.workers, least, parts = split
+        self._member, self._parts = _member(len(arguments) - 1), array("q", parts)
+        self._common = kernel.address, self._parts.buffer_info()[0], self.workers, least, *arguments
 
     def run(self, scratch: int, number: int) -> None:
         """Work as the thread of that number, until no item is left."""

@@ -30,7 +30,7 @@ from patchfold.operators.columns.cpu.kernels.unfold_stage import ImageStage, Loo
 _UNROLLED_COPIES = 64
 # A loop takes longer over a round than a store does, so it makes this many lone copies in each.
 _LONE_COPIES = 4
-# Plain stores beyond the L2 cache wait for their lines. Fetching those this far ahead gains a tenth or more.
+# Plain stores beyond the L2 cache wait for their lines. Fetching those this far ahead gains up to a third.
 _WRITE_LEAD = 8192
 # Longer runs take two vectors at a time, which AVX-512 makes one. That gains a tenth, but only in the cache.
 _LONG_RUN_BYTES = 512

@@ -109,7 +109,7 @@ class _Planner:
             group=group,
             stage=stage,
             prefetches=in_memory and not (stage and stage.reads_ahead),
-            writes_ahead=large and not (in_memory or direct),
+            writes_ahead=large and not (streaming or direct),
             readable=(RuntimeArg(lowest), RuntimeArg(end)) if direct and streaming and not burst else None,
         )
         scratch = STAGE_OFFSET + (0 if stage is None else cast("int", stage.size)) + 2 * LINE
