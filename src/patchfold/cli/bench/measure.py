@@ -78,9 +78,9 @@ def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str])
     rates = best_rates(rig.probes, medians[2:probed])
     limit = limit_seconds(rates, *workload.sizes(direction))
     peer_times = dict(zip(rivals, medians[len(timers) :], strict=True))
-    ours = medians[0], medians[1]
+    fresh_tensor = medians[probed] if len(timers) > probed else None
     return Result(
-        workload, direction, rates, limit, *ours, peer_times, skipped, *medians[probed : len(timers)]
+        workload, direction, rates, limit, medians[0], medians[1], peer_times, skipped, fresh_tensor
     )
 
 

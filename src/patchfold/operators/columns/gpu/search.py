@@ -74,7 +74,8 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
         turn_down(f"Tiled or {tuning.SEARCHED}", "the result is a single element")
         return None
     search = Search(problem, dimensions, exchanges)
-    if search.cycles(ruled) < search.fair_cycles():
+    ruled_cycles = search.cycles(ruled)
+    if ruled_cycles < search.fair_cycles():
         turn_down(f"Tiled or {tuning.SEARCHED}", "the rules are predicted to come near the speed of memory")
         return None
     kinds, plain = search.changes(), ruled._replace(width=1, repeat=1, repeated=None, fastest=())
@@ -84,7 +85,7 @@ def improved(problem: Problem, dimensions: list[Dimension], ruled: Choices, exch
             choices = min((search.completed(choices._replace(**change)) for change in kind), key=search.cost)
         found.append(choices)
     best = min(found, key=search.cost)
-    if search.cost(best) >= search.cycles(ruled) * _RULES_BIAS:
+    if search.cost(best) >= ruled_cycles * _RULES_BIAS:
         turn_down(tuning.SEARCHED, "the cost model finds none that is clearly faster than the rules' mapping")
         best = ruled
     return Found(best, search.cycles(best))

@@ -180,12 +180,10 @@ class _Planner:
         innermost = self.nest.order[-1]
         length = self.counts[innermost] * (self.counts[self.nest.major] if self._merges(direct=True) else 1)
         step = loops.image_stride(self.problem, innermost)
+        copies = self.problem.cols_elements / max(1, self.problem.image_elements)
         if large:  # Reading in place lets the reads and the writes overlap.
             tiny = length * self.itemsize <= _TINY_RUN_BYTES
-            few = (
-                self.problem.cols_elements
-                <= (_SHORT_RUN_COPIES if tiny else _STAGED_COPIES) * self.problem.image_elements
-            )
+            few = copies <= (_SHORT_RUN_COPIES if tiny else _STAGED_COPIES)
             ragged = tiny and length.bit_count() > 1
             dense = step == self.itemsize == self._cols(innermost)
             return few and dense and not (self.staging.padded or ragged or self._evicts_itself(length))
@@ -193,10 +191,8 @@ class _Planner:
         # Staging prepares elements for several taps to read; with one tap it would only be a second copy.
         once = all(span.axis.kernel == 1 for span in self.problem.spans) and self.nest.depth is None
         once = once and abs(step) <= SHUFFLED_STEPS * self.itemsize
-        few = self.problem.cols_elements <= _SHORT_RUN_COPIES * self.problem.image_elements
-        return not self.staging.padded and (
-            once or (dense and (few or length * self.itemsize >= _DIRECT_RUN_BYTES))
-        )
+        is_cheap = copies <= _SHORT_RUN_COPIES or length * self.itemsize >= _DIRECT_RUN_BYTES
+        return not self.staging.padded and (once or (dense and is_cheap))
 
     def _evicts_itself(self, run: int) -> bool:
         """Whether a patch has more runs in one set of the L1 cache than it keeps for the next window."""

@@ -109,17 +109,20 @@ class BoxCopier:
             self._copy(self.buffer, run.memory + at, self.shared, run.tile + at, self.box.aligned)
 
     def store(self, streaming: bool) -> None:
-        b, count = self.b, self.box.chunk
         for run, at, inside in self._chunks(0):
-            with b.when(inside):
-                words = b.load(self.shared, Address(run.tile + at), count)
-                b.store(self.buffer, Address(run.memory + at), words, True, streaming, count)
+            with self.b.when(inside):
+                self._copy(
+                    self.shared, run.tile + at, self.buffer, run.memory + at, self.box.chunk, streaming
+                )
         handover = self.position.handover
         for run, at in self._ends(self.ragged and (handover is None or handover.is_first | handover.is_last)):
             self._copy(self.shared, run.tile + at, self.buffer, run.memory + at, self.box.aligned)
 
-    def _copy(self, source: Buffer, start: Index, target: Buffer, place: Index, count: int) -> None:
-        self.b.store(target, Address(place), self.b.load(source, Address(start), count), True, count=count)
+    def _copy(
+        self, source: Buffer, start: Index, target: Buffer, place: Index, count: int, streaming: bool = False
+    ) -> None:
+        words = self.b.load(source, Address(start), count)
+        self.b.store(target, Address(place), words, True, streaming, count)
 
     def _is_near_an_end(self) -> Condition:
         box, corner = self.box, self.position.corner
