@@ -310,3 +310,17 @@ def test_eager_agrees_on_the_kinds_of_a_sweep(monkeypatch):
     assert {"permuted", "reflect", "hann", "uint8", "patches"} <= {x for w in drawn for x in w.use.split()}
     for workload, direction in itertools.product(drawn, workloads.DIRECTIONS):
         assert measure(rig, workload, direction, ["eager"]).skipped == {}, workload.use
+
+
+@pytest.mark.parametrize(
+    ("first", "retimed", "lead"), [(1.3, False, 1.3), (1.2, True, 0.9), (0.5, True, 0.9)]
+)
+def test_a_close_case_is_timed_again_and_that_time_stands(monkeypatch, first, retimed, lead):
+    rig, theirs = HostRig("reference", 3), iter([first] * 3 + [0.9] * 15)
+    rig.probes, rig.seconds = [Probe("copy", 1, int)], lambda call: 1e-3
+    rival = {"numpy": lambda: next(theirs) * 1e-3}
+    monkeypatch.setattr("patchfold.cli.bench.measure._rivals", lambda *_: (rival, {}))
+    workload = workloads.Workload("small", "", (1, 1, 8), "rows", False, "float32", (3,), (1,), (0,), (1,))
+    result = measure(rig, workload, "im2col", ["numpy"])
+    assert (result.retimed, result.speedup("fastest")) == (retimed, pytest.approx(lead))
+    assert len(list(theirs)) == (0 if retimed else 15)

@@ -2,10 +2,11 @@
 
 import functools
 import importlib
+import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,10 @@ _ENOUGH_SECONDS = 0.3
 _PEER_ULPS = 64
 # Of a peer's result, about this many elements are compared.
 _SAMPLE = 2**20
+# A busy host moves a median by a tenth or two, so a smaller lead is timed again for five times as long.
+_CLOSE_LEAD, _CLOSE_ROUNDS = 1.25, 5
+
+_Timer: TypeAlias = Callable[[], float]
 
 
 @dataclass
@@ -32,10 +37,19 @@ class Result:
     rates: dict[str, float]
     limit: float
     into_out: float
-    fresh: float
+    fresh: float = math.nan
     peers: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     fresh_tensor: float | None = None  # if `fresh` is from a NumPy array, and a peer takes a tensor
+    retimed: bool = False  # the times of fresh results are from a second, longer run
+
+    def record(self, times: Iterable[tuple[str, float]]) -> None:
+        """Of fresh results, each named by its peer or by its field."""
+        for name, seconds in times:
+            if name in peers.LIBRARIES:
+                self.peers[name] = seconds
+            else:
+                setattr(self, name, seconds)
 
     @property
     def of_limit(self) -> float:
@@ -44,11 +58,12 @@ class Result:
     def speedup(self, peer: str) -> float | None:
         """Over a peer, or over the "fastest" of them, on freshly allocated results."""
         names = [name for name in self.peers if peer in (name, "fastest")]
-        return min((self.peers[name] / self._beside(name) for name in names), default=None)
+        return min(map(self.lead_over, names), default=None)
 
-    def _beside(self, peer: str) -> float:
-        """Our time for the kind of array that the peer is given."""
-        return self.fresh_tensor if self.fresh_tensor and peers.LIBRARIES[peer] == "torch" else self.fresh
+    def lead_over(self, peer: str) -> float:
+        """Its time, over ours for the kind of array that it is given."""
+        ours = self.fresh_tensor if self.fresh_tensor and peers.LIBRARIES[peer] == "torch" else self.fresh
+        return self.peers[peer] / ours
 
 
 def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str]) -> Result:
@@ -59,34 +74,37 @@ def measure(rig: Rig, workload: Workload, direction: str, peer_names: list[str])
     into_out = functools.partial(fresh, out=out)
     for call in (fresh, into_out):
         _check(rig.fetch(call()), expected, f"{direction} of {workload.name}", rig)
-    timers: list[Callable[[], float]] = [
-        *(functools.partial(rig.seconds, call) for call in (into_out, fresh)),
-        *rig.probe_timers(),
-    ]
-    probed, rivals, skipped = len(timers), {}, {}
+    own: dict[str, _Timer] = {"fresh": functools.partial(rig.seconds, fresh)}
     if rig.torch_device == "cpu" and "torch" in map(peers.LIBRARIES.get, peer_names):
-        timers.append(_tensor_timer(rig, workload, direction, data, expected))
-    for name in peer_names:
+        own["fresh_tensor"] = _tensor_timer(rig, workload, direction, data, expected)
+    rivals, skipped = _rivals(rig, workload, direction, data, expected, peer_names)
+    timers: list[_Timer] = [functools.partial(rig.seconds, into_out), *rig.probe_timers()]
+    medians = interleaved([*timers, *own.values(), *rivals.values()], rig.rounds, len(timers) + len(own))
+    rates = best_rates(rig.probes, medians[1 : len(timers)])
+    limit = limit_seconds(rates, *workload.sizes(direction))
+    result = Result(workload, direction, rates, limit, into_out=medians[0], skipped=skipped)
+    result.record(zip([*own, *rivals], medians[len(timers) :], strict=True))
+    if close := {name: timer for name, timer in rivals.items() if result.lead_over(name) < _CLOSE_LEAD}:
+        again, result.retimed = own | close, True
+        longer = interleaved([*again.values()], _CLOSE_ROUNDS * rig.rounds, len(again))
+        result.record(zip(again, longer, strict=True))
+    return result
+
+
+def _rivals(
+    rig: Rig, workload: Workload, direction: str, data: Array, expected: Array, names: list[str]
+) -> tuple[dict[str, _Timer], dict[str, str]]:
+    """A timer for each peer that gives the right result, and why each of the others is skipped."""
+    timers, skipped, rounded = {}, {}, direction == "col2im" and workload.reduce != "sum"
+    for name in names:
         try:
-            peer = peers.prepare(name, workload, direction, data, rig)
-            rivals[name] = _checked(
-                peer, expected, rounded=direction == "col2im" and workload.reduce != "sum"
-            )
+            timers[name] = _checked(peers.prepare(name, workload, direction, data, rig), expected, rounded)
         except Exception as error:  # Whatever a peer cannot do, the report says so.
             skipped[name] = str(error).strip().partition("\n")[0] or type(error).__name__
-    medians = interleaved([*timers, *rivals.values()], rig.rounds, patient=len(timers))
-    rates = best_rates(rig.probes, medians[2:probed])
-    limit = limit_seconds(rates, *workload.sizes(direction))
-    peer_times = dict(zip(rivals, medians[len(timers) :], strict=True))
-    fresh_tensor = medians[probed] if len(timers) > probed else None
-    return Result(
-        workload, direction, rates, limit, medians[0], medians[1], peer_times, skipped, fresh_tensor
-    )
+    return timers, skipped
 
 
-def _tensor_timer(
-    rig: Rig, workload: Workload, direction: str, data: Array, expected: Array
-) -> Callable[[], float]:
+def _tensor_timer(rig: Rig, workload: Workload, direction: str, data: Array, expected: Array) -> _Timer:
     tensors = importlib.import_module("patchfold.cli.bench.tensors")
     call = workload.call(direction, tensors.from_numpy(data), backend=rig.backend)
     _check(tensors.to_numpy(call()), expected, f"{direction} of {workload.name} as a tensor", rig)
@@ -98,7 +116,7 @@ def _check(result: Array, expected: Array, what: str, rig: Rig) -> None:
         raise BackendError(f"{what} on {rig.backend} differs from {rig.checker}")
 
 
-def interleaved(timers: list[Callable[[], float]], rounds: int, patient: int) -> list[float]:
+def interleaved(timers: list[_Timer], rounds: int, patient: int) -> list[float]:
     """The median of each timer. Those after the first ``patient`` stop early if they are slow."""
     samples: list[list[float]] = [[] for _ in timers]
     for _ in range(rounds):
@@ -112,7 +130,7 @@ def _is_slow(taken: list[float]) -> bool:
     return bool(taken) and min(taken) * min(len(taken), 3) >= _ENOUGH_SECONDS
 
 
-def _checked(peer: peers.Peer, expected: Array, rounded: bool) -> Callable[[], float]:
+def _checked(peer: peers.Peer, expected: Array, rounded: bool) -> _Timer:
     result: Any = peer.fetch(peer.call())
     every = expected.size // _SAMPLE | 1
     dtype = expected.dtype
