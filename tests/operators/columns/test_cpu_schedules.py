@@ -640,6 +640,30 @@ def test_transposing_between_the_channel_orders(level, dtype):
     }
 
 
+@pytest.mark.parametrize(
+    ("dtype", "reduce", "tuning"),
+    [
+        ("float32", "wola", SMALL),
+        ("uint8", "mean", CACHED),
+        ("float16", "sum", SMALL),
+        ("float64", "mean", SMALL),
+    ],
+)
+@pytest.mark.parametrize("channels", [2, 3, 5, 16, 19])
+@pytest.mark.sampled
+def test_weighted_rows_of_pixels(level, dtype, reduce, tuning, channels):
+    with forced(tuning._replace(tile=2**15)) as schedules:
+        for kernel, stride in [(21, 6), (70, 33), (300, 310)]:
+            shape = (2, 4, 2 * kernel + 9, channels)
+            plan = pf.plan(shape, (2, kernel), stride=(1, stride), padding=(0, 5), **LAST)
+            image, cols = random_values(shape, dtype, 1), random_values(plan.cols_shape, dtype, 2)
+            table = np.random.default_rng(3).random((2, 2 * kernel), np.float32).round(1)
+            for weights in (table[:, :kernel].copy(), table[:, ::-2]):
+                check(functools.partial(plan.col2im, reduce=reduce, weights=weights, fill=0), cols, image)
+    runs = {each.run for each in schedules if named("FoldTiles", depth=True)(each)}
+    assert max(runs) == (2 if channels <= 16 else 1)
+
+
 @pytest.mark.parametrize(("dtype", "reduce"), [("float32", "sum"), ("uint8", "mean"), ("float64", "max")])
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [(11, 5, 5), (5, 6, 2), (40, 40, 0)])
 @pytest.mark.sampled

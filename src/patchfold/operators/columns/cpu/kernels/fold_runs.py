@@ -153,11 +153,15 @@ class RunAdder:
         for loop in schedule.loops[-schedule.run :]:
             start, stop = self._range(loop, tile, cursor)
             cursor, count = self._advanced(cursor, loop, start, tile), count * (stop - start)
+        self._add_paced(count, cursor, for_divisor)
+
+    def _add_paced(self, count: Index, cursor: Cursor, for_divisor: bool) -> None:
+        """A long run goes in pieces, with some reading ahead before each."""
         cols_step, totals_step, weight_step = self._steps()
         if self.ahead is None or for_divisor or not isinstance(cols_step, int) or self._paced_outside:
             self._add_run(count, cursor, for_divisor)
             return
-        for start, length in memory.pieces(self.b, count, PIECE_BYTES // schedule.types.cols.itemsize):
+        for start, length in memory.pieces(self.b, count, PIECE_BYTES // self.schedule.types.cols.itemsize):
             cols, totals = cursor.cols + start * cols_step, cursor.totals + start * totals_step
             piece = Cursor(cols, totals, cursor.weight + start * weight_step, {})
             self.ahead.reach(piece.cols)
@@ -176,13 +180,9 @@ class RunAdder:
     def _add_run(self, count: Index, cursor: Cursor, for_divisor: bool) -> None:
         b, kind = self.b, self.folder.kind
         cols_step, totals_step, weight_step = self._steps()
-        words = self.schedule.types.arithmetic.accumulator
 
         def load_old(start: Index, width: int) -> Value:
-            if self.schedule.disjoint:
-                return b.constant(self._identity(for_divisor), kind, width)
-            address = cursor.totals + start * totals_step
-            return memory.load(b, address, words, width, totals_step).bits_as(kind)
+            return self._load_totals(cursor.totals + start * totals_step, width, totals_step, for_divisor)
 
         def values(start: Index, width: int) -> Value:
             entries, weights = cursor.cols + start * cols_step, cursor.weight + start * weight_step
@@ -191,8 +191,7 @@ class RunAdder:
             return self._values(entries, cols_step, weights, weight_step, width, for_divisor)
 
         def put(start: Index, combined: Value) -> None:
-            bits = combined.bits_as(memory.bits_kind(words))
-            memory.store(b, cursor.totals + start * totals_step, words, bits, totals_step)
+            self._store_totals(cursor.totals + start * totals_step, combined, totals_step)
 
         def add(start: Index, width: int, old: Value | None) -> None:
             assert old is not None
@@ -201,7 +200,7 @@ class RunAdder:
         known = isinstance(count, int) and count > 0
         if not (known or for_divisor):
             self.prefetcher.touch(cursor.cols + (count - 1) * cols_step)
-        if self.schedule.disjoint or not (known and memory.is_dense(totals_step, self.itemsize)):
+        if not (known and memory.is_dense(totals_step, self.itemsize) and self._may_pad):
             memory.cover(b, count, self.schedule.run_lanes, add, load_old)
             return
         # A known remainder is padded with the identity: overlapping stores would stall the next run's loads.
@@ -215,16 +214,39 @@ class RunAdder:
             padded = b.shuffle([values(whole, left), filler], [min(lane, left) for lane in range(width)])
             put(whole, self._combine(load_old(whole, width), padded, for_divisor))
 
+    @property
+    def _may_pad(self) -> bool:
+        """Not if lone entries replace the totals, or if a weighted pixel would reach into the next."""
+        schedule = self.schedule
+        by_pixels = schedule.run == 1 and schedule.loops[-1] == schedule.depth
+        return not (schedule.disjoint or (by_pixels and schedule.types.weights is not None))
+
+    def _load_totals(self, address: Index, width: int, step: Index, for_divisor: bool) -> Value:
+        if self.schedule.disjoint:
+            return self.b.constant(self._identity(for_divisor), self.folder.kind, width)
+        words = self.schedule.types.arithmetic.accumulator
+        return memory.load(self.b, address, words, width, step).bits_as(self.folder.kind)
+
+    def _store_totals(self, address: Index, totals: Value, step: Index) -> None:
+        words = self.schedule.types.arithmetic.accumulator
+        memory.store(self.b, address, words, totals.bits_as(memory.bits_kind(words)), step)
+
     def _values(
         self, entries: Index, step: Index, weights: Index, weight_step: Index, width: int, for_divisor: bool
     ) -> Value:
-        b, folder, types = self.b, self.folder, self.schedule.types
-        weight = None
-        if types.weights is not None:
-            weight = folder.weight(memory.load(b, weights, types.weights, width, weight_step))
+        dtype, weight = self.schedule.types.weights, None
+        if dtype is not None:
+            weight = self.folder.weight(memory.load(self.b, weights, dtype, width, weight_step))
+        return self._weighted(entries, step, weight, width, for_divisor)
+
+    def _weighted(
+        self, entries: Index, step: Index, weight: Value | None, width: int, for_divisor: bool
+    ) -> Value:
         if for_divisor:
-            return b.spread(folder.share(weight), width)
-        return folder.contribution(memory.load(b, entries, types.cols, width, step), weight)
+            return self.b.spread(self.folder.share(weight), width)
+        return self.folder.contribution(
+            memory.load(self.b, entries, self.schedule.types.cols, width, step), weight
+        )
 
     def _prefetch(self, entries: Index, width: int) -> None:
         for at in range(0, width * self.schedule.types.cols.itemsize, LINE):

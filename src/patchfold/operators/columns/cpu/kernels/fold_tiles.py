@@ -19,12 +19,14 @@ from patchfold.codegen.cpu.builder import VectorBuilder
 from patchfold.codegen.cpu.frame import locate
 from patchfold.codegen.cpu.readahead import Prefetcher, RangesAhead
 from patchfold.codegen.cpu.target import LINE
+from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import U32, Condition, Index, Value, Variable, total
 from patchfold.operators.columns.cpu.frame import ColumnsFrame
 from patchfold.operators.columns.cpu.kernels.finishing import CpuFolder
 from patchfold.operators.columns.cpu.kernels.fold_epilogue import RowEpilogue
 from patchfold.operators.columns.cpu.kernels.fold_groups import GroupAdder
 from patchfold.operators.columns.cpu.kernels.fold_patches import PatchAdder
+from patchfold.operators.columns.cpu.kernels.fold_pixels import PixelAdder
 from patchfold.operators.columns.cpu.kernels.fold_runs import RunAdder
 from patchfold.operators.columns.cpu.kernels.fold_schedule import Carry, FoldSchedule, Tile
 from patchfold.operators.columns.cpu.kernels.fold_stage import StagingAdder
@@ -76,6 +78,9 @@ class FoldTiles(FoldSchedule):
     def adder(self, b: VectorBuilder, frame: ColumnsFrame, folder: Folder) -> RunAdder:
         if self.group is not None:
             return GroupAdder(b, frame, self, folder)
+        run = self.loops[-self.run :]
+        if self.types.weights is not None and run == (Loop("tap", self.row_axis), self.depth):
+            return PixelAdder(b, frame, self, folder)
         in_place = TapAdder if self.fused else PatchAdder if self.transposes else RunAdder
         return (StagingAdder if self.staging else in_place)(b, frame, self, folder)
 

@@ -52,6 +52,8 @@ _LONGER_RUNS = 4
 _TRANSPOSED_RUN = 4
 # But not onto rows this narrow, which are slow to transpose back.
 _NARROW_ROW = 16
+# A run of weighted pixels has code for each channel, and more than so many fill vectors by themselves.
+_WEIGHTED_CHANNELS = 16
 
 
 def _gathered_row(problem: Problem) -> int:
@@ -303,9 +305,9 @@ class Strategy:
         if depth is None or self.nest.order[-2] != major:
             return False
         axis = self.problem.spans[major.dim].axis
-        adjacent = (
-            axis.stride == 1 if major.role == "window" else axis.dilation == 1 and not self.problem.weights
-        )
+        if major.role == "tap" and self.problem.weights and self.count(depth) > _WEIGHTED_CHANNELS:
+            return False
+        adjacent = (axis.stride if major.role == "window" else axis.dilation) == 1
         return adjacent and self.cols(major) == self.count(depth) * self.cols(depth)
 
     def run_lanes(self, run: tuple[Loop, ...]) -> int:
