@@ -66,7 +66,7 @@ def direct_candidates(problem, dimensions, ruled, rng: random.Random) -> Iterato
         choices = finder.completed(choices)
         if finder.cost(choices) < HOPELESS * finder.cycles(best):
             tried.append(choices)
-    distinct = {jobs.fixed(jobs.direct(problem, choices)): choices for choices in tried}
+    distinct = {jobs.fixed(large.direct(problem, choices)): choices for choices in tried}
     for job, choices in itertools.islice(distinct.items(), MAPPINGS):
         yield Candidate("direct", traffic.count(problem, finder.mapping(choices), choices), job)
 

@@ -7,10 +7,11 @@ from unittest import mock
 
 import patchfold as pf
 from patchfold.codegen.cpu import target
+from patchfold.codegen.gpu import readahead
 from patchfold.devices.cpu import launch
 from patchfold.operators.columns.cpu import backend
 from patchfold.operators.columns.cpu.planning.tuning import Tuning
-from patchfold.operators.columns.gpu import large, search, tuning
+from patchfold.operators.columns.gpu import large, reading_ahead, search, tuning
 from patchfold.operators.columns.gpu.tiles import banks, choosing, growing, shapes
 from patchfold.runtime import arguments
 from support.caching import uncached
@@ -83,6 +84,8 @@ def searched(fixed=False):
         mock.patch.object(large, "_may_fix", return_value=fixed),
         mock.patch.multiple(search, _FAIR_FOLD=0, _FAIR_UNFOLD=0, _RULES_BIAS=100),
         mock.patch.multiple(search, _IDLE_WAVES=0, _IDLE_UNFOLD_WAVES=0),
+        mock.patch.multiple(readahead, PIECE=64, LEAD=128),
+        mock.patch.object(reading_ahead, "_waits_for_memory", return_value=True),
         uncached(),
     ):
         yield

@@ -374,6 +374,11 @@ class KernelBuilder(Builder):
                 self.line(self.dialect.fetch.format(memory=source, tile=target))
         self.line(self.dialect.fetched)
 
+    def read_ahead(self, buffer: Buffer, start: Value, size: Value) -> None:
+        """Both count bytes."""
+        memory = f"{buffer.name} + {start.handle}"
+        self.line(self.dialect.read_ahead.format(memory=memory, size=size.to(U32).handle))
+
     def store(
         self,
         buffer: Buffer,

@@ -32,6 +32,7 @@ class Dialect(NamedTuple):
     shared: str = ""  # declares {name}, of {count} of {unit} for a block
     fetch: str = ""  # starts to copy 16 bytes from {memory} to {tile}, if that needs no registers
     fetched: str = ""  # waits for this thread's copies
+    read_ahead: str = ""  # starts to bring {size} bytes from about {memory} into the L2 cache
     block_number: str = ""
     lane: str = ""  # a thread's index within its block
     barrier: str = ""
@@ -92,6 +93,11 @@ static __device__ uint bfloat16_pair(float low, float high) {
 static __device__ void fetch(uint4* tile, const uint4* memory) { *tile = *memory; }
 static __device__ void fetched() {}
 #endif
+static __device__ void read_ahead(const char* memory, uint size) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"((uint64)memory & ~15ull), "r"(size));
+#endif
+}
 // A kernel may be launched while the one before it still runs, so it first waits for that one's writes.
 // This is always true. The clock hides that from the compiler, which could otherwise load before the wait.
 static __device__ bool waited_for_inputs() {
@@ -132,6 +138,7 @@ extern "C" __global__ void __launch_bounds__({block}, {least_blocks}) {entry}({b
     shared="__shared__ {unit} {name}[{count}];",
     fetch="fetch(&{tile}, &{memory});",
     fetched="fetched();",
+    read_ahead="read_ahead({memory}, {size});",
     block_number="blockIdx.x",
     lane="threadIdx.x",
     barrier="__syncthreads();",

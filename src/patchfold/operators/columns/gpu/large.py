@@ -5,7 +5,7 @@ from typing import Any
 from patchfold.codegen.gpu.job import GpuJob
 from patchfold.core.decisions import turn_down
 from patchfold.operators.columns import fixed_sizes
-from patchfold.operators.columns.gpu import jobs, search
+from patchfold.operators.columns.gpu import jobs, reading_ahead, search
 from patchfold.operators.columns.gpu.kernels.tiled import Tiled
 from patchfold.operators.columns.gpu.strides import window_of
 from patchfold.operators.columns.gpu.thread_mapping import Dimension
@@ -23,9 +23,15 @@ def plan(problem: Problem, dimensions: list[Dimension], choices: Choices, shared
     """``choices`` are those of the rules, where the search starts."""
     found = search.improved(problem, dimensions, choices, shared_bytes > 0)
     if found is None or not _may_fix(problem):
-        return jobs.direct(problem, found.choices if found else choices)
+        return direct(problem, found.choices if found else choices)
     tiling = choosing.best(problem, shared_bytes, found.cycles)
-    return tiled(*tiling) if tiling else jobs.fixed(jobs.direct(problem, found.choices))
+    return tiled(*tiling) if tiling else jobs.fixed(direct(problem, found.choices))
+
+
+def direct(problem: Problem, choices: Choices) -> GpuJob:
+    job = jobs.direct(problem, choices)
+    ahead = reading_ahead.for_threads(problem, job.schedule.mapping, job.block)
+    return job._replace(schedule=job.schedule._replace(ahead=ahead))
 
 
 def _may_fix(problem: Problem) -> bool:
@@ -51,6 +57,7 @@ def tiled(tile: Tile, mapped: TileMapping) -> GpuJob:
         result=tile.box(whole.result),
         sector=whole.sector,
         streaming=streams(problem),
+        ahead=reading_ahead.for_tiles(problem, tile.cuts(), whole.skewed),
         inner=inner._replace(axes=tuple(axes)),
     )
     return jobs.fixed(GpuJob(schedule, tile.number * block, jobs.pointer_kind(problem), block))

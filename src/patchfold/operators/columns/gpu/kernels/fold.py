@@ -22,6 +22,7 @@ from patchfold.codegen import axes
 from patchfold.codegen.axes import Window
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder, elements_of, words_of
 from patchfold.codegen.gpu.mapping import Point, Results, ThreadMapping
+from patchfold.codegen.gpu.readahead import ReadAhead
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Condition, Index, Value, every, product, total
 from patchfold.codegen.walks import Contribution, Lattice, Spanning
@@ -64,8 +65,11 @@ class Fold(NamedTuple):
     cols: tuple[tuple[Loop, Index], ...]  # the planes' strides
     bias: tuple[tuple[Loop, Index], ...]
     image: tuple[tuple[Loop, Index], ...]
+    ahead: ReadAhead | None = None
 
     def emit(self, b: KernelBuilder) -> None:
+        if self.ahead:
+            self.ahead.emit(b, self.buffers[1])
         self.mapping.fill(b, self.buffers[0], self.image, functools.partial(self._results, b))
 
     def _results(self, b: KernelBuilder, repeats: list[list[Point]]) -> Results:

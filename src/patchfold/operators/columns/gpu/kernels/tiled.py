@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, cast
 from patchfold.codegen.axes import Window
 from patchfold.codegen.gpu.builder import Buffer, KernelBuilder
 from patchfold.codegen.gpu.mapping import Point, Strides
+from patchfold.codegen.gpu.readahead import ReadAhead
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import Index
 from patchfold.codegen.walks import Lattice
@@ -58,10 +59,13 @@ class Tiled(NamedTuple):
     result: Box
     sector: int  # elements of the result, to whose multiples overlapping tiles hand over
     streaming: bool  # stores are marked evict-first
+    ahead: ReadAhead | None
     inner: Any  # an `Unfold` or a `Fold`
 
     def emit(self, b: KernelBuilder) -> None:
         image, cols, *tables = self.buffers
+        if self.ahead:
+            self.ahead.emit(b, cols if image.written else image)
         block = _Block(b, self)
         axes = tuple(block.axis(dim, each) for dim, each in enumerate(self.inner.axes))
         read, written = (Point(block.corner, {}, {}).address(strides).start for strides in self.strides)

@@ -10,6 +10,7 @@ from patchfold.codegen import axes
 from patchfold.codegen.axes import Window
 from patchfold.codegen.gpu.builder import Address, Buffer, KernelBuilder
 from patchfold.codegen.gpu.mapping import Point, Results, ThreadMapping
+from patchfold.codegen.gpu.readahead import ReadAhead
 from patchfold.codegen.loops import Loop
 from patchfold.codegen.values import U32, Index, Value
 
@@ -28,12 +29,15 @@ class Unfold(NamedTuple):
     cols: tuple[tuple[Loop, Index], ...]
     pad_mode: str
     pad_words: tuple[Index, ...]
+    ahead: ReadAhead | None = None
 
     def emit(self, b: KernelBuilder) -> None:
         def results(repeats: list[list[Point]]) -> Results:
             """All loads come before the first store, so that they are in flight together."""
             return [[self._load(b, each) for each in row] for row in repeats]
 
+        if self.ahead:
+            self.ahead.emit(b, self.buffers[0])
         self.mapping.fill(b, self.buffers[1], self.cols, results)
 
     def _load(self, b: KernelBuilder, point: Point) -> list[Value]:
